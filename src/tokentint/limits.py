@@ -1,0 +1,16 @@
+"""Bounds on input, far above what real data needs. Past one comes a quick refusal."""
+
+RECORD_BYTES = 256 * 2**20
+"""One record as it stands in its file."""
+
+NESTING = 100
+"""Lists and objects inside each other, in one record."""
+
+TEMPLATE_EXTRA_CHARS = 16 * 2**20
+"""What a chat template may write for one conversation, beyond four times the conversation's own text."""
+
+TEMPLATE_SECONDS = 30.0
+"""Processor time for one render of a chat template."""
+
+ROLES = 256
+"""Roles in one recipe: a colour is one byte."""

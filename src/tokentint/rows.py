@@ -1,0 +1,42 @@
+"""Records as a reader hands them to a recipe, and the rows that could not be used."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class Missing(enum.Enum):
+    MISSING = "missing"
+
+
+MISSING = Missing.MISSING
+"""Stands in a column where the record has no such field. A null is `None`."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a record gives no example."""
+
+    reason: str
+    """The kind, in a few words that hold no data, under which it is counted: `null field`."""
+    message: str
+    """What follows the place in an error: `"output" is null, and the alpaca recipe needs text there.`"""
+
+
+@dataclass(frozen=True)
+class Records:
+    """A few MB of records, by column. Rows count from 0 within them."""
+
+    count: int
+    columns: dict[str, list[Any]]
+    """Each column that was asked for, under the name that was asked for, with `count` values.
+
+    Strings are valid Unicode. Table cells are strings as typed; JSON and Parquet values keep their types.
+    """
+    place: Callable[[int], tuple[str, str]]
+    """A row's source and its position there: `("train.jsonl", "line 4812")`. May be slow."""
+    names: Callable[[int], list[str]]
+    """Every field that a row has, for the message about one that it lacks. May be slow."""
+    problems: dict[int, Problem] = field(default_factory=dict)
+    """Rows that could not be read. They count as records, and are `MISSING` in every column."""

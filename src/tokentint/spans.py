@@ -1,0 +1,85 @@
+"""Spans: runs of tokens that share a role. Labels, colours, slot masks and cuts all derive from them."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentint.arrays import Ints
+
+SPAN = np.dtype([("length", "<u4"), ("turn", "<u4"), ("role", "u1"), ("flags", "u1")])
+"""One span. `length` counts tokens and is never 0; `role` indexes `Layout.roles`.
+
+`turn` is 0 throughout a recipe without turns. In a chat, turn 0 is everything before the first user
+message's content, and is never dropped. Turn k starts at the content of the first message after
+assistant message k - 1, and so ends with the header of the next one. Removing turns 1 to k, where turn
+k + 1 starts with user content, leaves what the template gives for the shorter conversation; so does
+stopping after the last generated span of any turn.
+"""
+
+# The bits of a span's or a piece's `flags`.
+DATA = 1
+"""The text came from the record, not from a template."""
+GENERATED = 2
+"""The model would generate it, given what stands before it. Trained by default."""
+FINAL = 4
+"""Generated, and part of the record's last trained turn."""
+MUTED = 8
+"""In a message that the record says not to train. Never generated, and never trained."""
+REPEATED = 16
+"""An assistant turn kept as context: it is trained in another example, or is part of a prompt."""
+KEEP_HEAD = 32
+"""Fitting may cut the span, and keeps its start. With `KEEP_TAIL`, it keeps both ends."""
+KEEP_TAIL = 64
+"""Fitting may cut the span, and keeps its end."""
+
+Task = Literal["generate", "text", "preference", "classify", "prompt"]
+"""What a store's examples are for.
+
+generate: learn the generated spans. text: the same, but a long example is chunked, not cut.
+preference: two views, chosen and rejected. classify: nothing is generated; the label is the target.
+prompt: prompts for inference, with nothing generated and the answer, if any, in the extra `reference`.
+"""
+
+
+@dataclass(frozen=True)
+class View:
+    """One of the linked sequences that make an example, such as `chosen` or `keyed`."""
+
+    name: str = "main"
+    prefix: str = ""
+    """Goes before each of the view's keys in batches and exports: `key_` gives `key_input_ids`."""
+    slots: dict[str, str] = field(default_factory=dict)
+    """For each slot mask's key, without the prefix, the role that it marks."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What all examples of a store have in common."""
+
+    task: Task
+    roles: tuple[str, ...]
+    """A role's place here is its colour. The first is `template`."""
+    views: tuple[View, ...] = (View(),)
+    label: Literal["none", "class", "boolean"] = "none"
+    label_names: tuple[str, ...] = ()
+    label_tokens: tuple[tuple[int, ...], ...] = ()
+    """For each class, the ids that stand for it at the predicted slot."""
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Some examples in flat arrays. With V views, example i is sequences i * V to i * V + V - 1."""
+
+    ids: Ints
+    token_offsets: NDArray[np.int64]
+    """Sequence s is `ids[token_offsets[s] : token_offsets[s + 1]]`."""
+    spans: NDArray[np.void]
+    span_offsets: NDArray[np.int64]
+    record: NDArray[np.int64]
+    """For each example, its row number in the source, from 0."""
+    label: NDArray[np.int32] | None = None
+    """For each example, its class; 0 or 1 for a boolean; -1 where it has none."""
+    extra: list[dict[str, Any]] | None = None
+    """For each example, what the recipe keeps beside the tokens, such as `text` or `reference`."""
