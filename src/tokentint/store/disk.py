@@ -1,0 +1,75 @@
+"""Writing files so that a crash leaves the old content or the new, and removing them only when unread."""
+
+import contextlib
+import os
+import shutil
+import sys
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+
+import xxhash
+
+if sys.platform != "win32":
+    import fcntl
+
+PARTIAL = ".partial"
+"""The suffix of a file that is still being written."""
+
+
+def write_atomically(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+    """Write, sync and rename into place. The new name is durable only after `sync` on the folder."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
+    try:
+        with partial.open("wb") as file:
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Make a file's content, or a folder's names, survive a power cut."""
+    if sys.platform == "win32":  # It syncs neither a folder nor a file that is open for reading.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def checksum(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(2**20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+class Lease:
+    """While it lives, `remove_unless_leased` leaves the folder alone, in any process."""
+
+    def __init__(self, folder: Path) -> None:
+        if sys.platform != "win32":
+            descriptor = os.open(folder, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+        folder.stat()  # It may have been removed while we waited for the lock.
+
+
+def remove_unless_leased(folder: Path) -> None:
+    with contextlib.ExitStack() as stack:
+        if sys.platform != "win32":
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return
+            except OSError:
+                pass
+        shutil.rmtree(folder, ignore_errors=True)

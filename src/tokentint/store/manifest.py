@@ -1,0 +1,133 @@
+"""The manifest: the one file that makes a folder a store, and says what it holds."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from tokentint.errors import StoreError
+from tokentint.spans import Layout
+from tokentint.store.shard import Tally
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+MARKER = ".tokentint"
+"""Claims a folder before its first manifest exists."""
+BUILDS = "builds"
+TOKENIZER = "tokenizer"
+DUPLICATES = "duplicates.i64"
+
+# These become paths, and a manifest may come from anywhere.
+_Key = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+_FileName = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*(/\w[\w.-]*)*\Z")]
+
+
+class TokenizerInfo(msgspec.Struct, frozen=True):
+    """What batches need to know about the tokenizer, without loading it."""
+
+    name: str
+    fingerprint: str
+    vocab_size: int
+    pad_id: int | None = None
+    eos_id: int | None = None
+    bos_id: int | None = None
+    stop_ids: tuple[int, ...] = ()
+    stop_tokens: tuple[str, ...] = ()
+    max_length: int | None = None
+
+
+class ShardEntry(msgspec.Struct, frozen=True):
+    source: int
+    """Its file's place in `Manifest.sources`."""
+    size: int
+    checksum: str
+    tally: Tally
+
+
+class Totals(msgspec.Struct, frozen=True):
+    """The whole store in numbers, with duplicates taken out where that was asked for."""
+
+    records: int
+    examples: int
+    tokens: int
+    trained_tokens: int
+    skipped: dict[str, int]
+    notes: dict[str, int]
+    duplicates: int = 0
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    kind: str = "tokentint store"
+    format: int = FORMAT
+    key: _Key
+    recipe: str
+    settings: dict[str, Any]
+    layout: Layout
+    tokenizer: TokenizerInfo
+    engine: str
+    warnings: list[str]
+    sources: list[str]
+    totals: Totals
+    files: dict[_FileName, str]
+    """The checksum of each file in the build besides the shards."""
+    shards: list[ShardEntry]
+
+
+def shard_name(number: int) -> str:
+    return f"{number:06d}.shard"
+
+
+def build_folder(store: Path, key: str) -> Path:
+    return store / BUILDS / key
+
+
+class _Stamp(msgspec.Struct):
+    kind: str
+    format: int
+
+
+def format_of(data: bytes) -> int | None:
+    """The format number, if these are the bytes of a tokentint manifest."""
+    try:
+        stamp = msgspec.json.decode(data, type=_Stamp)
+    except (msgspec.DecodeError, ValueError):
+        return None
+    return stamp.format if stamp.kind == "tokentint store" else None
+
+
+def refuse_newer(data: bytes, store: object) -> None:
+    version = format_of(data)
+    if version is not None and version > FORMAT:
+        raise StoreError(
+            f"{store} is a store of format {version}, and this tokentint knows formats up to {FORMAT}.\n"
+            "Upgrade tokentint, or prepare the data again in another folder."
+        )
+
+
+def decode_manifest(data: bytes, store: object) -> Manifest:
+    refuse_newer(data, store)
+    try:
+        return msgspec.json.decode(data, type=Manifest)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise StoreError(
+            f"{store}: {MANIFEST} is damaged, or is not tokentint's ({error}).\n"
+            "Run tokentint prepare again to make the store."
+        ) from None
+
+
+def read_manifest(store: Path) -> Manifest:
+    try:
+        return decode_manifest((store / MANIFEST).read_bytes(), store)
+    except (FileNotFoundError, NotADirectoryError):
+        if (store / MARKER).exists():
+            raise StoreError(
+                f"{store} is unfinished: the run that prepares it stopped, or is still going.\n"
+                "Run the same tokentint prepare command again: it continues from the finished shards."
+            ) from None
+        state = "is not a tokentint store" if store.exists() else "does not exist"
+        raise StoreError(
+            f"{store} {state}.\nGive the folder that tokentint prepare printed, or make one with: "
+            "tokentint prepare DATA --tokenizer NAME --out FOLDER"
+        ) from None
+    except OSError as error:
+        raise StoreError(f"Cannot read {store}: {error.strerror}.") from None

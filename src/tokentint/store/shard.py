@@ -1,0 +1,174 @@
+"""One shard: the examples of one chunk of the source, in a file that holds no name, path or time."""
+
+import struct
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tokentint.arrays import offsets_of
+from tokentint.errors import StoreError
+from tokentint.spans import GENERATED, Sequences
+
+MAGIC = b"TTSHARD1"
+_START = struct.Struct("<8sQ")
+_ALIGN = 8
+_CHECKSUM_BYTES = 16
+
+
+class Skip(msgspec.Struct, frozen=True):
+    """A record that gave no example."""
+
+    row: int
+    position: str
+    reason: str
+    message: str
+
+
+class Remarks(msgspec.Struct, frozen=True):
+    """The rows of a shard that were skipped, and those with a warning, counted from the shard's first."""
+
+    skipped: list[Skip] = []
+    notes: dict[str, list[int]] = {}
+
+
+class Tally(msgspec.Struct, frozen=True):
+    """What a shard holds, in numbers."""
+
+    records: int
+    examples: int
+    tokens: int
+    trained_tokens: int
+    skipped: dict[str, int]
+    notes: dict[str, int]
+    labels: list[str]
+    """The names that the shard's label numbers stand for."""
+
+
+class Header(msgspec.Struct, frozen=True):
+    tally: Tally
+    id_bytes: int
+    sections: dict[str, tuple[int, int]]
+    """Each section's start, counted from the end of the header, and its size in bytes."""
+
+
+def id_bytes_for(vocab_size: int) -> int:
+    """The width of the smallest unsigned type that holds every id.
+
+    >>> id_bytes_for(65536), id_bytes_for(65537)
+    (2, 4)
+    """
+    return np.min_scalar_type(vocab_size - 1).itemsize
+
+
+def trained_tokens(batch: Sequences) -> int:
+    """Generated tokens, less those that start a sequence: nothing predicts those."""
+    generated = (batch.spans["flags"] & GENERATED) != 0
+    firsts = batch.span_offsets[:-1][np.diff(batch.span_offsets) > 0]
+    return int(batch.spans["length"][generated].sum(dtype=np.int64)) - int(generated[firsts].sum())
+
+
+def encode_shard(
+    batch: Sequences, *, records: int, vocab_size: int, labels: list[str], remarks: Remarks
+) -> list[bytes | memoryview]:
+    """The parts of a shard's file, in order. `batch.record` counts from the shard's first record."""
+    id_bytes = id_bytes_for(vocab_size)
+    arrays: dict[str, NDArray[Any]] = {
+        "ids": batch.ids.astype(f"<u{id_bytes}", copy=False),
+        "token_offsets": batch.token_offsets.astype("<i8", copy=False),
+        "spans": batch.spans,
+        "span_offsets": batch.span_offsets.astype("<i8", copy=False),
+        "record": batch.record.astype("<u4"),
+    }
+    if batch.label is not None:
+        arrays["label"] = batch.label.astype("<i4", copy=False)
+    if batch.extra is not None:
+        extras = [msgspec.json.encode(extra) for extra in batch.extra]
+        arrays["extra"] = np.frombuffer(b"".join(extras), np.uint8)
+        arrays["extra_offsets"] = offsets_of(np.array([len(extra) for extra in extras], np.int64))
+    arrays["remarks"] = np.frombuffer(msgspec.json.encode(remarks, order="deterministic"), np.uint8)
+
+    body: list[bytes | memoryview] = []
+    sections, start = {}, 0
+    for name, array in arrays.items():
+        padding = -array.nbytes % _ALIGN
+        body += [np.ascontiguousarray(array).view(np.uint8).data, bytes(padding)]
+        sections[name] = (start, array.nbytes)
+        start += array.nbytes + padding
+
+    tally = Tally(
+        records=records,
+        examples=len(batch.record),
+        tokens=len(batch.ids),
+        trained_tokens=trained_tokens(batch),
+        skipped=dict(Counter(skip.reason for skip in remarks.skipped)),
+        notes={note: len(rows) for note, rows in remarks.notes.items()},
+        labels=labels,
+    )
+    header = msgspec.json.encode(Header(tally, id_bytes, sections), order="deterministic")
+    header += b" " * (-len(header) % _ALIGN)
+    parts = [_START.pack(MAGIC, len(header)), header, *body]
+    digest = xxhash.xxh3_128()
+    for part in parts:
+        digest.update(part)
+    return [*parts, digest.digest()]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A shard's bytes, mapped or in memory."""
+
+    header: Header
+    sections: dict[str, memoryview]
+    size: int
+    checksum: str
+
+    @classmethod
+    def parse(cls, data: bytes | memoryview) -> "Shard":
+        """Raises ValueError for bytes that are no shard. Does not compare the checksum."""
+        view = memoryview(data).cast("B")
+        if len(view) < _START.size + _CHECKSUM_BYTES or view[: len(MAGIC)] != MAGIC:
+            raise ValueError("it does not start as a shard does")
+        start = _START.size + _START.unpack_from(view)[1]
+        try:
+            header = msgspec.json.decode(view[_START.size : start], type=Header)
+        except msgspec.DecodeError:
+            raise ValueError("its header cannot be read") from None
+        body = view[start:-_CHECKSUM_BYTES]
+        if any(at + size > len(body) for at, size in header.sections.values()):
+            raise ValueError("it is cut short")
+        sections = {name: body[at : at + size] for name, (at, size) in header.sections.items()}
+        return cls(header, sections, len(view), view[-_CHECKSUM_BYTES:].hex())
+
+    @classmethod
+    def read_checked(cls, path: Path) -> "Shard":
+        """Raises OSError or ValueError unless the file is a whole, undamaged shard."""
+        data = memoryview(path.read_bytes())
+        if xxhash.xxh3_128_digest(data[:-_CHECKSUM_BYTES]) != data[-_CHECKSUM_BYTES:]:
+            raise ValueError("its content does not match its checksum")
+        return cls.parse(data)
+
+    @classmethod
+    def map(cls, path: Path, checksum: str) -> "Shard":
+        # Python's own mmap keeps a file open for each mapping, and a store has thousands.
+        import pyarrow
+
+        try:
+            with pyarrow.memory_map(str(path)) as file:
+                shard = cls.parse(memoryview(file.read_buffer()))
+            if shard.checksum != checksum:
+                raise ValueError("it is not the shard that the manifest lists")
+        except (OSError, ValueError) as error:
+            raise StoreError(
+                f"{path} is damaged: {error}\nRun the same tokentint prepare command again to mend the store."
+            ) from None
+        return shard
+
+    @property
+    def remarks(self) -> Remarks:
+        return msgspec.json.decode(self.sections["remarks"], type=Remarks)

@@ -1,0 +1,136 @@
+"""All shards of a build as one table of examples."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentint.arrays import Ints, offsets_of, row_sums
+from tokentint.spans import SPAN, Layout, Sequences
+from tokentint.store.disk import Lease
+from tokentint.store.manifest import ShardEntry, shard_name
+from tokentint.store.shard import Shard
+
+_MAPPED_AT_MOST = 16_384
+"""Linux allows a process 65,530 mappings."""
+
+
+class Shards:
+    """Maps each shard when it is first read. Holds a lease, so a rebuild leaves its files in place."""
+
+    def __init__(self, folder: Path, entries: list[ShardEntry], layout: Layout) -> None:
+        self.folder, self.entries, self.layout = folder, entries, layout
+        self._lease = Lease(folder)
+        self._mapped: dict[int, Shard] = {}
+        self.first_example = offsets_of(np.array([entry.tally.examples for entry in entries], np.int64))
+        self.first_record = offsets_of(np.array([entry.tally.records for entry in entries], np.int64))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shards, (self.folder, self.entries, self.layout)
+
+    def __len__(self) -> int:
+        return int(self.first_example[-1])
+
+    def shard(self, number: int) -> Shard:
+        shard = self._mapped.get(number)
+        if shard is None:
+            if len(self._mapped) >= _MAPPED_AT_MOST:
+                self._mapped.clear()
+            shard = Shard.map(self.folder / shard_name(number), self.entries[number].checksum)
+            self._mapped[number] = shard
+        return shard
+
+    def release(self) -> None:
+        """Unmap the shards, so that a pass over the store does not leave all of it resident."""
+        self._mapped.clear()
+
+    @functools.cached_property
+    def lengths(self) -> NDArray[np.int32]:
+        lengths = np.empty((len(self), len(self.layout.views)), np.int32)
+        for number, start in enumerate(self.first_example[:-1]):
+            offsets = np.frombuffer(self.shard(number).sections["token_offsets"], "<i8")
+            own = np.diff(offsets).reshape(-1, lengths.shape[1])
+            lengths[start : start + len(own)] = own
+        lengths.flags.writeable = False
+        return lengths
+
+    def records(self) -> NDArray[np.int64]:
+        """Each example's row in the source."""
+        return np.concatenate(
+            [
+                np.frombuffer(self.shard(number).sections["record"], "<u4") + first
+                for number, first in enumerate(self.first_record[:-1])
+            ]
+        )
+
+    def take(self, rows: Ints, *, ids: bool = True) -> Sequences:
+        """The examples in the order given. Neighbours are copied as one run."""
+        numbers = np.searchsorted(self.first_example, rows, "right") - 1
+        starts_run = np.ones(len(rows), bool)
+        starts_run[1:] = (np.diff(rows) != 1) | (np.diff(numbers) != 0)
+        firsts = np.flatnonzero(starts_run)
+        starts = rows[firsts] - self.first_example[numbers[firsts]]
+        stops = starts + np.diff(firsts, append=len(rows))
+        runs = list(zip(numbers[firsts].tolist(), starts.tolist(), stops.tolist(), strict=True))
+
+        views, width = len(self.layout.views), 4
+        tokens, spans, span_starts, span_ends, records = [], [], [], [], []
+        for number, start, stop in runs:
+            shard = self.shard(number)
+            sections, first, last = shard.sections, start * views, stop * views
+            at = sections["span_offsets"].cast("q")
+            spans.append(sections["spans"][at[first] * SPAN.itemsize : at[last] * SPAN.itemsize])
+            span_starts.append(at[first:last])
+            span_ends.append(at[first + 1 : last + 1])
+            records.append(sections["record"][start * 4 : stop * 4])
+            if ids:
+                at, width = sections["token_offsets"].cast("q"), shard.header.id_bytes
+                tokens.append(sections["ids"][at[first] * width : at[last] * width])
+
+        span_offsets = offsets_of(_joined(span_ends, "<i8") - _joined(span_starts, "<i8"))
+        all_spans = _joined(spans, SPAN)
+        return Sequences(
+            ids=_joined(tokens, f"<u{width}"),
+            token_offsets=offsets_of(row_sums(all_spans["length"], span_offsets)),
+            spans=all_spans,
+            span_offsets=span_offsets,
+            record=_joined(records, "<u4") + self.first_record[numbers],
+            label=self._labels(runs) if self.layout.label != "none" else None,
+            extra=self._extras(runs),
+        )
+
+    @functools.cached_property
+    def _classes(self) -> list[NDArray[np.int32]]:
+        """For each shard, the class of each of its label numbers. -1 indexes the last entry, and stays -1."""
+        number = {name: index for index, name in enumerate(self.layout.label_names)}
+        return [np.array([*map(number.__getitem__, e.tally.labels), -1], np.int32) for e in self.entries]
+
+    def _labels(self, runs: list[tuple[int, int, int]]) -> NDArray[np.int32]:
+        parts = [np.empty(0, np.int32)]
+        for number, start, stop in runs:
+            section = self.shard(number).sections.get("label")
+            if section is None:
+                parts.append(np.full(stop - start, -1, np.int32))
+            else:
+                parts.append(self._classes[number][np.frombuffer(section, "<i4")[start:stop]])
+        return np.concatenate(parts)
+
+    def _extras(self, runs: list[tuple[int, int, int]]) -> list[dict[str, Any]] | None:
+        if not any("extra" in self.shard(number).sections for number, _, _ in runs):
+            return None
+        extras: list[dict[str, Any]] = []
+        for number, start, stop in runs:
+            sections = self.shard(number).sections
+            if "extra" in sections:
+                at, blob = sections["extra_offsets"].cast("q"), sections["extra"]
+                extras += [msgspec.json.decode(blob[at[row] : at[row + 1]]) for row in range(start, stop)]
+            else:
+                extras += [{} for _ in range(start, stop)]
+        return extras
+
+
+def _joined(parts: list[memoryview], dtype: Any) -> NDArray[Any]:
+    return np.frombuffer(bytearray().join(parts), dtype)

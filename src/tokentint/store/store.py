@@ -1,0 +1,230 @@
+"""The public face of a store: its examples, what was left out, and selections from it."""
+
+import copy
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from tokentint.arrays import Bools, Ints
+from tokentint.errors import SettingError
+from tokentint.spans import Layout, Sequences
+from tokentint.store.choosing import choose_records, share_of
+from tokentint.store.duplicates import digests
+from tokentint.store.example import Example, first_example
+from tokentint.store.manifest import DUPLICATES, TOKENIZER, Manifest, TokenizerInfo, build_folder
+from tokentint.store.shards import Shards
+
+if TYPE_CHECKING:
+    from tokentint.tokenize import Tokenizer
+
+
+@dataclass(frozen=True)
+class SkippedRecord:
+    record: int
+    place: str
+    reason: str
+    message: str
+
+
+class Store:
+    """Prepared examples, uncut and memory-mapped. `tokentint.prepare` and `tokentint.open` give one.
+
+    `store[3]` is an `Example`. A slice, a list of indices, and the methods that select give another
+    `Store` over the same files.
+    """
+
+    def __init__(
+        self, path: Path, manifest: Manifest, *, reused: bool = True, url: str | None = None
+    ) -> None:
+        self.path = path
+        """The local folder: for a remote store, its cached copy."""
+        self.key = manifest.key
+        """Identifies the content, and for a selection also which examples it has."""
+        self.marked: Bools | None = None
+        """For each example, whether `mark` chose it."""
+        self._manifest, self._reused, self._url = manifest, reused, url
+        self._shards = Shards(build_folder(path, manifest.key), manifest.shards, manifest.layout)
+        self._rows: Ints | None = None
+        if manifest.totals.duplicates:
+            self._rows = np.delete(np.arange(len(self._shards)), self._duplicates())
+
+    def __len__(self) -> int:
+        return len(self._shards if self._rows is None else self._rows)
+
+    def __repr__(self) -> str:
+        return f"<Store of {len(self):,} {self._manifest.recipe} examples at {self._url or self.path}>"
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | Ints | Bools) -> "Store": ...
+    def __getitem__(self, index: Any) -> "Example | Store":
+        if isinstance(index, slice) or np.ndim(index):
+            return self._select(np.arange(len(self))[index])
+        number = operator.index(index)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"There is no example {number}: the store has {len(self):,}, counted from 0.")
+        return first_example(self.take([number % len(self)]), self.layout, lambda: self.tokenizer)
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[number] for number in range(len(self)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("tokenizer", "lengths")}
+
+    @property
+    def layout(self) -> Layout:
+        return self._manifest.layout
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """The role of each colour. Its length is the size of a colour embedding."""
+        return self.layout.roles
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        return self.layout.label_names
+
+    @property
+    def tokenizer_info(self) -> TokenizerInfo:
+        return self._manifest.tokenizer
+
+    @property
+    def tokenizer_path(self) -> Path:
+        """A folder for `AutoTokenizer`, with the added tokens, the chat template and the stop tokens."""
+        return self._shards.folder / TOKENIZER
+
+    @functools.cached_property
+    def tokenizer(self) -> "Tokenizer":
+        from tokentint.tokenize import load_tokenizer
+
+        return load_tokenizer(self.tokenizer_path)
+
+    @functools.cached_property
+    def lengths(self) -> NDArray[np.int32]:
+        """Tokens in each example: a row for each, and a column for each view."""
+        return self._shards.lengths if self._rows is None else self._shards.lengths[self._rows]
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What `tokentint prepare --json` prints. It describes the whole store, whatever is selected."""
+        manifest, totals = self._manifest, self._manifest.totals
+        return {
+            "path": self._url or str(self.path),
+            "reused": self._reused,
+            "recipe": manifest.recipe,
+            "tokenizer": manifest.tokenizer.name,
+            "engine": manifest.engine,
+            "sources": list(manifest.sources),
+            "records": totals.records,
+            "examples": totals.examples,
+            "skipped": sum(totals.skipped.values()),
+            "skipped_by_reason": dict(totals.skipped),
+            "duplicates": totals.duplicates,
+            "tokens": totals.tokens,
+            "trained_tokens": totals.trained_tokens,
+            "roles": list(self.roles),
+            "vocab_size": manifest.tokenizer.vocab_size,
+            "stop_tokens": list(manifest.tokenizer.stop_tokens),
+            "stop_ids": list(manifest.tokenizer.stop_ids),
+            "notes": dict(totals.notes),
+            "warnings": list(manifest.warnings),
+        }
+
+    def take(self, indices: Sequence[int] | Ints, *, ids: bool = True) -> Sequences:
+        """Many examples at once, in flat arrays. With `ids=False` the tokens are not read."""
+        rows = np.asarray(indices, np.int64)
+        if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
+            raise IndexError(f"An index is outside the store's {len(self):,} examples.")
+        return self._shards.take(rows if self._rows is None else self._rows[rows], ids=ids)
+
+    def skipped(self) -> Iterator[SkippedRecord]:
+        """The records that gave no example: bad rows in source order, then duplicates."""
+        shards, sources = self._shards, self._manifest.sources
+        for number, entry in enumerate(shards.entries):
+            if entry.tally.skipped:
+                for skip in shards.shard(number).remarks.skipped:
+                    record = int(shards.first_record[number]) + skip.row
+                    place = f"{sources[entry.source]}, {skip.position}"
+                    yield SkippedRecord(record, place, skip.reason, skip.message)
+        if self._manifest.totals.duplicates:
+            records, repeats = shards.records(), self._duplicates()
+            for record in np.setdiff1d(records[repeats], np.delete(records, repeats)).tolist():
+                yield SkippedRecord(record, f"record {record}", "duplicate", "It repeats an earlier record.")
+
+    def notes(self) -> dict[str, list[int]]:
+        """The records that were kept with a warning, such as a field cut to its cap, by warning."""
+        found: dict[str, list[int]] = {}
+        for number, entry in enumerate(self._shards.entries):
+            if entry.tally.notes:
+                first = int(self._shards.first_record[number])
+                for note, rows in self._shards.shard(number).remarks.notes.items():
+                    found.setdefault(note, []).extend(first + row for row in rows)
+        return found
+
+    def split(self, validation: float, *, seed: int = 0) -> tuple["Store", "Store"]:
+        """Training and validation parts, by a fraction of the records or, as an int, a number of them.
+
+        The examples of one record stay together. Prepare with `dedupe=True`, and no example is in both.
+        """
+        record = self._records()
+        total = len(np.unique(record))
+        count = validation if isinstance(validation, int) else share_of(total, validation, "validation")
+        if not 0 < count < total:
+            raise SettingError(
+                f"A validation share of {validation} takes {count:,} of the {total:,} records, "
+                "which leaves one part empty. Give a fraction such as 0.1."
+            )
+        chosen = choose_records(record, count, seed, "validation")
+        return self[~chosen], self[chosen]
+
+    def mark(self, rate: float, *, seed: int = 0) -> "Store":
+        """The same examples with exactly ceil(rate x records) records marked: `poison_idx` in batches."""
+        record = self._records()
+        marked = choose_records(record, share_of(len(np.unique(record)), rate, "rate"), seed, "mark")
+        return self._with(self._rows, marked)
+
+    def without(self, other: "Store") -> "Store":
+        """The examples that `other` does not have: `train.without(test)` removes what leaked."""
+        if other.tokenizer_info.fingerprint != self.tokenizer_info.fingerprint:
+            raise SettingError(
+                f"{self.path} and {other.path} have different tokenizers, so their ids cannot be compared.\n"
+                "Prepare both with the same tokenizer and recipe."
+            )
+        ours, theirs = (digests(store._shards, store._all_rows()) for store in (self, other))
+        return self[~np.isin(ours, theirs)]
+
+    def by_source(self) -> dict[str, "Store"]:
+        """The examples of each source file, such as FLAN's subsets, ready for `tokentint.mix`."""
+        entries = self._shards.entries
+        source = np.repeat([entry.source for entry in entries], [entry.tally.examples for entry in entries])
+        own = source[self._all_rows()]
+        return {self._manifest.sources[number]: self[own == number] for number in np.unique(own)}
+
+    def _all_rows(self) -> Ints:
+        return np.arange(len(self)) if self._rows is None else self._rows
+
+    def _records(self) -> Ints:
+        return self._shards.records()[self._all_rows()]
+
+    def _duplicates(self) -> Ints:
+        return np.fromfile(self._shards.folder / DUPLICATES, "<i8")
+
+    def _select(self, indices: Ints) -> "Store":
+        return self._with(self._all_rows()[indices], None if self.marked is None else self.marked[indices])
+
+    def _with(self, rows: Ints | None, marked: Bools | None) -> "Store":
+        other = copy.copy(self)
+        other._rows, other.marked = rows, marked
+        digest = xxhash.xxh3_128(self._manifest.key.encode())
+        digest.update(other._all_rows().astype("<i8").data)
+        digest.update(b"" if marked is None else marked.tobytes())
+        other.key = digest.hexdigest()
+        return other

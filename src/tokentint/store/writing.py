@@ -1,0 +1,178 @@
+"""Making a build inside a store's folder, and publishing it by replacing the manifest."""
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from tokentint.errors import StoreError
+from tokentint.spans import Layout
+from tokentint.store import disk
+from tokentint.store.duplicates import blocks, repeats
+from tokentint.store.manifest import (
+    BUILDS,
+    DUPLICATES,
+    MANIFEST,
+    MARKER,
+    TOKENIZER,
+    Manifest,
+    ShardEntry,
+    Totals,
+    build_folder,
+    format_of,
+    read_manifest,
+    refuse_newer,
+)
+from tokentint.store.opening import damage
+from tokentint.store.shard import trained_tokens
+from tokentint.store.shards import Shards
+
+
+def finished_build(store: Path, key: str) -> Manifest | None:
+    """The store's manifest, if it has this key and every file is whole."""
+    try:
+        manifest = read_manifest(store)
+    except StoreError:
+        return None
+    return manifest if manifest.key == key and not damage(store, manifest) else None
+
+
+def refuse_foreign(store: object, names: list[str], manifest: bytes) -> None:
+    """Raise unless a folder with these names and this manifest is empty, or a store that we can replace."""
+    refuse_newer(manifest, store)
+    if names and MARKER not in names and format_of(manifest) is None:
+        raise StoreError(
+            f"{store} holds files and is not a tokentint store, so it was left as it is.\n"
+            "Give --out a new or empty folder."
+        )
+
+
+@contextlib.contextmanager
+def claim(store: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Be the only writer of a store. The lock dies with its process."""
+    import filelock
+
+    if store.exists() and not store.is_dir():
+        raise StoreError(f"{store} is a file, so it was left as it is.\nGive --out a new or empty folder.")
+    with explained(store):
+        store.mkdir(parents=True, exist_ok=True)
+        manifest = (store / MANIFEST).read_bytes() if (store / MANIFEST).is_file() else b""
+        refuse_foreign(store, os.listdir(store), manifest)
+        (store / MARKER).touch()
+        lock = filelock.FileLock(store / f"{MARKER}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            on_wait()
+            lock.acquire()
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+@contextlib.contextmanager
+def explained(store: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = "Free some space and run the same command again: it continues from the finished shards."
+        else:
+            advice = "Give --out a folder that you can write to."
+        raise StoreError(f"Cannot write the store {store}: {error.strerror or error}.\n{advice}") from error
+
+
+def start_build(store: Path, key: str) -> Path:
+    """The build's folder, with whatever shards an earlier run finished."""
+    folder = build_folder(store, key)
+    folder.mkdir(parents=True, exist_ok=True)
+    for leftover in [*folder.glob(f"*{disk.PARTIAL}"), *store.glob(f"{MANIFEST}.*{disk.PARTIAL}")]:
+        if leftover.is_dir():
+            shutil.rmtree(leftover)
+        else:
+            leftover.unlink(missing_ok=True)
+    return folder
+
+
+def save_tokenizer(folder: Path, save: Callable[[Path], None]) -> dict[str, str]:
+    """Save the tokenizer into a build, file by file in case a reader is there. Gives the checksums."""
+    staging = folder / f"{TOKENIZER}{disk.PARTIAL}"
+    staging.mkdir()
+    save(staging)
+    files = {}
+    for path in sorted(path for path in staging.rglob("*") if path.is_file()):
+        name = f"{TOKENIZER}/{path.relative_to(staging).as_posix()}"
+        files[name] = disk.checksum(path)
+        disk.sync(path)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        path.replace(folder / name)
+    shutil.rmtree(staging)
+    disk.sync(folder / TOKENIZER)
+    return files
+
+
+def add_up(entries: list[ShardEntry]) -> Totals:
+    tallies = [entry.tally for entry in entries]
+    skipped, notes = Counter[str](), Counter[str]()
+    for tally in tallies:
+        skipped.update(tally.skipped)
+        notes.update(tally.notes)
+    return Totals(
+        records=sum(tally.records for tally in tallies),
+        examples=sum(tally.examples for tally in tallies),
+        tokens=sum(tally.tokens for tally in tallies),
+        trained_tokens=sum(tally.trained_tokens for tally in tallies),
+        skipped=dict(sorted(skipped.items())),
+        notes=dict(sorted(notes.items())),
+    )
+
+
+def remove_duplicates(
+    folder: Path, entries: list[ShardEntry], layout: Layout
+) -> tuple[Totals, dict[str, str]]:
+    """List the repeated examples beside the shards. Gives the totals without them, and the list's checksum."""
+    shards, totals = Shards(folder, entries, layout), add_up(entries)
+    rows = repeats(shards)
+    if not len(rows):
+        return totals, {}
+    disk.write_atomically(folder / DUPLICATES, [rows.astype("<i8").tobytes()])
+    records = shards.records()
+    gone = len(np.setdiff1d(records[rows], np.delete(records, rows)))
+    totals = msgspec.structs.replace(
+        totals,
+        examples=totals.examples - len(rows),
+        tokens=totals.tokens - int(shards.lengths[rows].sum(dtype=np.int64)),
+        trained_tokens=totals.trained_tokens - sum(map(trained_tokens, blocks(shards, rows))),
+        skipped=totals.skipped | ({"duplicate": gone} if gone else {}),
+        duplicates=len(rows),
+    )
+    return totals, {DUPLICATES: disk.checksum(folder / DUPLICATES)}
+
+
+def publish(store: Path, manifest: Manifest) -> None:
+    """Make the build the store's content, then remove the builds that nobody is reading."""
+    disk.sync(build_folder(store, manifest.key))
+    disk.sync(store / BUILDS)
+    disk.write_atomically(store / MANIFEST, [msgspec.json.encode(manifest)])
+    disk.sync(store)
+    tidy(store, manifest.key)
+
+
+def tidy(store: Path, key: str) -> None:
+    """Point `STORE/tokenizer` at the published build, and remove the others."""
+    link, target = store / TOKENIZER, Path(BUILDS, key, TOKENIZER)
+    with contextlib.suppress(OSError):  # Only a convenience, and some file systems have no links.
+        if link.is_symlink() and link.readlink() != target:
+            link.unlink()
+        link.symlink_to(target, target_is_directory=True)
+    for other in (store / BUILDS).iterdir():
+        if other.name != key and re.fullmatch("[0-9a-f]{32}", other.name):
+            disk.remove_unless_leased(other)
