@@ -1,0 +1,107 @@
+"""The two things that every reader provides: a `Part` for each file, and its `Chunk`s."""
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import xxhash
+
+from tokentint.errors import DataError
+from tokentint.rows import Records
+
+
+def changed(name: str) -> DataError:
+    return DataError(f"{name} changed while it was being read.\nRun again once nothing is writing to it.")
+
+
+def digest_of(*facts: object) -> str:
+    """A hash of values that have a stable `repr`."""
+    return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+
+
+@dataclass(frozen=True)
+class FileRange:
+    """Bytes that a worker reads for itself, and knows to be those that were hashed."""
+
+    path: str
+    start: int
+    size: int
+    checksum: int
+
+    def load(self, name: str) -> bytes:
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(self.start)
+                data = file.read(self.size)
+        except FileNotFoundError:
+            raise changed(name) from None
+        except OSError as error:
+            raise DataError(f"{name} cannot be read: {error.strerror}.") from None
+        if xxhash.xxh3_64_intdigest(data) != self.checksum:
+            raise changed(name)
+        return data
+
+
+@dataclass(frozen=True, repr=False)
+class Chunk(abc.ABC):
+    """Some whole records of one source, not yet parsed. It can be pickled."""
+
+    name: str
+    """The source, as messages name it."""
+    size: int
+    """Its share of `Source.size`."""
+    data: bytes | FileRange
+
+    @abc.abstractmethod
+    def read(self, columns: Sequence[str]) -> Records:
+        """The values of `columns`, each found by its exact name or else by `column_key`."""
+
+    def count(self) -> int:
+        """The number of records, the unreadable ones too."""
+        return self.read(()).count
+
+    def detached(self) -> Self:
+        """The same chunk with its bytes inside, for a worker that cannot see the file."""
+        return replace(self, data=self.load())
+
+    def load(self) -> bytes:
+        return self.data if isinstance(self.data, bytes) else self.data.load(self.name)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.name}, {self.size} bytes>"
+
+
+@dataclass(frozen=True, repr=False)
+class Head(Chunk):
+    """The first records of another chunk."""
+
+    whole: Chunk
+    rows: int
+
+    def read(self, columns: Sequence[str]) -> Records:
+        records = self.whole.read(columns)
+        return replace(
+            records,
+            count=self.rows,
+            columns={name: values[: self.rows] for name, values in records.columns.items()},
+            problems={row: problem for row, problem in records.problems.items() if row < self.rows},
+        )
+
+    def detached(self) -> Self:
+        return replace(self, whole=self.whole.detached())
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file or Python object, hashed and ready to be cut."""
+
+    name: str
+    size: int
+    digest: str
+    chunks: Callable[[], Iterator[Chunk]]
+    warnings: Sequence[str] = ()
+    count: int | None = None
+    """The number of records, where it is known without reading them."""
+    preview: Chunk | None = None
+    """A short stand-in for the first chunk, to take samples from."""

@@ -1,0 +1,185 @@
+"""From the names that a recipe asks for to the fields that records have."""
+
+import gc
+import json
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokentint import limits
+from tokentint.errors import DataError
+from tokentint.rows import MISSING, Problem, Records
+
+Place = Callable[[int], tuple[str, str]]
+
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
+
+
+def column_key(name: str) -> str:
+    """The form in which column names are compared: case, padding and the kind of word gap do not count.
+
+    >>> column_key("Output "), column_key("Tool Calls"), column_key("tool-calls")
+    ('output', 'tool_calls', 'tool_calls')
+    """
+    plain = unicodedata.normalize("NFKC", name).translate(_INVISIBLE).casefold()
+    return "_".join(plain.split()).replace("-", "_")
+
+
+def quoted(name: object) -> str:
+    """A name from the user's data as a message shows it: short, in quotes, with no control character."""
+    text = str(name)
+    text = json.dumps(text if len(text) <= 60 else text[:57] + "...", ensure_ascii=False)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    """Names for a message.
+
+    >>> listed("abc", most=2)
+    '"a", "b" and 1 more'
+    """
+    every = list(names)
+    shown = ", ".join(map(quoted, every[:most]))
+    return shown if len(every) <= most else f"{shown} and {len(every) - most} more"
+
+
+def candidates(asked: str, names: Sequence[Any]) -> list[int]:
+    """The positions of the names that equal `asked`, or else of those that equal it but for spelling."""
+    exact = [at for at, name in enumerate(names) if name == asked]
+    key = column_key(asked)
+    return exact or [at for at, name in enumerate(names) if column_key(str(name)) == key]
+
+
+def find_column(asked: str, names: Sequence[Any], where: str) -> int | None:
+    """The position of the column that `asked` means, or None. Two that could be meant are an error."""
+    found = candidates(asked, names)
+    if len(found) > 1:
+        twins = [names[at] for at in found]
+        way_out = ", or name it exactly with --field ROLE=COLUMN" if len(set(twins)) > 1 else ""
+        raise DataError(
+            f"{where}: {len(found)} columns could be {quoted(asked)}: {listed(twins)}.\nRename one{way_out}."
+        )
+    return found[0] if found else None
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """Stands for a value that could not be read. It spoils its row only if its column is asked for."""
+
+    reason: str
+    predicate: str
+    """What follows the field's name in the message."""
+
+
+def too_deep(field: str | None = None) -> Problem:
+    subject = "the record" if field is None else quoted(field)
+    return Problem("nested too deeply", f"{subject} nests lists and objects more than {limits.NESTING} deep.")
+
+
+def not_an_object(value: object) -> Problem:
+    kinds = {str: "a string", list: "a list", int: "a number", float: "a number", type(None): "null"}
+    kind = kinds.get(type(value), f"a {type(value).__name__}")
+    return Problem("not an object", f'the record is {kind}, not an object with fields like {{"text": ...}}.')
+
+
+def bad_unicode(field: str, text: str) -> Problem | None:
+    """What is wrong with `text`, in which bytes that could not be decoded are `surrogateescape`d."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        code = ord(text[error.start])
+        if 0xDC80 <= code <= 0xDCFF:
+            what = (
+                f"the byte 0x{code - 0xDC00:02X}, which is not valid in the file's encoding (see --encoding)"
+            )
+        else:
+            what = f"half of a surrogate pair (\\u{code:04x}), which is not valid Unicode"
+        return Problem("invalid Unicode", f"{quoted(field)} holds {what}.")
+    return None
+
+
+def value_problem(field: str, value: object) -> Problem | None:
+    """Look through one value for invalid Unicode, for what could not be read and for too much nesting."""
+    level = [value]
+    for _ in range(limits.NESTING):
+        inner: list[object] = []
+        for item in level:
+            if isinstance(item, str):
+                if not item.isascii() and (problem := bad_unicode(field, item)):
+                    return problem
+            elif isinstance(item, Unusable):
+                return Problem(item.reason, f"{quoted(field)} {item.predicate}")
+            elif isinstance(item, dict):
+                inner += [*item, *item.values(), None]
+            elif isinstance(item, list | tuple):
+                inner += [*item, None]
+        if not inner:
+            return None
+        level = inner
+    return too_deep(field)
+
+
+def may_be_too_deep(values: list[Any]) -> bool:
+    """A quick test of a whole column, which never misses: the collector lists each level at C speed."""
+    kinds = set(map(type, values))
+    if kinds.isdisjoint((list, dict)):
+        return False
+    level = values if kinds <= {list, dict, str} else [v for v in values if type(v) in (list, dict)]
+    for _ in range(limits.NESTING - 1):
+        if not (level := gc.get_referents(*level)):
+            return False
+    return True
+
+
+def checked_records(
+    count: int,
+    columns: dict[str, list[Any]],
+    place: Place,
+    names: Callable[[int], list[str]],
+    problems: dict[int, Problem] | None = None,
+    suspects: Iterable[int] = (),
+) -> Records:
+    """Records in which each row with a problem is blanked. `suspects` are rows to look through closely."""
+    problems = dict(problems or {})
+    suspects = list(suspects)
+    for name, values in columns.items():
+        for row in range(count) if may_be_too_deep(values) else suspects:
+            if row not in problems and (problem := value_problem(name, values[row])):
+                problems[row] = problem
+    for values in columns.values():
+        for row in problems:
+            values[row] = MISSING
+    return Records(count, columns, place, names, dict(sorted(problems.items())))
+
+
+def records_from_objects(
+    objects: list[Any], asked: Sequence[str], place: Place, suspects: Iterable[int] = ()
+) -> Records:
+    """Records from dicts that need not share their keys. A `Problem` stands for an unreadable one."""
+    problems = {
+        row: value if isinstance(value, Problem) else not_an_object(value)
+        for row, value in enumerate(objects)
+        if type(value) is not dict
+    }
+    rows = [{} if row in problems else value for row, value in enumerate(objects)] if problems else objects
+    spellings: dict[str, list[Any]] = {}
+    for key in set().union(*rows):
+        spellings.setdefault(column_key(str(key)), []).append(key)
+
+    def pick(name: str, row: int, keys: list[Any]) -> Any:
+        if name in rows[row]:
+            return rows[row][name]
+        present = sorted((key for key in keys if key in rows[row]), key=str)
+        if len(present) > 1:
+            find_column(name, present, ", ".join(place(row)))
+        return rows[row][present[0]] if present else MISSING
+
+    columns = {}
+    for name in asked:
+        keys = spellings.get(column_key(name), [name])
+        if len(keys) == 1:
+            columns[name] = [fields.get(keys[0], MISSING) for fields in rows]
+        else:
+            columns[name] = [pick(name, row, keys) for row in range(len(rows))]
+    return checked_records(len(rows), columns, place, lambda row: [*map(str, rows[row])], problems, suspects)
