@@ -1,0 +1,8 @@
+"""Labels, colours and batches, derived from spans when they are read."""
+
+from tokentint.batch.cloze import Accuracy, fill_slots
+from tokentint.batch.collating import Collator
+from tokentint.batch.columns import blocks, examples, read_columns
+from tokentint.batch.loader import Loader
+
+__all__ = ["Accuracy", "Collator", "Loader", "blocks", "examples", "fill_slots", "read_columns"]

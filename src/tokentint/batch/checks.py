@@ -1,0 +1,66 @@
+"""Settings of a loader that would train something else than the user expects."""
+
+import importlib.util
+
+from tokentint.batch.collating import Collator
+from tokentint.errors import SettingError
+from tokentint.plan import Pool
+from tokentint.plan.fitting import one_of
+
+_WHY_NOT_PACKED = {
+    "preference": "a pair's two views must stay in step",
+    "classify": "each example has a label of its own",
+    "prompt": "each prompt is continued in a row of its own",
+}
+
+
+def check_collator(collator: Collator, pool: Pool) -> None:
+    one_of("tensors", collator.tensors, ("np", "pt"))
+    one_of("padding_side", collator.padding_side, ("left", "right"))
+    if collator.tensors == "pt" and importlib.util.find_spec("torch") is None:
+        raise SettingError('tensors="pt" needs torch. Install it with: pip install "tokentint[train]"')
+    info = pool.mix.tokenizer_info
+    if collator.ignore_index in (info.eos_id, *info.stop_ids):
+        raise SettingError(
+            f"The ignore index {collator.ignore_index} is also a stop token, so the model would never learn "
+            "to stop.\nKeep the ignore index at -100, or prepare with a padding token of its own."
+        )
+    if collator.pack_width is not None:
+        _check_packing(collator, collator.pack_width)
+    if collator.encoder_eos is not None:
+        _check_encoder_decoder(collator, pool)
+
+
+def _check_packing(collator: Collator, width: int) -> None:
+    layout = collator.layout
+    why = _WHY_NOT_PACKED.get(layout.task)
+    if why or len(layout.views) > 1 or layout.label == "class" or "label" not in collator.omit:
+        why = why or "each example has views or a label of its own"
+        raise SettingError(
+            f"These examples cannot be packed: {why}.\nUse group_by_length or max_tokens to save padding."
+        )
+    if collator.padding_side == "left" or collator.sort or collator.encoder_eos is not None:
+        raise SettingError("pack does not go with left padding, sort or encoder_decoder. Leave one out.")
+    if width % collator.pad_to_multiple_of:
+        raise SettingError(
+            f"Packed rows are max_length ({width:,}) wide, which is no multiple of "
+            f"{collator.pad_to_multiple_of}. Choose a max_length that is."
+        )
+
+
+def _check_encoder_decoder(collator: Collator, pool: Pool) -> None:
+    layout, train_on = collator.layout, pool.fitting.train_on
+    if any(own.layout.task not in ("generate", "prompt") for own in pool.fits) or len(layout.views) > 1:
+        raise SettingError(
+            "encoder_decoder needs examples that are one prompt and one answer.\n"
+            "Prepare with a recipe such as flan, alpaca or completion."
+        )
+    if collator.shift:
+        raise SettingError("An encoder-decoder model shifts its own labels. Leave out shift.")
+    if train_on not in (None, "last"):
+        raise SettingError(
+            "With encoder_decoder the decoder learns the answer and the encoder reads the rest.\n"
+            "Leave out train_on."
+        )
+    if "assistant" in layout.roles and layout.task == "generate" and train_on != "last":
+        raise SettingError('A decoder learns one answer, and a chat can have several. Pass train_on="last".')

@@ -1,0 +1,165 @@
+"""Where to cut an example that is too long: whole turns first, then inside cuttable fields.
+
+The outcome depends only on the example's own spans, so it is worked out again when a batch is read.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentint.arrays import Bools, Ints, offsets_of, ranges, row_sums
+from tokentint.plan.fitting import TrainOn
+from tokentint.plan.tokens import span_trained
+from tokentint.spans import DATA, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, Sequences
+
+LATER_TURNS = "later turns dropped"
+CLOSING_TEXT = "template text after the last answer dropped"
+OLDEST_TURNS = "oldest turns dropped"
+FIELD = "field shortened"
+
+Counts = NDArray[np.int64]
+_NEVER = np.iinfo(np.int64).max
+
+
+@dataclass(frozen=True)
+class Cuts:
+    kept: Counts
+    """The tokens that each span keeps. An example that cannot fit is still too long with these."""
+    reasons: dict[str, Bools]
+    """For each kind of cut, which examples had it."""
+
+
+def plan_cuts(batch: Sequences, layout: Layout, train_on: TrainOn, limit: int) -> Cuts:
+    """Leaves alone the examples that fit already."""
+    spans, offsets, views = batch.spans, batch.span_offsets, len(layout.views)
+    lengths = spans["length"].astype(np.int64)
+    owner = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    kept, cut = lengths, {}
+    if spans["turn"].any():
+        later, oldest = _spare_turns(batch, owner, layout, span_trained(batch, layout, train_on), limit)
+        kept = np.where(later | oldest, 0, lengths)
+        content = later & ((spans["flags"] & (DATA | GENERATED)) != 0)
+        closing = later & (row_sums(content, offsets) == 0)[owner]
+        cut = {LATER_TURNS: content, CLOSING_TEXT: closing, OLDEST_TURNS: oldest}
+    shortened = _shorten_fields(batch, owner, kept, views, limit)
+    cut[FIELD] = shortened < kept
+    return Cuts(shortened, {reason: row_sums(mask, offsets[::views]) > 0 for reason, mask in cut.items()})
+
+
+def _spare_turns(
+    batch: Sequences, owner: Ints, layout: Layout, trained: Bools, limit: int
+) -> tuple[Bools, Bools]:
+    """The spans to drop at the end, and those to drop after turn 0.
+
+    Later turns go first, down to the first trained answer. Then the turns before that answer go.
+    """
+    spans, offsets, views = batch.spans, batch.span_offsets, len(layout.views)
+    count, place = len(offsets) - 1, np.arange(len(spans))
+    lengths, turn = spans["length"].astype(np.int64), spans["turn"].astype(np.int64)
+    through = _running(lengths, offsets, owner)
+
+    generated = np.flatnonzero(((spans["flags"] & GENERATED) != 0) & (turn > 0))
+    stops = generated[_starts_group(owner[generated][::-1], turn[generated][::-1])[::-1]]
+    stops = stops[_running(lengths * trained, offsets, owner)[stops] > 0]
+    first_stop = np.minimum(_least(stops, owner[stops], count), offsets[1:] - 1)
+    if views == 1:
+        fitting = stops[through[stops] <= limit]
+        end = np.maximum(_greatest(fitting, owner[fitting], count), first_stop)
+    else:
+        # Part of an answer is not what was preferred, so linked views keep all their later turns.
+        end = np.maximum(_greatest(stops, owner[stops], count), first_stop)
+    end = np.where(np.diff(batch.token_offsets) > limit, end, offsets[1:] - 1)
+    later = place > end[owner]
+
+    excess = row_sums(lengths * ~later, offsets) - limit
+    user = layout.roles.index("user") if "user" in layout.roles else -1
+    by_user = _starts_group(owner, turn) & (spans["role"].astype(np.int64) == user) & (turn > 1)
+    starts = np.flatnonzero(by_user & (place <= first_stop[owner]))
+    saved = (through - lengths)[starts] - row_sums(lengths * (turn == 0), offsets)[owner[starts]]
+    enough = starts[saved >= excess[owner[starts]]]
+    needed = np.where(excess > 0, _least(turn[enough], owner[enough], count), 0)
+    allowed = _greatest(turn[starts], owner[starts], count)
+    first_turn = np.minimum(needed.reshape(-1, views).max(axis=1), allowed.reshape(-1, views).min(axis=1))
+    return later, (turn > 0) & (turn < first_turn[owner // views])
+
+
+def _shorten_fields(batch: Sequences, owner: Ints, lengths: Counts, views: int, limit: int) -> Counts:
+    """Cut the longest fields down to one level, but none to nothing."""
+    flags, offsets = batch.spans["flags"], batch.span_offsets
+    cuttable = ((flags & (KEEP_HEAD | KEEP_TAIL)) != 0) & (lengths > 0)
+    fields = np.flatnonzero(cuttable)
+    if not len(fields):
+        return lengths
+    room = limit - row_sums(lengths * ~cuttable, offsets)
+    kept = lengths.copy()
+    kept[fields] = np.maximum(share_out(lengths[fields], owner[fields], room), 1)
+    if views > 1:
+        _cut_alike(batch, owner, views, fields[(flags[fields] & GENERATED) == 0], lengths, kept)
+
+    # An answer that lost its end also loses its stop token, or the model would learn to stop there.
+    ends = offsets[1:][np.diff(offsets) > 1] - 1
+    ends = ends[(flags[ends] & (GENERATED | DATA) == GENERATED) & (kept[ends] == 1)]
+    headed = flags[ends - 1] & (GENERATED | KEEP_HEAD | KEEP_TAIL) == GENERATED | KEEP_HEAD
+    ends = ends[headed & (kept[ends - 1] < lengths[ends - 1])]
+    kept[ends] = 0
+    kept[ends - 1] += 1
+    return kept
+
+
+def share_out(wanted: Counts, owner: Ints, room: Counts) -> Counts:
+    """Share each owner's room evenly among its fields, of which none takes more than it wants.
+
+    >>> share_out(np.array([9, 2, 7, 3]), np.array([0, 0, 0, 1]), np.array([11, 8])).tolist()
+    [5, 2, 4, 3]
+    """
+    order = np.lexsort((wanted, owner))
+    rising, offsets = wanted[order], offsets_of(np.bincount(owner, minlength=len(room)))
+    left = room[owner] - (_running(rising, offsets, owner) - rising)
+    whole = rising * (offsets[1:][owner] - np.arange(len(owner))) <= left
+    level, spare = np.divmod(
+        room - row_sums(rising * whole, offsets), np.maximum(row_sums(~whole, offsets), 1)
+    )
+    among_longest = offsets[1:][owner] - np.arange(len(owner)) <= spare[owner]
+    shares = np.empty_like(wanted)
+    shares[order] = np.where(whole, rising, level[owner] + among_longest)
+    return shares
+
+
+def _cut_alike(
+    batch: Sequences, owner: Ints, views: int, fields: Ints, lengths: Counts, kept: Counts
+) -> None:
+    """A field that was cut in one view keeps no more in the others. The nth of a role matches the nth."""
+    role = batch.spans["role"]
+    fields = fields[np.lexsort((role[fields], owner[fields]))]
+    counts = np.diff(np.flatnonzero(_starts_group(owner[fields], role[fields])), append=len(fields))
+    nth = ranges(np.zeros_like(counts), counts)
+    order = np.lexsort((nth, role[fields], owner[fields] // views))
+    fields, nth = fields[order], nth[order]
+    match = np.cumsum(_starts_group(owner[fields] // views, role[fields], nth)) - 1
+    cut = kept[fields] < lengths[fields]
+    kept[fields] = np.minimum(kept[fields], _least(kept[fields][cut], match[cut], len(fields))[match])
+
+
+def _running(values: Ints, offsets: Ints, owner: Ints) -> Counts:
+    """Running sums that restart in each row."""
+    sums = offsets_of(values)
+    return sums[1:] - sums[offsets[:-1]][owner]
+
+
+def _starts_group(*keys: Ints) -> Bools:
+    starts = np.ones(len(keys[0]), bool)
+    starts[1:] = np.any([key[1:] != key[:-1] for key in keys], axis=0)
+    return starts
+
+
+def _least(values: Ints, groups: Ints, count: int) -> Counts:
+    least = np.full(count, _NEVER)
+    np.minimum.at(least, groups, values)
+    return least
+
+
+def _greatest(values: Ints, groups: Ints, count: int) -> Counts:
+    greatest = np.full(count, -1, np.int64)
+    np.maximum.at(greatest, groups, values)
+    return greatest

@@ -1,0 +1,244 @@
+"""A store under a fitting: which examples stay, how long each is, and what was cut or dropped."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentint.arrays import Bools, Ints, ranges
+from tokentint.errors import DataError
+from tokentint.plan.cuts import plan_cuts
+from tokentint.plan.fitting import Fitting
+from tokentint.plan.sequences import select, shorten, windows
+from tokentint.plan.tokens import token_trained, trained_counts
+from tokentint.spans import Layout, Sequences
+from tokentint.store import Store
+
+CHUNKED = "split into chunks"
+UNTRAINED_CHUNKS = "chunks with nothing to train dropped"
+LABELLED_FALSE = "labelled false"
+NOTHING_TRAINED = "nothing to train"
+TOO_LONG = "too long"
+IDENTICAL = "pair identical once cut"
+
+_BLOCK = 1 << 14
+"""Examples fitted at a time: their spans stay in the processor's cache."""
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """Its items are the fitted examples, in source order. A long text gives an item for each chunk."""
+
+    store: Store
+    fitting: Fitting
+    """As applied: `max_length` may have been lowered to the model's."""
+    index: NDArray[np.uint32]
+    """For each item, its example in the store."""
+    lengths: NDArray[np.int32]
+    """For each item, a column for each view."""
+    trained: NDArray[np.int32]
+    """For each item, its trained tokens over all views."""
+    starts: NDArray[np.int32] | None
+    """Where texts were chunked, each item's first token within its example."""
+    cut: dict[str, NDArray[np.uint32]]
+    """By reason, the examples that were kept but changed. One example can have several reasons."""
+    dropped: dict[str, NDArray[np.uint32]]
+    """By reason, the examples that give no item."""
+    tokens_cut: int
+    tokens_dropped: int
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def layout(self) -> Layout:
+        return self.store.layout
+
+    @property
+    def examples_cut(self) -> int:
+        return len(np.unique(np.concatenate(list(self.cut.values())))) if self.cut else 0
+
+    @property
+    def examples_dropped(self) -> int:
+        return sum(map(len, self.dropped.values()))
+
+    def take(self, items: Sequence[int] | Ints, *, ids: bool = True) -> Sequences:
+        """The fitted examples. With `ids=False`, only their spans."""
+        items = np.asarray(items, np.int64)
+        if self.starts is not None:
+            examples, which = np.unique(self.index[items], return_inverse=True)
+            whole = self.store.take(examples, ids=ids)
+            return windows(whole, which, self.starts[items], self.lengths[items, 0])
+        return _cut_to_fit(self.store.take(self.index[items], ids=ids), self.layout, self.fitting)
+
+    def marked(self, items: Sequence[int] | Ints) -> Bools | None:
+        """Whether each item is in the store's marked subset, if it has one."""
+        marked = self.store.marked
+        return None if marked is None else marked[self.index[np.asarray(items, np.int64)]]
+
+    def token_trained(self, sequences: Sequences) -> Bools:
+        """Whether each token of what `take` gave is trained."""
+        return token_trained(sequences, self.layout, self.fitting.train_on)
+
+
+def fit(store: Store, fitting: Fitting | None = None, *, roles: Sequence[str] | None = None) -> Fit:
+    """Fit a store from its spans, without tokenizing. In a mix, `roles` are those of all its stores."""
+    fitting = within_model(fitting or Fitting(), store)
+    fitting.check_roles(roles or store.layout.roles)
+    found = _Found()
+    for first in range(0, max(len(store), 1), _BLOCK):
+        examples = np.arange(first, min(first + _BLOCK, len(store)), dtype=np.uint32)
+        _fit_block(store, fitting, examples, found)
+    return Fit(
+        store,
+        fitting,
+        index=np.concatenate(found.index),
+        lengths=np.concatenate(found.lengths, dtype=np.int32),
+        trained=np.concatenate(found.trained, dtype=np.int32),
+        starts=np.concatenate(found.starts, dtype=np.int32) if CHUNKED in found.cut else None,
+        cut={reason: np.concatenate(parts) for reason, parts in found.cut.items()},
+        dropped={reason: np.concatenate(parts) for reason, parts in found.dropped.items()},
+        tokens_cut=found.tokens_cut,
+        tokens_dropped=found.tokens_dropped,
+    )
+
+
+def within_model(fitting: Fitting, store: Store) -> Fitting:
+    info = store.tokenizer_info
+    if fitting.beyond_model or not info.max_length or (fitting.max_length or 0) <= info.max_length:
+        return fitting
+    warnings.warn(
+        f"{info.name} takes at most {info.max_length:,} tokens, so examples are fitted to that length and "
+        f"not to {fitting.max_length:,}. If your model takes more, pass beyond_model=True.",
+        stacklevel=4,
+    )
+    return replace(fitting, max_length=info.max_length)
+
+
+def describe(fits: Sequence[Fit]) -> str:
+    """A sentence with the counts of what was cut and dropped, or "" if nothing was."""
+    clauses = []
+    for verb, total, tables in (
+        ("cut", sum(fit.examples_cut for fit in fits), [fit.cut for fit in fits]),
+        ("dropped", sum(fit.examples_dropped for fit in fits), [fit.dropped for fit in fits]),
+    ):
+        reasons = dict.fromkeys(reason for table in tables for reason in table)
+        counts = [f"{reason}: {sum(len(table.get(reason, ())) for table in tables):,}" for reason in reasons]
+        if total:
+            clauses.append(f"{verb} {total:,} ({'; '.join(counts)})")
+    examples = sum(len(fit.store) for fit in fits)
+    return f"Of {examples:,} examples, fitting {' and '.join(clauses)}." if clauses else ""
+
+
+@dataclass
+class _Found:
+    """The parts of a `Fit`, block by block."""
+
+    index: list[Ints] = field(default_factory=list)
+    lengths: list[Ints] = field(default_factory=list)
+    trained: list[Ints] = field(default_factory=list)
+    starts: list[Ints] = field(default_factory=list)
+    cut: dict[str, list[Ints]] = field(default_factory=lambda: defaultdict(list))
+    dropped: dict[str, list[Ints]] = field(default_factory=lambda: defaultdict(list))
+    tokens_cut: int = 0
+    tokens_dropped: int = 0
+
+    def add_items(self, index: Ints, lengths: Ints, trained: Ints) -> None:
+        self.index.append(index)
+        self.lengths.append(lengths.astype(np.int32))
+        self.trained.append(trained.astype(np.int32))
+
+    def add_cut(self, reason: str, examples: Ints) -> None:
+        if len(examples):
+            self.cut[reason].append(examples)
+
+
+def _fit_block(store: Store, fitting: Fitting, examples: Ints, found: _Found) -> None:
+    layout, views, limit = store.layout, len(store.layout.views), fitting.max_length
+    batch = store.take(examples, ids=False)
+    whole = np.diff(batch.token_offsets).reshape(-1, views)
+    trained = trained_counts(batch, layout, fitting.train_on).reshape(-1, views)
+    lengths, stays = whole.copy(), np.ones(len(examples), bool)
+
+    def drop(reason: str, which: Bools) -> None:
+        which = which & stays
+        if which.any():
+            stays[which] = False
+            found.dropped[reason].append(examples[which])
+            found.tokens_dropped += int(whole[which].sum())
+
+    def untrained() -> Bools:
+        return np.asarray((trained == 0).any(axis=1) & (layout.task not in ("classify", "prompt")))
+
+    if layout.label == "boolean" and batch.label is not None and not fitting.keep_false:
+        drop(LABELLED_FALSE, batch.label == 0)
+    drop(NOTHING_TRAINED, untrained())
+    long = stays & (whole.max(axis=1) > (limit or np.inf))
+    over = np.flatnonzero(long)
+    if fitting.overflow == "error" and len(over):
+        raise DataError(
+            f"Record {batch.record[over[0]]} (example {examples[over[0]]} of {store.path}) has "
+            f"{whole[over[0]].max():,} tokens, and the maximum length is {limit:,}.\n"
+            "Raise the maximum length, or set overflow to cut or drop."
+        )
+    if fitting.overflow == "drop":
+        drop(TOO_LONG, long)
+    elif limit and layout.task == "text" and views == 1:
+        found.add_cut(CHUNKED, examples[over])
+        _add_chunks(batch, np.flatnonzero(stays), examples, layout, fitting, limit, found)
+        return
+    elif limit and len(over):
+        before = select(batch, over, views)
+        cuts = plan_cuts(before, layout, fitting.train_on, limit)
+        after = shorten(before, cuts.kept)
+        lengths[over] = np.diff(after.token_offsets).reshape(-1, views)
+        trained[over] = trained_counts(after, layout, fitting.train_on).reshape(-1, views)
+        drop(TOO_LONG, (lengths.max(axis=1) > limit) | untrained())
+        if layout.task == "preference":
+            alike = long & stays & (lengths[:, 0] == lengths[:, 1])
+            alike[alike] = _same_ids(store, fitting, examples[alike])
+            drop(IDENTICAL, alike)
+        for reason, had in cuts.reasons.items():
+            found.add_cut(reason, examples[over[had & stays[over]]])
+        found.tokens_cut += int((whole[over] - lengths[over])[stays[over]].sum())
+    found.add_items(examples[stays], lengths.compress(stays, axis=0), trained.sum(axis=1)[stays])
+
+
+def _add_chunks(
+    batch: Sequences, texts: Ints, examples: Ints, layout: Layout, fitting: Fitting, limit: int, found: _Found
+) -> None:
+    whole = np.diff(batch.token_offsets)[texts]
+    counts = -(-whole // limit)
+    text, starts = np.repeat(texts, counts), ranges(np.zeros_like(counts), counts) * limit
+    lengths = np.minimum(np.repeat(whole, counts) - starts, limit)
+    if limit > 2:
+        # A chunk of one token would train nothing, so it takes one more from the chunk before.
+        lone = np.flatnonzero((lengths == 1) & (starts > 0))
+        starts[lone] -= 1
+        lengths[lone] += 1
+        lengths[lone - 1] -= 1
+    trained = trained_counts(windows(batch, text, starts, lengths), layout, fitting.train_on)
+    useful = trained > 0
+    found.add_cut(UNTRAINED_CHUNKS, examples[np.unique(text[~useful])])
+    found.tokens_cut += int(lengths[~useful].sum())
+    found.add_items(examples[text[useful]], lengths[useful, None], trained[useful])
+    found.starts.append(starts[useful].astype(np.int32))
+
+
+def _same_ids(store: Store, fitting: Fitting, pairs: Ints) -> list[bool]:
+    same: list[bool] = []
+    for first in range(0, len(pairs), 256):
+        batch = _cut_to_fit(store.take(pairs[first : first + 256]), store.layout, fitting)
+        views = np.split(batch.ids, batch.token_offsets[1:-1])
+        same += map(np.array_equal, views[::2], views[1::2])
+    return same
+
+
+def _cut_to_fit(batch: Sequences, layout: Layout, fitting: Fitting) -> Sequences:
+    limit = fitting.max_length
+    if limit is None or np.diff(batch.token_offsets).max(initial=0) <= limit:
+        return batch
+    return shorten(batch, plan_cuts(batch, layout, fitting.train_on, limit).kept)

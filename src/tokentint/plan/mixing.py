@@ -1,0 +1,151 @@
+"""Several stores as one, in stated shares."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Literal
+
+from tokentint.errors import SettingError
+from tokentint.plan.fitting import one_of, whole_number
+from tokentint.spans import Layout
+from tokentint.store import Store
+from tokentint.store.manifest import TokenizerInfo
+
+
+@dataclass(frozen=True, eq=False)
+class Mix:
+    """What `mix` gives and `Loader` takes. Shares count the examples that fitting keeps."""
+
+    stores: dict[str, Store]
+    layout: Layout
+    """Has every store's roles, matched by name. The first store's keep their colours."""
+    weights: tuple[float, ...] | None = None
+    by: Literal["examples", "tokens"] = "examples"
+    size: int | None = None
+    cap: int | None = None
+    temperature: float | None = None
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """The role of each colour."""
+        return self.layout.roles
+
+    @property
+    def tokenizer_info(self) -> TokenizerInfo:
+        return next(iter(self.stores.values())).tokenizer_info
+
+    def quotas(self, available: Sequence[int]) -> list[int]:
+        """What each store gives to an epoch, in examples or tokens, given what each has."""
+        capped = [min(amount, self.cap or amount) for amount in available]
+        if self.weights is not None:
+            for name, weight, amount in zip(self.stores, self.weights, available, strict=True):
+                if weight and not amount:
+                    raise SettingError(
+                        f"{name} has a weight of {weight}, but no example once it is fitted.\n"
+                        "Raise max_length, or leave the store out of the mix."
+                    )
+            own = sum(amount for amount, weight in zip(available, self.weights, strict=True) if weight)
+            return apportion(self.size or own, [Fraction(str(weight)) for weight in self.weights])
+        if self.temperature is None:
+            return apportion(self.size or sum(capped), [Fraction(amount) for amount in capped])
+        # Rounded, since machines disagree about the last bits of a power and ranks must not.
+        powers = [f"{(amount / max(capped)) ** (1 / self.temperature):.9e}" for amount in capped]
+        shares = [Fraction(power) * bool(amount) for power, amount in zip(powers, capped, strict=True)]
+        return apportion(self.size or sum(capped), shares)
+
+
+def mix(
+    stores: Sequence[Store] | Mapping[str, Store],
+    weights: Sequence[float] | Mapping[str, float] | None = None,
+    *,
+    by: Literal["examples", "tokens"] = "examples",
+    size: int | None = None,
+    cap: int | None = None,
+    temperature: float | None = None,
+) -> Mix:
+    """Mix stores for a `Loader`, whose `shares` then tells what each gives and how often it repeats.
+
+    `weights`, `size` (of an epoch) and `cap` are all counted `by` examples or tokens. Without weights a
+    store's share follows its own size, limited to `cap` and raised to the power 1 / `temperature`.
+    An epoch is by default as large as the stores together, each limited to `cap`.
+    """
+    named = dict(stores) if isinstance(stores, Mapping) else _numbered(stores)
+    if not named or not all(isinstance(store, Store) for store in named.values()):
+        raise SettingError(
+            "mix takes a list or dict of stores, as tokentint.prepare and tokentint.open give."
+        )
+    one_of("by", by, ("examples", "tokens"))
+    if weights is not None and (cap is not None or temperature is not None):
+        raise SettingError("Weights set the shares, and so do cap and temperature. Give one or the other.")
+    if temperature is not None and not (isinstance(temperature, numbers.Real) and temperature > 0):
+        raise SettingError(f"temperature is {temperature!r}, and must be above 0. 1 changes nothing.")
+    return Mix(
+        named,
+        _joint_layout(named),
+        None if weights is None else _weights(weights, list(named)),
+        by,
+        None if size is None else whole_number("size", size, 1),
+        None if cap is None else whole_number("cap", cap, 1),
+        None if temperature is None else float(temperature),
+    )
+
+
+def apportion(total: int, weights: Sequence[Fraction]) -> list[int]:
+    """Whole numbers in proportion that add up to `total`: the largest remainders round up.
+
+    >>> apportion(10, [Fraction(1)] * 3), apportion(40, [Fraction("0.9"), Fraction("0.1")])
+    ([4, 3, 3], [36, 4])
+    """
+    whole = sum(weights)
+    exact = [total * weight / whole for weight in weights]
+    counts = [math.floor(share) for share in exact]
+    for at in sorted(range(len(exact)), key=lambda at: counts[at] - exact[at])[: total - sum(counts)]:
+        counts[at] += 1
+    return counts
+
+
+def _numbered(stores: Sequence[Store]) -> dict[str, Store]:
+    return {} if isinstance(stores, Store) else {f"store {at}": store for at, store in enumerate(stores)}
+
+
+def _weights(weights: Sequence[float] | Mapping[str, float], names: list[str]) -> tuple[float, ...]:
+    if len(weights) != len(names) or (isinstance(weights, Mapping) and set(weights) != set(names)):
+        raise SettingError(f"The weights are {weights!r}. Give one for each of: {', '.join(names)}.")
+    values = [weights[name] for name in names] if isinstance(weights, Mapping) else list(weights)
+    if not all(isinstance(value, numbers.Real) and 0 <= value < math.inf for value in values) or not any(
+        values
+    ):
+        raise SettingError(f"The weights are {weights!r}. Give numbers from 0 up, at least one above 0.")
+    return tuple(map(float, values))
+
+
+def _joint_layout(stores: dict[str, Store]) -> Layout:
+    (first_name, first), *others = stores.items()
+    for name, store in others:
+        if store.tokenizer_info.fingerprint != first.tokenizer_info.fingerprint:
+            raise SettingError(
+                f"{first_name} ({first.tokenizer_info.name}) and {name} ({store.tokenizer_info.name}) have "
+                "different tokenizers or added tokens, so one id would stand for two things.\n"
+                "Prepare both with the same tokenizer."
+            )
+        for (what, ours), theirs in zip(
+            _kind(first.layout).items(), _kind(store.layout).values(), strict=True
+        ):
+            if ours != theirs:
+                raise SettingError(
+                    f"{first_name} and {name} cannot share a batch: their {what} are {ours} and {theirs}.\n"
+                    "Give each its own Loader, or prepare both with the same recipe."
+                )
+    layouts = [store.layout for store in stores.values()]
+    labelled = next((layout for layout in layouts if layout.label != "none"), first.layout)
+    return replace(labelled, roles=tuple(dict.fromkeys(role for layout in layouts for role in layout.roles)))
+
+
+def _kind(layout: Layout) -> dict[str, object]:
+    return {
+        "tasks": "generate" if layout.task == "text" else layout.task,
+        "views and slots": [(view.prefix, view.slots) for view in layout.views],
+        "classes": layout.label_names if layout.label == "class" else None,
+    }

@@ -1,0 +1,102 @@
+"""One epoch as a global sequence of rows, and the dealing of a step's rows to ranks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentint.arrays import Ints, offsets_of, ranges
+from tokentint.plan.packing import best_fit
+from tokentint.plan.shuffling import Items, permutation, sorted_by
+
+Seeds = tuple[int, int] | None
+"""Seed and epoch, or None for no shuffle."""
+
+_GROUPED_STEPS = 64
+"""How many steps' examples are sorted together by `grouped`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """What is dealt to ranks: single examples, packed rows, or under a token budget whole batches."""
+
+    items: Items
+    offsets: NDArray[np.int64] | None = None
+    """Where each row starts in `items`. None when each has one item."""
+
+    def __len__(self) -> int:
+        return len(self.items) if self.offsets is None else len(self.offsets) - 1
+
+    def between(self, start: int, stop: int) -> tuple[Items, NDArray[np.int64]]:
+        """The items of some rows, and how many each row has."""
+        if self.offsets is None:
+            return self.items[start:stop], np.ones(stop - start, np.int64)
+        return self.items[self.offsets[start] : self.offsets[stop]], np.diff(self.offsets[start : stop + 1])
+
+
+def packed(items: Items, lengths: Ints, width: int, seeds: Seeds) -> Rows:
+    """Best-fit rows of `items`, in which equal lengths take their turn in the order given.
+
+    >>> rows = packed(np.arange(4, dtype=np.uint32), np.array([2, 5, 6, 3]), 8, None)
+    >>> rows.items.tolist(), rows.offsets.tolist()
+    ([0, 2, 1, 3], [0, 2, 4])
+    """
+    own = lengths[items]
+    row, count = best_fit(np.bincount(own), width)
+    items = items[sorted_by(width - own)]
+    if seeds is None:
+        earliest = np.full(count, np.iinfo(np.uint32).max, np.uint32)
+        np.minimum.at(earliest, row, items)
+        place = sorted_by(sorted_by(earliest))
+    else:
+        place = permutation(count, *seeds, "rows")
+    sizes = np.empty(count, np.int64)
+    sizes[place] = np.bincount(row, minlength=count)
+    return Rows(sorted_by(place[row], items), offsets_of(sizes))
+
+
+def grouped(items: Items, lengths: Ints, step_rows: int, seeds: Seeds) -> Rows:
+    """Steps of similar lengths. What does not fill a step stays last, so `drop_last` favours no length."""
+    steps = len(items) // step_rows
+    whole, rest = items[: steps * step_rows], items[steps * step_rows :]
+    own = lengths[whole]
+    by_length = sorted_by(own.max(initial=0) - own)
+    order = by_length[sorted_by(by_length // np.int64(step_rows * _GROUPED_STEPS))]
+    table = whole[order].reshape(steps, step_rows)
+    if seeds is not None:
+        table = table[permutation(steps, *seeds, "steps")]
+    return Rows(np.concatenate([table.ravel(), rest]))
+
+
+def budgeted(items: Items, widths: Ints, budget: int, seeds: Seeds) -> Rows:
+    """Batches of similar widths, each within `budget` tokens once padded to its widest.
+
+    >>> rows = budgeted(np.arange(5, dtype=np.uint32), np.array([2, 5, 2, 4, 3]), 10, None)
+    >>> rows.items.tolist(), rows.offsets.tolist()
+    ([1, 3, 4, 0, 2], [0, 2, 5])
+    """
+    own = widths[items]
+    items = items[sorted_by(budget - own)]
+    histogram, runs, start, passed = np.bincount(own), [], 0, 0
+    for width in np.flatnonzero(histogram)[::-1].tolist():
+        passed += int(histogram[width])
+        size = budget // max(width, 1)
+        runs.append(np.arange(start, passed, size))
+        start += len(runs[-1]) * size
+    offsets = np.concatenate([*runs, [len(items)]], dtype=np.int64)
+    if seeds is None:
+        return Rows(items, offsets)
+    order = permutation(len(offsets) - 1, *seeds, "batches")
+    sizes = np.diff(offsets)[order]
+    return Rows(items[ranges(offsets[order], sizes)], offsets_of(sizes))
+
+
+def deal(rows: int, rank: int, world_size: int) -> tuple[int, int]:
+    """The run of a step's rows that a rank gets. A short step is spread over as many ranks as it can be.
+
+    >>> [deal(5, rank, 3) for rank in range(3)]
+    [(0, 2), (2, 4), (4, 5)]
+    """
+    each, spare = divmod(rows, world_size)
+    start = rank * each + min(rank, spare)
+    return start, start + each + (rank < spare)

@@ -1,0 +1,148 @@
+"""The fitted items that a loader draws on, from one store or a mix."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tokentint.arrays import Bools, Ints, offsets_of
+from tokentint.errors import DataError, SettingError
+from tokentint.plan.fitted import LABELLED_FALSE, NOTHING_TRAINED, TOO_LONG, describe, fit, within_model
+from tokentint.plan.fitting import Fitting
+from tokentint.plan.mixing import Mix
+from tokentint.plan.ordering import Seeds
+from tokentint.plan.sequences import join, select
+from tokentint.plan.shuffling import Items, permutation
+from tokentint.spans import Sequences
+from tokentint.store import Store
+
+_WAYS_OUT = {
+    TOO_LONG: "Raise max_length: templates, slots and answers are never cut.",
+    NOTHING_TRAINED: "Choose train_on so that it names tokens that the examples have.",
+    LABELLED_FALSE: "Pass keep_false=True to keep chats that are labelled false.",
+}
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one store gives to an epoch."""
+
+    available: int
+    """Its examples once fitted."""
+    examples: int
+    tokens: int
+    example_share: float
+    token_share: float
+
+    @property
+    def repeats(self) -> float:
+        """How often each of its examples is seen, on average."""
+        return self.examples / self.available if self.available else 0.0
+
+
+class Shares(dict[str, Share]):
+    """Each store's `Share`, by name. Prints as a table."""
+
+    def __str__(self) -> str:
+        table = [("store", "has", "gives", "share", "tokens", "share", "repeats")]
+        for name, own in self.items():
+            examples = f"{own.available:,}", f"{own.examples:,}", f"{own.example_share:.1%}"
+            tokens = f"{own.tokens:,}", f"{own.token_share:.1%}"
+            table.append(
+                (name if name.isprintable() else repr(name), *examples, *tokens, f"{own.repeats:.2f}")
+            )
+        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+        return "\n".join("  ".join([name.ljust(first), *map(str.rjust, row, widths)]) for name, *row in table)
+
+
+class Pool:
+    """The items of each store's `Fit`, numbered one store after another."""
+
+    def __init__(self, data: Store | Mix, fitting: Fitting) -> None:
+        if not isinstance(data, Store | Mix):
+            raise SettingError(
+                f"The data is a {type(data).__name__}, and must be a store or a mix.\n"
+                "Pass what tokentint.prepare, tokentint.open or tokentint.mix gives."
+            )
+        self.mix = data if isinstance(data, Mix) else Mix({"store 0": data}, data.layout)
+        stores = list(self.mix.stores.values())
+        self.layout, self.fitting = self.mix.layout, within_model(fitting, stores[0])
+        self.fits = [fit(store, self.fitting, roles=self.layout.roles) for store in stores]
+        self.offsets = offsets_of(np.array([len(own) for own in self.fits]))
+        if not len(self):
+            ways = [way for reason, way in _WAYS_OUT.items() if any(reason in f.dropped for f in self.fits)]
+            said = describe(self.fits) or "The data has none."
+            raise DataError("\n".join([f"No example is left to make a batch from. {said}", *ways]))
+        self.lengths = _joined([own.lengths for own in self.fits])
+        self.trained = _joined([own.trained for own in self.fits])
+        by_tokens = self.mix.by == "tokens"
+        self._available = [
+            int(own.lengths.sum(dtype=np.int64)) if by_tokens else len(own) for own in self.fits
+        ]
+        self._quotas = self.mix.quotas(self._available)
+        self._colors = [np.array([*map(self.layout.roles.index, s.layout.roles)], np.uint8) for s in stores]
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def draw(self, seeds: Seeds) -> Items:
+        """An epoch's items, shuffled or else store by store."""
+        if self._quotas == self._available:
+            return np.arange(len(self), dtype=np.uint32) if seeds is None else permutation(len(self), *seeds)
+        drawn: Items = np.concatenate([self._draw_from(source, seeds) for source in range(len(self.fits))])
+        return drawn if seeds is None else drawn[permutation(len(drawn), *seeds)]
+
+    def _draw_from(self, source: int, seeds: Seeds) -> Items:
+        """Every item as often as the quota allows, and then a sample without repeats."""
+        own = self.fits[source]
+        items = np.arange(len(own), dtype=np.uint32)
+        copies, rest = divmod(self._quotas[source], max(self._available[source], 1))
+        sample = items if seeds is None or not rest else permutation(len(own), *seeds, "source", source)
+        if self.mix.by == "tokens":
+            tokens = own.lengths.sum(axis=1)[sample]
+            # An item is taken if most of it is within the quota. The first always is.
+            rest = max(
+                int(np.searchsorted(np.cumsum(tokens) - tokens / 2, rest)), int(rest > 0 and not copies)
+            )
+        return np.concatenate([np.tile(items, copies), sample[:rest]]) + np.uint32(self.offsets[source])
+
+    def shares(self, items: Ints) -> Shares:
+        source = self._source_of(items)
+        examples = np.bincount(source, minlength=len(self.fits)).tolist()
+        tokens = np.bincount(source, self.lengths.sum(axis=1)[items], len(self.fits)).astype(int).tolist()
+        return Shares(
+            (name, Share(len(own), count, size, count / sum(examples), size / max(sum(tokens), 1)))
+            for name, own, count, size in zip(self.mix.stores, self.fits, examples, tokens, strict=True)
+        )
+
+    def take(self, items: Sequence[int] | Ints, *, ids: bool = True) -> Sequences:
+        """The fitted examples, with the mix's role numbers."""
+        if len(self.fits) == 1 or not len(items):
+            return self.fits[0].take(items, ids=ids)
+        items = np.asarray(items, np.int64)
+        source, parts = self._source_of(items), []
+        for number in np.unique(source).tolist():
+            part = self.fits[number].take(items[source == number] - self.offsets[number], ids=ids)
+            spans = part.spans.copy()
+            spans["role"] = self._colors[number][spans["role"]]
+            parts.append(replace(part, spans=spans))
+        return select(join(parts), np.argsort(np.argsort(source, kind="stable")), len(self.layout.views))
+
+    def marked(self, items: Sequence[int] | Ints) -> Bools | None:
+        """Whether each item is in its store's marked subset. None if no store has one."""
+        if all(own.store.marked is None for own in self.fits):
+            return None
+        items = np.asarray(items, np.int64)
+        source, marked = self._source_of(items), np.zeros(len(items), bool)
+        for number in np.unique(source).tolist():
+            here = source == number
+            if (own := self.fits[number].marked(items[here] - self.offsets[number])) is not None:
+                marked[here] = own
+        return marked
+
+    def _source_of(self, items: Ints) -> Ints:
+        return np.searchsorted(self.offsets, items, "right") - 1
+
+
+def _joined(parts: Sequence[Ints]) -> Ints:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
