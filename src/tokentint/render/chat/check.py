@@ -1,0 +1,77 @@
+"""What a template keeps, loses and rewrites, for `tokentint check`."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tokentint.pieces import Json, TokenizerFacts
+from tokentint.render.base import Rendered
+from tokentint.render.chat.dialect import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM, THOUGHT, TOOLS
+from tokentint.render.chat.options import ChatOptions
+from tokentint.render.chat.plans import LEFT_OUT, SPLIT
+from tokentint.render.chat.renderer import ChatRenderer
+from tokentint.render.chat.turns import CONTRADICTED
+from tokentint.rows import MISSING, Records
+
+
+@dataclass(frozen=True)
+class TemplateReport:
+    sample: Json
+    """A record with every kind of content that the template keeps, in the usual columns."""
+    features: dict[str, str | None]
+    """For `system messages`, `tools`, `tool calls`, `tool results` and `reasoning`: None if the template
+    keeps it, or else the cause."""
+    rewrites_history: bool
+    """Whether some conversations give several examples."""
+    contradicts_prompt: bool
+    """Whether a finished turn starts otherwise than the generation prompt."""
+    reads_clock: bool
+    stop_tokens: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
+def check_template(facts: TokenizerFacts, options: ChatOptions) -> TemplateReport:
+    """Try a template on small made-up conversations."""
+    renderer = ChatRenderer(facts, replace(options, fields={}, prompt_only=False))
+    notes: set[str] = set()
+
+    def attempt(messages: list[Any], tools: bool = False) -> Rendered:
+        record = {"messages": messages, "tools": TOOLS if tools else MISSING}
+        columns = {name: [record.get(name, MISSING)] for name in renderer.columns}
+        rendered = renderer.render(Records(1, columns, lambda _: ("sample", ""), lambda _: list(record)))
+        notes.update(rendered.notes.keys() - {LEFT_OUT})
+        return rendered
+
+    def cause(messages: list[Any], tools: bool = False) -> str | None:
+        problem = attempt(messages, tools).problems.get(0)
+        return problem and problem.message.partition(", wholly or in part")[0]
+
+    thinking = {**ANSWER, "reasoning_content": THOUGHT}
+    no_system = cause([SYSTEM, QUESTION, ANSWER])
+    start = [QUESTION] if no_system else [SYSTEM, QUESTION]
+    no_tools = cause([*start, ANSWER], tools=True)
+    features = {
+        "system messages": no_system,
+        "tools": no_tools,
+        "tool calls": cause([*start, CALL], not no_tools),
+        "tool results": cause([*start, CALL, RESULT, ANSWER], not no_tools),
+        "reasoning": cause([*start, thinking]),
+    }
+    if features["tool calls"] and not cause([*start, ANSWER, RESULT, FOLLOW_UP[1]]):
+        features["tool results"] = None
+    answer = ANSWER if features["reasoning"] else thinking
+    cause([*start, ANSWER, *FOLLOW_UP])
+    cause([*start, answer, *FOLLOW_UP])
+    samples = [
+        ([*start, CALL, RESULT, answer], not no_tools),
+        ([*start, answer] if answer is thinking else [*start, answer, *FOLLOW_UP], False),
+    ]
+    messages, tools = next((s for s in samples if not cause(*s)), ([*start, ANSWER], False))
+    return TemplateReport(
+        sample={"messages": messages, **({"tools": TOOLS} if tools else {})},
+        features=features,
+        rewrites_history=SPLIT in notes,
+        contradicts_prompt=CONTRADICTED in notes,
+        reads_clock=renderer.reads_clock,
+        stop_tokens=renderer.stop_tokens,
+        warnings=renderer.warnings,
+    )

@@ -1,0 +1,267 @@
+"""The `chat` and `preference` recipes."""
+
+import datetime
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tokentint.arrays import offsets_of
+from tokentint.errors import RecipeError, SettingError
+from tokentint.pieces import Json, Pieces, TokenizerFacts
+from tokentint.render.base import Rendered
+from tokentint.render.chat import shapes
+from tokentint.render.chat.dialect import learn
+from tokentint.render.chat.labels import ROLES
+from tokentint.render.chat.messages import Conversation, RowError
+from tokentint.render.chat.options import ChatOptions
+from tokentint.render.chat.plans import LABEL, Plan, Planner
+from tokentint.render.chat.sandbox import compile_template
+from tokentint.rows import Problem, Records
+from tokentint.spans import Layout, View
+
+IDENTICAL = "the chosen and rejected answers are the same"
+_RESERVED = ("messages", "tools", "add_generation_prompt")
+
+
+def _sources(facts: TokenizerFacts, options: ChatOptions) -> dict[str, str]:
+    if options.template is not None:
+        return {"default": options.template}
+    if "default" not in facts.chat_templates:
+        others = f" (only {', '.join(facts.chat_templates)})" if facts.chat_templates else ""
+        raise RecipeError(
+            f"The tokenizer has no default chat template{others}. Pass one with --chat-template FILE, "
+            "or use the tokenizer of an instruction-tuned model."
+        )
+    return {name: text for name, text in facts.chat_templates.items() if name in ("default", "tool_use")}
+
+
+def _literal(value: Any) -> str:
+    """A JSON value as Jinja writes it."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_literal, value)) + "]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+class _Base:
+    """What the two recipes share."""
+
+    name: str
+
+    def __init__(
+        self, facts: TokenizerFacts, options: ChatOptions, fields: dict[str, tuple[str, ...]]
+    ) -> None:
+        for name, value in options.variables.items():
+            if name in _RESERVED or not name.isidentifier():
+                raise SettingError(f"--var {name}: a template variable cannot have this name.")
+            try:
+                json.dumps(value)
+            except (TypeError, ValueError):
+                raise SettingError(f"--var {name}: the value must be one that JSON can hold.") from None
+        if "" in options.stop_tokens:
+            raise SettingError("--stop-token cannot be empty.")
+        self._options = options
+        self._fields = shapes.columns_of(fields, options.fields)
+        self._date = options.date or datetime.date.today()
+        self._dialects = {
+            name: learn(source, facts, options.variables, self._date, tuple(options.stop_tokens))
+            for name, source in _sources(facts, options).items()
+        }
+        templates = [compile_template(dialect.form.source) for dialect in self._dialects.values()]
+        self._words = frozenset().union(*(template.words for template in templates))
+        self.reads_clock = any(template.reads_clock for template in templates)
+        self._planners: dict[str, Planner] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_planners": {}}
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(column for columns in self._fields.values() for column in columns))
+
+    @property
+    def key(self) -> Json:
+        options = self._options
+        return {
+            "recipe": self.name,
+            "templates": {name: dialect.form.source for name, dialect in self._dialects.items()},
+            "system": options.system,
+            "variables": options.variables,
+            "date": self._date.isoformat() if self.reads_clock else None,
+            "stop_tokens": list(self.stop_tokens),
+            "fields": dict(sorted(options.fields.items())),
+            "prompt_only": options.prompt_only,
+        }
+
+    @property
+    def markers(self) -> frozenset[str]:
+        return frozenset().union(*(dialect.markers for dialect in self._dialects.values()))
+
+    @property
+    def stop_tokens(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(stop for dialect in self._dialects.values() for stop in dialect.stops))
+
+    @property
+    def serving_templates(self) -> dict[str, str]:
+        """The templates, with the variables and the system message of training as their defaults."""
+        served = {}
+        for name, dialect in self._dialects.items():
+            lines = [
+                f"{{% if {key} is not defined %}}{{% set {key} = {_literal(value)} %}}{{% endif %}}\n"
+                for key, value in self._options.variables.items()
+            ]
+            if (system := self._options.system) is not None:
+                content = [{"type": "text", "text": system}] if dialect.form.parts else system
+                first = _literal([{"role": "system", "content": content}])
+                lines.append(
+                    '{% if messages[0]["role"] not in ("system", "developer") %}'
+                    f"{{% set messages = {first} + messages %}}{{% endif %}}\n"
+                )
+            served[name] = "".join(lines) + dialect.form.source
+        return served
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        found = [warning for dialect in self._dialects.values() for warning in dialect.warnings]
+        for name in self._options.variables:
+            if name not in self._words:
+                found.append(f"The chat template never reads the variable {name}.")
+        return tuple(dict.fromkeys(found))
+
+    def _pieces(self, conversation: Conversation) -> tuple[Plan, Any]:
+        name = "tool_use" if conversation.tools and "tool_use" in self._dialects else "default"
+        if name not in self._planners:
+            self._planners[name] = Planner(self._dialects[name], self._options.prompt_only)
+        return self._planners[name].pieces(conversation)
+
+    def _render_row(self, row: shapes.Row) -> tuple[list[tuple[Plan, Any]], Any]:
+        """The pieces of each view, and what the recipe keeps beside them."""
+        raise NotImplementedError
+
+    def _render(self, records: Records) -> tuple[Rendered, list[Any]]:
+        texts: list[str] = []
+        labels: list[bytes] = []
+        lengths: list[int] = []
+        rows: list[int] = []
+        besides: list[Any] = []
+        problems = dict(records.problems)
+        notes: dict[str, list[int]] = {}
+        for at, row in enumerate(shapes.rows_of(records, self._fields)):
+            if at in problems:
+                continue
+            try:
+                views, beside = self._render_row(row)
+            except RowError as error:
+                problems[at] = error.problem
+                continue
+            except shapes.MissingFieldError as error:
+                problems[at] = self._missing(records, at, error.args[0])
+                continue
+            for plan, pieces in views:
+                texts += pieces
+                labels.append(plan.labels)
+                lengths += plan.lengths
+                for note in plan.notes:
+                    if notes.setdefault(note, [])[-1:] != [at]:
+                        notes[note].append(at)
+            for _ in views[0][0].lengths:
+                rows.append(at)
+                besides.append(beside)
+        label = np.frombuffer(b"".join(labels), LABEL)
+        flat = Pieces(
+            texts,
+            np.full(len(texts), -1, np.int32),
+            label["role"].copy(),
+            label["turn"].copy(),
+            label["flags"].copy(),
+            offsets_of(np.array(lengths, np.int64)),
+        )
+        return Rendered(flat, np.array(rows, np.int64), dict(sorted(problems.items())), notes), besides
+
+    def _missing(self, records: Records, at: int, field: str) -> Problem:
+        usual = ("prompt", "instruction") if field == "messages" else ()
+        others = {"output": ("completion",), "completion": ("output",)}.get(field, usual)
+        columns = [column for name in (field, *others) for column in self._fields[name]]
+        for column in columns:
+            if records.columns[column][at] is None:
+                return Problem("null field", f'"{column}" is null, and the {self.name} recipe needs it.')
+        has = ", ".join(f'"{name}"' for name in records.names(at)) or "no fields"
+        return Problem(
+            "missing field",
+            f'there is no "{next(iter(columns), field)}", which the {self.name} recipe needs. The record has {has}. '
+            f"Name the column with --field {field}=COLUMN.",
+        )
+
+
+class ChatRenderer(_Base):
+    """Renders conversations through a chat template. A record gives one example or several."""
+
+    name = "chat"
+
+    def __init__(self, facts: TokenizerFacts, options: ChatOptions) -> None:
+        super().__init__(facts, options, shapes.CHAT_FIELDS)
+
+    @property
+    def layout(self) -> Layout:
+        task = "prompt" if self._options.prompt_only else "generate"
+        return Layout(task, ROLES, label="boolean", label_names=("false", "true"))  # type: ignore[arg-type]
+
+    def render(self, records: Records) -> Rendered:
+        rendered, besides = self._render(records)
+        extra = (
+            [{"reference": text} if text is not None else {} for _, text in besides]
+            if self._options.prompt_only
+            else None
+        )
+        return replace(rendered, label=[label for label, _ in besides], extra=extra)
+
+    def _render_row(self, row: shapes.Row) -> tuple[list[tuple[Plan, Any]], Any]:
+        options, reference = self._options, None
+        conversation = shapes.conversation_of(row, options.system, self._words, not options.prompt_only)
+        if options.prompt_only:
+            conversation, reference = shapes.without_answer(conversation)
+        return [self._pieces(conversation)], (shapes.label_of(row) if "label" in row else None, reference)
+
+
+class PreferenceRenderer(_Base):
+    """Renders a prompt with its chosen and its rejected answer, as two views of one example."""
+
+    name = "preference"
+
+    def __init__(self, facts: TokenizerFacts, options: ChatOptions) -> None:
+        if options.prompt_only:
+            raise SettingError(
+                "The preference recipe has no prompt-only form. Use --recipe chat for prompts."
+            )
+        super().__init__(facts, options, shapes.PAIR_FIELDS)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout("preference", ROLES, (View("chosen", "chosen_"), View("rejected", "rejected_")))
+
+    def render(self, records: Records) -> Rendered:
+        rendered, identical = self._render(records)
+        if any(identical):
+            rendered.notes[IDENTICAL] = rendered.record[np.array(identical)].tolist()
+        return rendered
+
+    def _render_row(self, row: shapes.Row) -> tuple[list[tuple[Plan, Any]], Any]:
+        views = []
+        pair = shapes.pair_of(row, self._options.system, self._words)
+        for side, conversation in zip(("chosen", "rejected"), pair, strict=True):
+            try:
+                views.append(self._pieces(conversation))
+            except RowError as error:
+                raise RowError(
+                    error.problem.reason, f"with the {side} answer, {error.problem.message}"
+                ) from None
+            if len(views[-1][0].lengths) > 1:
+                raise RowError(
+                    "rewritten answer",
+                    f"the {side} answer has several assistant turns, and the chat template rewrites the "
+                    "earlier ones, so no one sequence holds them as they were generated.",
+                )
+        return views, pair[0] == pair[1]

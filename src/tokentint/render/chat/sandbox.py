@@ -1,0 +1,305 @@
+"""Jinja's sandbox, set up as transformers sets it up, plus tracing and limits."""
+
+import datetime
+import functools
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.filters import make_attrgetter
+from jinja2.parser import Parser
+from jinja2.runtime import Context, Macro
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from tokentint.errors import RecipeError
+from tokentint.render.chat import strings
+from tokentint.render.chat.budget import Budget, refusal, size_of
+from tokentint.render.chat.trace import SLOT, Traced, UntraceableError
+
+_budget: ContextVar[Budget] = ContextVar("budget")
+
+# Filters and tests that touch a string only through its operators, or not at all.
+_BLIND_FILTERS = "attr count d default first items last length list map reject rejectattr reverse select"
+_BLIND_FILTERS += " selectattr"
+_READING_TESTS = ("lower", "upper", "filter", "test", "odd", "even", "divisibleby")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_COMPARISONS = {"eq": "eq", "ne": "ne", "gt": "gt", "gteq": "ge", "lt": "lt", "lteq": "le"}
+
+
+class RefusedError(Exception):
+    """The template raised an error for this conversation."""
+
+
+class _Generation(Extension):
+    """Accepts transformers' `{% generation %}` tag, which writes its body and no more."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _hook(name: str, subject: nodes.Expr, *args: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(subject, name, list(args), [], None, None, lineno=subject.lineno)
+
+
+class _Hooks(NodeTransformer):
+    """Sends what Jinja would do with bare Python, and so unseen, through the filters below."""
+
+    def visit_Output(self, node: nodes.Output) -> nodes.Node:
+        self.generic_visit(node)
+        node.nodes = [_hook("_write", child) for child in node.nodes]
+        return node
+
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.body.insert(0, nodes.ExprStmt(_hook("_tick", nodes.Const(None, lineno=node.lineno))))
+        if node.test is not None:
+            node.test = _hook("_tick", node.test)  # type: ignore[arg-type]
+        return node
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        self.generic_visit(node)
+        return _hook("_concat", *node.nodes)
+
+    def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
+        self.generic_visit(node)
+        left, (first, *others) = node.expr, node.ops
+        is_length = isinstance(left, nodes.Filter) and left.name in ("length", "count")
+        if is_length and not others and first.op in _COMPARISONS:
+            return _hook("_length_is", left.node, nodes.Const(_COMPARISONS[first.op]), first.expr)  # type: ignore[attr-defined]
+        for operand in node.ops:
+            if operand.op in ("in", "notin"):
+                operand.expr = _hook("_searched", operand.expr)
+        return node
+
+
+class _Searched(str):
+    """The template's own text, when something may be looked for in it."""
+
+    def __contains__(self, part: object) -> bool:
+        return bool(strings.follow("in", str.__contains__, self, part))
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    _budget.get().allow(size_of(value))
+    return strings.show(value)
+
+
+@jinja2.pass_context
+def _write(_: Context, value: Any) -> str:
+    text = value if isinstance(value, str) else _show(value)
+    _budget.get().write(str.__len__(text))
+    return text
+
+
+def _tick(value: Any) -> Any:
+    _budget.get().tick()
+    return value
+
+
+def _concat(items: Iterable[str]) -> str:
+    budget, kept, size = _budget.get(), [], 0
+    for item in items:
+        kept.append(item)
+        size += str.__len__(item)
+        if size > budget.chars:
+            budget.allow(size)
+    return strings.concat(kept)
+
+
+def _join(separator: str, items: Iterable[str]) -> str:
+    return _concat(part for at, item in enumerate(items) for part in (separator if at else "", item))
+
+
+def _length_is(value: Any, name: str, bound: Any) -> Any:
+    compare = getattr(operator, name)
+    if type(value) is Traced and type(bound) is int:
+        return value._trace.ask(value._skeleton, ("length", name, bound), lambda v: compare(len(v), bound))
+    return compare(len(value), bound)
+
+
+def _searched(value: Any) -> Any:
+    return _Searched(value) if type(value) is str else value
+
+
+def _method(text: str, name: str, *args: Any, **kwargs: Any) -> Any:
+    if name == "join":
+        return _join(text, *args)
+    if name in ("replace", "center", "ljust", "rjust", "zfill", "expandtabs"):
+        _budget.get().allow_call(name, (text, *args), kwargs)
+    if type(text) is Traced:
+        return strings.call_method(text, name, args, kwargs)
+    if name == "replace" and len(args) == 2 and type(args[0]) is str and args[0]:
+        return strings.join(args[1], text.split(args[0]))
+    return strings.follow(name, getattr(str, name), text, *args, **kwargs)
+
+
+@jinja2.pass_environment
+def _join_filter(environment: jinja2.Environment, value: Any, d: Any = "", attribute: Any = None) -> str:
+    items = value if attribute is None else map(make_attrgetter(environment, attribute), value)
+    return _join(_show(d), map(_show, items))
+
+
+def _replace(s: Any, old: Any, new: Any, count: int | None = None) -> Any:
+    return _method(_show(s), "replace", _show(old), _show(new), *(() if count is None else (count,)))
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, *args: Any, **kwargs: Any) -> str:
+    first = next(strings.traced_in(value), None) if isinstance(value, dict) and len(value) < 8 else None
+    if indent or first is None or id(value) not in first._trace.containers:
+        _budget.get().allow(size_of(value, indent if isinstance(indent, int) else size_of(indent or "")))
+    return strings.to_json(value, ensure_ascii, indent, *args, **kwargs)
+
+
+def _followed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap one of Jinja's own filters or tests."""
+    skip = 1 if hasattr(function, "jinja_pass_arg") else 0
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        values = tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in args[skip:])
+        _budget.get().allow_call(name, values, kwargs)
+        return strings.follow(name, functools.partial(function, *args[:skip]), *values, **kwargs)
+
+    return wrapper
+
+
+def _raise(message: Any) -> NoReturn:
+    raise RefusedError(strings.plain(_show(message)))
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"+", "*", "**", "%"})
+    concat = staticmethod(_concat)  # type: ignore[assignment]
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            try:
+                return obj[attribute]
+            except KeyError:
+                return self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%" and isinstance(left, str):
+            _budget.get().allow_call("%", (left, right), {})
+            return strings.follow("%", str.__mod__, left, right)
+        _budget.get().allow_operator(operator, left, right)
+        return self.binop_table[operator](left, right)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        budget = _budget.get()
+        budget.tick()
+        method = function if isinstance(function, Macro) else getattr(function, "__wrapped__", function)
+        owner = getattr(method, "__self__", None)
+        if not isinstance(owner, str | int | bytes):
+            return super().call(context, function, *args, **kwargs)
+        kwargs = {name: value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")}
+        if isinstance(owner, str) and method is function:
+            return _method(owner, method.__name__, *args, **kwargs)
+        budget.allow_call(method.__name__, (owner, *args), kwargs)
+        # The sandbox has a wrapper of its own around `format`, which `getattr` gives.
+        bind = functools.partial(self.getattr, attribute=method.__name__)
+        return strings.follow(method.__name__, lambda s, *a, **k: bind(s)(*a, **k), owner, *args, **kwargs)
+
+
+@functools.cache
+def _environment() -> _Environment:
+    environment = _Environment(
+        trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, loopcontrols]
+    )
+    filters: dict[str, Any] = environment.filters
+    tests: dict[str, Any] = environment.tests
+    for name in filters.keys() - {*_BLIND_FILTERS.split(), "random"}:
+        filters[name] = _followed(name, filters[name])
+    for name in _READING_TESTS:
+        tests[name] = _followed(name, tests[name])
+    is_sequence = tests["sequence"]
+    tests["sequence"] = lambda value: isinstance(value, str) or is_sequence(value)
+    tests["in"] = lambda value, seq: value in _searched(seq)
+    for name in ("upper", "lower", "capitalize"):
+        filters[name] = lambda value, name=name: _method(_show(value), name)
+    filters.update(
+        trim=lambda value, chars=None: _method(_show(value), "strip", chars),
+        string=_show,
+        safe=_show,
+        join=_join_filter,
+        replace=_replace,
+        tojson=_to_json,
+        _write=_write,
+        _tick=_tick,
+        _concat=lambda *items: _concat(map(_show, items)),
+        _length_is=_length_is,
+        _searched=_searched,
+    )
+    environment.globals["raise_exception"] = _raise
+    return environment
+
+
+class Template:
+    """A compiled chat template.
+
+    >>> Template("{{ greeting | trim }}!").render({"greeting": " Hi "}, datetime.date.today(), 0)
+    'Hi!'
+    """
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.words = frozenset(re.findall(r"\w+", source))
+        environment = _environment()
+        try:
+            tree = environment.parse(source)
+            names = {node.name for node in tree.find_all(nodes.Name)}
+            filters = {node.name for node in tree.find_all(nodes.Filter)}
+            self.numbers = frozenset(n.value for n in tree.find_all(nodes.Const) if type(n.value) is int)
+            tree = _Hooks().visit(tree).set_lineno(1).set_environment(environment)
+            self._compiled = environment.from_string(tree)
+        except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError, ValueError) as error:
+            line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            raise RecipeError(
+                f"The chat template{line}: {error}\nMend it, or pass another with --chat-template."
+            ) from None
+        self.reads_clock = "strftime_now" in names
+        if "random" in filters or "lipsum" in names:
+            raise RecipeError(
+                "The chat template writes random text, so training could not match inference. "
+                "Pass another with --chat-template."
+            )
+        if SLOT.search(source):
+            raise RecipeError("The chat template holds a character that Unicode has not assigned. Remove it.")
+
+    def render(self, variables: dict[str, Any], date: datetime.date, conversation_chars: int) -> str:
+        """The template's output. An error that depends on the conversation is a `RefusedError`."""
+        reset = _budget.set(Budget(conversation_chars))
+        try:
+            context = self._compiled.new_context({"strftime_now": date.strftime, **variables})
+            return _concat(self._compiled.root_render_func(context))
+        except RecursionError:
+            raise refusal("nested its calls or values too deeply") from None
+        except (MemoryError, OverflowError):
+            raise refusal("asked for too large a range or value") from None
+        except jinja2.sandbox.SecurityError as error:
+            raise RecipeError(
+                f"The chat template does what its sandbox forbids: {error} Pass another with --chat-template."
+            ) from None
+        except (RefusedError, RecipeError, UntraceableError):
+            raise
+        except Exception as error:
+            raise RefusedError(f"{type(error).__name__}: {error}") from None
+        finally:
+            _budget.reset(reset)
+
+
+@functools.lru_cache(maxsize=8)
+def compile_template(source: str) -> Template:
+    return Template(source)
