@@ -1,0 +1,58 @@
+"""Fast, exact preparation of fine-tuning data, in which every token keeps its role.
+
+The names below are the public interface, with those in `tokentint.adapters`. Each is imported when it
+is first used, so that the command and the workers start quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tokentint.batch import Loader
+    from tokentint.errors import TokentintError
+    from tokentint.preparation import prepare
+    from tokentint.render.recipe import Field, Label, Recipe, Slot, View, load_recipe
+    from tokentint.store import Example, Store
+    from tokentint.store import open_store as open
+    from tokentint.tokenize import Tokenizer, load_tokenizer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Example",
+    "Field",
+    "Label",
+    "Loader",
+    "Recipe",
+    "Slot",
+    "Store",
+    "Tokenizer",
+    "TokentintError",
+    "View",
+    "load_recipe",
+    "load_tokenizer",
+    "open",
+    "prepare",
+]
+
+_HOMES = {
+    "batch": ("Loader",),
+    "errors": ("TokentintError",),
+    "preparation": ("prepare",),
+    "render.recipe": ("Field", "Label", "Recipe", "Slot", "View", "load_recipe"),
+    "store": ("Example", "Store", "open"),
+    "tokenize": ("Tokenizer", "load_tokenizer"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                home = importlib.import_module(f"tokentint.{module}")
+                return getattr(home, "open_store" if name == "open" else name)
+        raise AttributeError(f"module 'tokentint' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
+import xxhash
 
 from tokentint.errors import StoreError
 from tokentint.spans import Layout
@@ -65,8 +66,11 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     layout: Layout
     tokenizer: TokenizerInfo
     engine: str
+    fallback: str | None = None
+    """Why the fast encoder was not used."""
     warnings: list[str]
     sources: list[str]
+    unused_columns: list[str] = []
     totals: Totals
     files: dict[_FileName, str]
     """The checksum of each file in the build besides the shards."""
@@ -104,9 +108,22 @@ def refuse_newer(data: bytes, store: object) -> None:
         )
 
 
+def encode_manifest(manifest: Manifest) -> bytes:
+    """JSON, whose last key is a checksum of the bytes before that key."""
+    body = msgspec.json.encode(manifest).removesuffix(b"}")
+    return body + _seal(body)
+
+
+def _seal(body: bytes) -> bytes:
+    return b',"checksum":"%s"}' % xxhash.xxh3_128_hexdigest(body).encode()
+
+
 def decode_manifest(data: bytes, store: object) -> Manifest:
     refuse_newer(data, store)
     try:
+        body = data[: -len(_seal(b""))]
+        if data != body + _seal(body):
+            raise ValueError("its content does not match its checksum")
         return msgspec.json.decode(data, type=Manifest)
     except (msgspec.DecodeError, ValueError) as error:
         raise StoreError(

@@ -1,11 +1,12 @@
 """Opening a store, and checking it."""
 
 import os
+import tempfile
 from pathlib import Path
 
 from tokentint.errors import StoreError
 from tokentint.store.disk import checksum
-from tokentint.store.manifest import Manifest, build_folder, read_manifest, shard_name
+from tokentint.store.manifest import BUILDS, Manifest, build_folder, read_manifest, shard_name
 from tokentint.store.shard import Shard
 from tokentint.store.store import Store
 
@@ -55,3 +56,22 @@ def damage(store: Path, manifest: Manifest) -> dict[str, str]:
 def checksums(manifest: Manifest) -> dict[str, str]:
     """Every file of the build, by its name within it."""
     return {shard_name(n): entry.checksum for n, entry in enumerate(manifest.shards)} | manifest.files
+
+
+def verify_store(path: str | os.PathLike[str]) -> Manifest:
+    """The store's manifest, or a `StoreError` that lists every damaged file."""
+    if is_remote(path):
+        from tokentint.store.remote import RemoteStore
+
+        with tempfile.TemporaryDirectory() as scratch:
+            manifest, found = RemoteStore(str(path)).damage(Path(scratch))
+    else:
+        folder = Path(path).expanduser()
+        manifest = read_manifest(folder)
+        found = damage(folder, manifest)
+    if found:
+        listed = "".join(f"  {BUILDS}/{manifest.key}/{name}: {problem}\n" for name, problem in found.items())
+        raise StoreError(
+            f"{path} is damaged:\n{listed}Run the same tokentint prepare command again to remake these."
+        )
+    return manifest

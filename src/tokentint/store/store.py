@@ -122,7 +122,9 @@ class Store:
             "recipe": manifest.recipe,
             "tokenizer": manifest.tokenizer.name,
             "engine": manifest.engine,
+            "fallback": manifest.fallback,
             "sources": list(manifest.sources),
+            "unused_columns": list(manifest.unused_columns),
             "records": totals.records,
             "examples": totals.examples,
             "skipped": sum(totals.skipped.values()),
@@ -137,6 +139,16 @@ class Store:
             "notes": dict(totals.notes),
             "warnings": list(manifest.warnings),
         }
+
+    @property
+    def warnings(self) -> list[str]:
+        """Sentences about what was guessed, skipped or changed while preparing."""
+        totals = self._manifest.totals
+        counted = {f"skipped ({reason})": count for reason, count in totals.skipped.items()} | totals.notes
+        return self._manifest.warnings + [
+            f"{count:,} {'record' if count == 1 else 'records'}: {phrase}"
+            for phrase, count in counted.items()
+        ]
 
     def take(self, indices: Sequence[int] | Ints, *, ids: bool = True) -> Sequences:
         """Many examples at once, in flat arrays. With `ids=False` the tokens are not read."""

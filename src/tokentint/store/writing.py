@@ -26,6 +26,7 @@ from tokentint.store.manifest import (
     ShardEntry,
     Totals,
     build_folder,
+    encode_manifest,
     format_of,
     read_manifest,
     refuse_newer,
@@ -138,7 +139,7 @@ def add_up(entries: list[ShardEntry]) -> Totals:
 def remove_duplicates(
     folder: Path, entries: list[ShardEntry], layout: Layout
 ) -> tuple[Totals, dict[str, str]]:
-    """List the repeated examples beside the shards. Gives the totals without them, and the list's checksum."""
+    """List the repeats beside the shards. Gives the totals without them, and the list's checksum."""
     shards, totals = Shards(folder, entries, layout), add_up(entries)
     rows = repeats(shards)
     if not len(rows):
@@ -161,7 +162,7 @@ def publish(store: Path, manifest: Manifest) -> None:
     """Make the build the store's content, then remove the builds that nobody is reading."""
     disk.sync(build_folder(store, manifest.key))
     disk.sync(store / BUILDS)
-    disk.write_atomically(store / MANIFEST, [msgspec.json.encode(manifest)])
+    disk.write_atomically(store / MANIFEST, [encode_manifest(manifest)])
     disk.sync(store)
     tidy(store, manifest.key)
 

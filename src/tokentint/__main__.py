@@ -1,0 +1,3 @@
+from tokentint.cli import main
+
+main()

@@ -1,0 +1,44 @@
+"""The commands, and how a mistake is shown."""
+
+import os
+import sys
+
+import typer
+
+import tokentint
+from tokentint.cli import prepare, stores
+from tokentint.errors import TokentintError
+from tokentint.escapes import printable
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for command in (prepare.prepare, stores.verify, prepare.recipes):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tokentint {tokentint.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version."),
+) -> None:
+    """Prepare fine-tuning data in which every token keeps its role."""
+
+
+def main() -> None:
+    # NumPy's matrix threads take time to start, and nothing here but `check --model` multiplies matrices.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="tokentint")
+    except TokentintError as error:
+        sys.exit(printable(str(error)))
+    except MemoryError:
+        sys.exit("Out of memory.\nPass a smaller --workers, or free some memory, and run the command again.")

@@ -1,0 +1,17 @@
+"""Commands that take a store."""
+
+from tokentint.cli import options as o
+from tokentint.escapes import printable
+
+
+def verify(store: o.StorePath) -> None:
+    """Read every byte of a store, and name each damaged file."""
+    from tokentint.store.opening import verify_store
+
+    manifest = verify_store(store)
+    shards, examples = len(manifest.shards), manifest.totals.examples
+    print(
+        printable(
+            f"{store} is whole: {shards:,} {'shard' if shards == 1 else 'shards'}, {examples:,} examples."
+        )
+    )

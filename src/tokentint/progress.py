@@ -1,0 +1,53 @@
+"""A progress bar on standard error."""
+
+import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+
+class Bar:
+    """Shows one activity at a time, in bytes. Where nobody is watching, it does not even import rich."""
+
+    def __init__(self, shown: bool | None) -> None:
+        watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
+        self._shown = watched if shown is None else shown
+        self._progress: Progress | None = None
+        self._activity: tuple[str, TaskID] | None = None
+
+    def __enter__(self) -> "Bar":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._progress:
+            self._progress.stop()
+
+    def update(self, label: str, done: int, total: int | None) -> None:
+        if not self._shown:
+            return
+        if self._progress is None:
+            self._progress = _start()
+        if self._activity is None or self._activity[0] != label:
+            if self._activity:
+                self._progress.remove_task(self._activity[1])
+            self._activity = label, self._progress.add_task(ascii(label)[1:-1], total=total)
+        self._progress.update(self._activity[1], completed=done, total=total)
+
+
+def _start() -> "Progress":
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    bar.start()
+    return bar

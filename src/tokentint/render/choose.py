@@ -1,0 +1,76 @@
+"""Choosing a recipe from the fields of a few records."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tokentint.errors import RecipeError
+from tokentint.render.recipe import Recipe, field_named, load_recipe, with_columns
+
+Sample = list[dict[str, Any]]
+
+_IN_ORDER = ("alpaca", "flan", "completion", "cnn-dailymail", "text")
+"""`text` is last: many data sets have a `text` column that only repeats their other fields."""
+
+_AS_CHAT = {"chat", "alpaca", "flan", "completion"}
+
+
+def choose_recipe(
+    samples: list[Sample], columns: Mapping[str, str], fold: Callable[[str], str], *, as_chat: bool
+) -> str:
+    """The built-in recipe for the first records of each file. `fold` makes column names comparable."""
+    records = [record for sample in samples for record in sample]
+    recipes = [load_recipe(name) for name in _IN_ORDER]
+    kinds = {_kind(sample, recipes, columns, fold) for sample in samples if sample} - {None}
+    if kinds and kinds <= _AS_CHAT and (as_chat or "chat" in kinds):
+        return "chat"
+    if len(kinds) == 1:
+        return str(kinds.pop())
+    if kinds:
+        raise RecipeError(
+            f"The files suit different recipes: {', '.join(sorted(map(str, kinds)))}.\n"
+            "Prepare each kind apart and combine them with tokentint.mix, or name one with --recipe."
+        )
+    present = list(dict.fromkeys(name for record in records for name in record))
+    folded = set(map(fold, map(str, present)))
+    if absent := [(name, column) for name, column in columns.items() if fold(column) not in folded]:
+        raise no_such_column(*absent[0], present)
+    raise RecipeError(
+        f"No built-in recipe suits the columns {_listed(present)}.\n"
+        "Say which is which, as in --field instruction=COLUMN --field response=COLUMN, or give a --recipe.\n"
+        "`tokentint recipes` lists the recipes and their fields."
+    )
+
+
+def no_such_column(name: str, column: str, present: list[str]) -> RecipeError:
+    return RecipeError(
+        f'--field {name}={column}: the data has no column "{column}".\nIts columns are {_listed(present)}.'
+    )
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(json.dumps(str(name)[:60], ensure_ascii=False) for name in names[:40]) or "(none)"
+
+
+def _kind(
+    sample: Sample, recipes: list[Recipe], columns: Mapping[str, str], fold: Callable[[str], str]
+) -> str | None:
+    records = [{fold(str(name)): value for name, value in record.items()} for record in sample]
+    for record in records:
+        mapped = record | {name: record[fold(own)] for name, own in columns.items() if fold(own) in record}
+        if kind := _chat_kind(mapped):
+            return kind
+    present = {name for record in records for name in record}
+    # A recipe that has the very names that the user mapped comes before one that has them as roles.
+    for recipe in sorted(recipes, key=lambda recipe: not all(name in recipe.fields for name in columns)):
+        if all(field_named(recipe, name) for name in columns):
+            fields = with_columns(recipe, columns).fields
+            if all(own.optional or fold(own.column or name) in present for name, own in fields.items()):
+                return recipe.name
+    return None
+
+
+def _chat_kind(record: dict[str, Any]) -> str | None:
+    from tokentint.render.chat import looks_like
+
+    return looks_like(record)

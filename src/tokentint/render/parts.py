@@ -1,0 +1,209 @@
+"""A recipe's templates, checked and taken apart."""
+
+import re
+import string
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tokentint import limits
+from tokentint.errors import RecipeError, TokenizerError
+from tokentint.pieces import TokenizerFacts
+from tokentint.render.recipe import Recipe, View
+from tokentint.spans import DATA, FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL
+
+STANDARD_ROLES = ("template", "instruction", "input", "response")
+"""These have the same colours in every recipe."""
+
+_RESERVED = ("bos", "eos", "generate")
+_BATCH_KEYS = ("record", "input_ids", "attention_mask", "labels", "colors", "label", "idx", "reference")
+_KEEP = {None: 0, "head": KEEP_HEAD, "tail": KEEP_TAIL, "ends": KEEP_HEAD | KEEP_TAIL}
+
+
+@dataclass(frozen=True)
+class Part:
+    """Literal text, a field, or one token with its spelling."""
+
+    text: str = ""
+    field: str | None = None
+    token: int = -1
+    role: str = "template"
+    flags: int = 0
+
+
+Variant = tuple[Part, ...]
+
+
+def fields_of(variant: Variant) -> set[str]:
+    return {part.field for part in variant if part.field}
+
+
+def roles_of(recipe: Recipe) -> tuple[str, ...]:
+    own = [field.role or name for name, field in recipe.fields.items()]
+    return tuple(dict.fromkeys([*STANDARD_ROLES, *own, *(slot.role for slot in recipe.slots.values())]))
+
+
+def views_of(recipe: Recipe) -> dict[str, View]:
+    return recipe.views or {"main": View()}
+
+
+def take_apart(recipe: Recipe, facts: TokenizerFacts) -> dict[str, list[Variant]]:
+    """The variants of each view, with BOS and EOS in place."""
+    _check_names(recipe)
+    views = {}
+    for name, view in views_of(recipe).items():
+        templates = recipe.template if view.template is None else view.template
+        templates = (templates,) if isinstance(templates, str) else templates
+        for unwanted in view.without:
+            templates = tuple(template.replace(unwanted, "") for template in templates)
+        variants = [_variant(template, recipe, facts) for template in templates]
+        used = set().union(*map(fields_of, variants))
+        if not used:
+            raise _wrong(recipe, "has a template without a field", "Put a field's name in braces: {text}.")
+        if used not in map(fields_of, variants):
+            raise _wrong(
+                recipe,
+                f"has no template with all of {', '.join(sorted(used))}",
+                "Add one, or a record that fills them all would lose some.",
+            )
+        views[name] = variants
+    used = {field for variants in views.values() for variant in variants for field in fields_of(variant)}
+    if unused := [name for name in recipe.fields if name not in used]:
+        raise _wrong(recipe, f'never uses its field "{unused[0]}"', f"Put {{{unused[0]}}} in the template.")
+    return views
+
+
+def _wrong(recipe: Recipe, what: str, advice: str) -> RecipeError:
+    return RecipeError(f"The {recipe.name} recipe {what}.\n{advice}")
+
+
+def _check_names(recipe: Recipe) -> None:
+    for name, field in recipe.fields.items():
+        if name in _RESERVED or not name:
+            raise _wrong(recipe, f'has a field named "{name}"', "Rename it, and give its `column`.")
+        if field.generated and field.cut:
+            raise _wrong(
+                recipe,
+                f'lets fitting cut "{name}", which is generated',
+                "The model would learn to stop midway. Remove `cut`, or state a cap with `max_tokens`.",
+            )
+        if "" in field.replace:
+            raise _wrong(recipe, f'replaces an empty string in "{name}"', "Remove that entry.")
+    roles = roles_of(recipe)
+    if len(roles) > limits.ROLES:
+        raise _wrong(recipe, f"has over {limits.ROLES} roles", "Let some fields share a role.")
+    if bad := [role for role in roles if role in ("all", "last", "") or "," in role]:
+        raise _wrong(recipe, f'has a role named "{bad[0]}", which --train-on cannot name', "Rename it.")
+    text_roles = {"template", *(field.role or name for name, field in recipe.fields.items())}
+    for spelling, slot in recipe.slots.items():
+        if not spelling or slot.role in (*text_roles, "attention"):
+            raise _wrong(recipe, f'has a slot "{spelling}" without a name or role of its own', "Rename it.")
+    if len({view.prefix for view in recipe.views.values()}) < len(recipe.views):
+        raise _wrong(recipe, "has two views with the same prefix", "Give each view its own `prefix`.")
+    if clashing := [column for column in recipe.keep if column in _BATCH_KEYS]:
+        raise _wrong(recipe, f'keeps "{clashing[0]}", which is a key of every batch', "Rename the column.")
+    if not recipe.label and not any(field.generated for field in recipe.fields.values()):
+        raise _wrong(
+            recipe, "has nothing to train", "Set `generated = true` on the answer's field, or add a [label]."
+        )
+    if recipe.chunk and (len(recipe.views) > 1 or recipe.slots):
+        raise _wrong(recipe, "has `chunk` with views or slots, which chunks would part", "Remove `chunk`.")
+    if recipe.label:
+        names, tokens = recipe.label.names, recipe.label.tokens
+        if len(set(names)) < len(names) or (tokens and set(tokens) != set(names)) or () in tokens.values():
+            raise _wrong(
+                recipe,
+                "has label names that repeat, or that do not match its label tokens",
+                "List each class once in `names`, and give `tokens` for all of them or none.",
+            )
+
+
+def _variant(template: str, recipe: Recipe, facts: TokenizerFacts) -> Variant:
+    parts: list[Part] = []
+    generating = False
+    for text, name in _placeholders(template, recipe):
+        generated = GENERATED | FINAL if generating else 0
+        parts += [replace(part, flags=generated) for part in _literal(text, recipe, facts)]
+        if name in ("bos", "eos"):
+            parts.append(replace(_named_token(name, facts), flags=generated))
+        elif name == "generate":
+            generating = True
+        elif name is not None:
+            field = recipe.fields[name]
+            if generating and not field.generated:
+                raise _wrong(
+                    recipe,
+                    f'has "{name}" after the start of what the model generates',
+                    "Move it into the prompt, or set `generated = true` on it.",
+                )
+            generating = field.generated
+            flags = DATA | _KEEP[field.cut] | (GENERATED | FINAL if generating else 0)
+            parts.append(Part(field=name, role=field.role or name, flags=flags))
+
+    answers = [part for part in parts if part.field and part.flags & GENERATED]
+    if not answers and (generating or any(field.generated for field in recipe.fields.values())):
+        raise _wrong(recipe, "has a template without a generated field", "Add the answer's field to it.")
+    if not parts:
+        return ()
+    if facts.adds_bos if recipe.bos is None else recipe.bos:
+        bos = _named_token("bos", facts)
+        if not parts[0].text.startswith(bos.text):
+            parts.insert(0, bos)
+    if recipe.eos:
+        eos = _named_token("eos", facts)
+        if parts[-1].text.endswith(eos.text):
+            parts[-1] = replace(parts[-1], text=parts[-1].text.removesuffix(eos.text), token=-1)
+        parts.append(replace(eos, role=answers[-1].role, flags=GENERATED | FINAL) if answers else eos)
+    return tuple(part for part in parts if part.field or part.text)
+
+
+def _placeholders(template: str, recipe: Recipe) -> Iterator[tuple[str, str | None]]:
+    """Each literal text, and the name that follows it."""
+    advice = (
+        f"Its fields are {', '.join(recipe.fields) or 'not given'}. Write a literal brace twice: {{{{ }}}}."
+    )
+    try:
+        parsed = list(string.Formatter().parse(template))
+    except ValueError as error:
+        raise _wrong(recipe, f"has a stray brace in its template ({error})", advice) from None
+    text = ""
+    for literal, name, form, conversion in parsed:
+        text += literal
+        if name is None:
+            continue
+        if form or conversion or (name not in recipe.fields and name not in _RESERVED):
+            written = name + (f"!{conversion}" if conversion else "") + (f":{form}" if form else "")
+            raise _wrong(recipe, f"has {{{written}}} in its template, which is no field", advice)
+        yield text, name
+        text = ""
+    yield text, None
+
+
+def _literal(text: str, recipe: Recipe, facts: TokenizerFacts) -> Iterator[Part]:
+    slots = "|".join(map(re.escape, sorted(recipe.slots, key=len, reverse=True)))
+    for piece in re.split(f"({slots})", text) if slots else [text]:
+        if slot := recipe.slots.get(piece):
+            spelling = (
+                facts.named.get("mask_token", facts.named.get("unk_token")) if slot.mask_token else piece
+            )
+            if spelling is None:
+                raise TokenizerError(
+                    f"The slot {piece} stands for the mask token, and the tokenizer has neither that nor an "
+                    "unknown token.\nUse another tokenizer, or remove `mask_token` from the slot."
+                )
+            if spelling not in facts.added:
+                raise _wrong(recipe, f"has a slot {piece} that is no token", "List it in `added_tokens`.")
+            yield Part(piece, token=facts.added[spelling], role=slot.role)
+        elif piece:
+            yield Part(piece)
+
+
+def _named_token(kind: str, facts: TokenizerFacts) -> Part:
+    spelling = facts.named.get(f"{kind}_token")
+    if spelling is None:
+        examples = sorted(facts.special, key=lambda token: (facts.added.get(token, 0), token))[:8]
+        raise TokenizerError(
+            f"The recipe needs the {kind.upper()} token, and the tokenizer does not say which one that is.\n"
+            f"Name it with --{kind}-token."
+            + (f" Its special tokens include: {' '.join(examples)}" if examples else "")
+        )
+    return Part(spelling, token=facts.added[spelling])

@@ -1,0 +1,182 @@
+"""Recipes: how a record becomes text. A TOML file has the same keys as these classes."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from tokentint.errors import RecipeError
+
+_Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**32)]
+_FOLDER = Path(__file__).parent / "recipes"
+_FILE_BYTES = 2**20
+
+CHAT_RECIPES = {
+    "chat": "Conversations, with tools and reasoning, in the model's own chat template.",
+    "preference": "A prompt with a chosen and a rejected answer, in the model's own chat template.",
+}
+
+
+class Field(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Text from a record, which stands for `{its name}` in the template."""
+
+    column: str | None = None
+    """By default the field's name."""
+    role: str | None = None
+    """By default the field's name."""
+    generated: bool = False
+    """The model generates everything from the first such field on."""
+    optional: bool = False
+    """It may be absent, null or empty."""
+    cut: Literal["head", "tail", "ends"] | None = None
+    """Fitting to a length may cut it, and keeps this part."""
+    replace: dict[str, str] = {}
+    strip: bool = False
+    max_chars: _Positive | None = None
+    max_tokens: _Positive | None = None
+
+    def head_of(self, cap: int) -> int:
+        """How much of a cap goes to the text's start; the rest goes to its end."""
+        return {"tail": 0, "ends": (cap + 1) // 2}.get(self.cut or "head", cap)
+
+
+class Slot(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One token in the template that batches mark with `ROLE_mask`, to be filled or predicted."""
+
+    role: str
+    mask_token: bool = False
+    """It becomes the tokenizer's mask token, or its unknown token where it has none."""
+
+
+class View(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """One of several linked renderings of each record."""
+
+    prefix: str = ""
+    template: str | tuple[str, ...] | None = None
+    """By default the recipe's."""
+    without: tuple[str, ...] = ()
+    """Strings to remove from the template."""
+    keep_text: bool = False
+    """Keep the rendered text with the example, as `text` after the prefix."""
+
+
+class Label(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A class, which becomes an index: digits as written, names in their declared order, else sorted."""
+
+    column: str = "label"
+    names: tuple[str, ...] = ()
+    tokens: dict[str, tuple[str | int, ...]] = {}
+    """For each name, the tokens that stand for it, as text or as ids."""
+    optional: bool = False
+
+
+class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A template over a record's fields.
+
+    >>> fields = {"q": Field(role="instruction"), "a": Field(role="response", generated=True)}
+    >>> Recipe(template="Q: {q}\\nA:\\n{a}", fields=fields).name
+    'custom'
+    """
+
+    template: str | tuple[str, ...]
+    """Or several variants: a record gets the one that suits the optional fields that it fills."""
+    fields: dict[str, Field]
+    name: str = "custom"
+    description: str = ""
+    added_tokens: tuple[str, ...] = ()
+    pad_token: str | None = None
+    bos: bool | None = None
+    """By default, whether the tokenizer's own `encode` adds it."""
+    eos: bool = True
+    chunk: bool = False
+    """Fitting splits a long example into several, and cuts nothing."""
+    slots: dict[str, Slot] = {}
+    views: dict[str, View] = {}
+    label: Label | None = None
+    keep: tuple[str, ...] = ()
+    """Columns to keep with each example, such as an id."""
+
+
+def built_in_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+def recipe_text(source: str | os.PathLike[str]) -> str:
+    """The TOML of a built-in recipe or of a file."""
+    path = _FOLDER / f"{source}.toml" if source in built_in_names() else Path(source).expanduser()
+    try:
+        with path.open("rb") as file:
+            data = file.read(_FILE_BYTES + 1)
+    except (OSError, ValueError):
+        raise RecipeError(
+            f'There is no built-in recipe or readable file named "{source}".\n'
+            f"Give a TOML file, or one of: {', '.join([*built_in_names(), *CHAT_RECIPES])}."
+        ) from None
+    if len(data) > _FILE_BYTES:
+        raise RecipeError(f"{source} is over 1 MB, which is too large for a recipe.\nIs it a data file?")
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeError:
+        raise RecipeError(f"{source} is not UTF-8 text.\nSave the recipe as UTF-8.") from None
+    return text
+
+
+def load_recipe(source: str | os.PathLike[str] | Recipe, changes: Mapping[str, Any] | None = None) -> Recipe:
+    """A built-in recipe, a TOML file or a checked copy of a `Recipe`, with some dotted keys changed.
+
+    >>> load_recipe("cnn-dailymail", {"fields.article.max_tokens": 400}).fields["article"].max_tokens
+    400
+    """
+    where = f"The {source.name} recipe" if isinstance(source, Recipe) else str(source)
+    try:
+        if isinstance(source, Recipe):
+            table = msgspec.to_builtins(source)
+        else:
+            table = {"name": Path(source).stem} | tomllib.loads(recipe_text(source))
+        for key, value in (changes or {}).items():
+            _change(table, key, value)
+        return msgspec.convert(table, Recipe)
+    except (msgspec.ValidationError, ValueError, TypeError, RecursionError) as error:
+        raise RecipeError(
+            f"{where}: {str(error).replace('`$.', '`')}.\n"
+            "`tokentint recipes alpaca` prints a recipe to start from."
+        ) from None
+
+
+def _change(table: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for parent in parents:
+        if table.get(parent) is None:
+            table[parent] = {}
+        table = table[parent]
+        if not isinstance(table, dict):
+            raise ValueError(f'"{key}" cannot be set, because "{parent}" is not a table')
+    table[last] = value
+
+
+def field_named(recipe: Recipe, name: str) -> str | None:
+    """The field with this name, else the only one with this role."""
+    if name in recipe.fields:
+        return name
+    with_role = [own for own, field in recipe.fields.items() if field.role == name]
+    return with_role[0] if len(with_role) == 1 else None
+
+
+def with_columns(recipe: Recipe, columns: Mapping[str, str]) -> Recipe:
+    """The recipe with fields, given by name or role, read from other columns."""
+    fields, label = dict(recipe.fields), recipe.label
+    for name, column in columns.items():
+        if own := field_named(recipe, name):
+            fields[own] = msgspec.structs.replace(fields[own], column=column)
+        elif name == "label" and label:
+            label = msgspec.structs.replace(label, column=column)
+        else:
+            known = [*recipe.fields, *(["label"] if label else [])]
+            raise RecipeError(
+                f'--field {name}={column}: the {recipe.name} recipe has no field or role "{name}".\n'
+                f"Its fields are: {', '.join(known)}. The column goes after the equals sign."
+            )
+    return msgspec.structs.replace(recipe, fields=fields, label=label)

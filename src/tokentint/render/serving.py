@@ -1,0 +1,62 @@
+"""A recipe written as a chat template, so that a server sends the prompts that the model was trained on."""
+
+import json
+
+from tokentint.render.parts import Part, Variant, fields_of
+from tokentint.render.recipe import Recipe
+from tokentint.spans import GENERATED
+
+
+def serving_template(recipe: Recipe, variants: list[Variant], after_bos: str) -> str | None:
+    """A user message's content fills the first required field, and its other keys the rest, by name.
+
+    `after_bos` is a space for tokenizers that put one before a whole text but not after a special token:
+    the ids are then those of training, where BOS was added apart from the text.
+    """
+    prompts = [tuple(part for part in variant if not part.flags & GENERATED) for variant in variants]
+    names = [name for name in recipe.fields if any(name in fields_of(prompt) for prompt in prompts)]
+    if not names:
+        return None
+    main = min(names, key=lambda name: recipe.fields[name].optional)
+
+    def value(name: str) -> str:
+        field = recipe.fields[name]
+        text = f"(message.get({_quoted('content' if name == main else name)}) or '')"
+        text += "".join(f".replace({_quoted(old)}, {_quoted(new)})" for old, new in field.replace.items())
+        text += ".strip()" if field.strip else ""
+        if field.max_chars:
+            cap = field.max_chars
+            head = field.head_of(cap)
+            tail = f" + {text}[{head}:][-{cap - head}:]" if head < cap else ""
+            text = f"({text}[:{head}]{tail})"
+        return text
+
+    def written(parts: tuple[Part, ...]) -> str:
+        return "".join(
+            f"{{{{ {value(part.field) if part.field else _quoted(part.text)} }}}}" for part in parts
+        )
+
+    branches = ""
+    for prompt in sorted(prompts, key=lambda prompt: len(fields_of(prompt))):
+        suits = " and ".join(f"not {value(name)}" for name in names if name not in fields_of(prompt))
+        start = ""
+        if prompt and prompt[0].token >= 0:
+            start = written((Part(prompt[0].text + after_bos),))
+            prompt = prompt[1:]
+        end = max((place + 1 for place, part in enumerate(prompt) if part.field), default=0)
+        branches += (
+            f"{{% {'elif' if branches else 'if'} {suits or 'true'} %}}"
+            f"{{% if loop.first %}}{start}{{% endif %}}{written(prompt[:end])}"
+            f"{{% if add_generation_prompt or not loop.last %}}{written(prompt[end:])}{{% endif %}}"
+        )
+    stop = "{{ eos_token }}" if recipe.eos else ""
+    return (
+        f"{{% for message in messages %}}{{% if message.role == 'user' %}}{branches}{{% endif %}}"
+        f"{{% elif message.role == 'assistant' %}}{{{{ message.content }}}}{stop}"
+        "{% else %}{{ raise_exception('This model was trained on user and assistant messages only.') }}"
+        "{% endif %}{% endfor %}"
+    )
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,214 @@
+"""Rendering with a recipe's templates, a column at a time."""
+
+import itertools
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentint import spans
+from tokentint.arrays import Bools, Ints, offsets_of, ranges
+from tokentint.errors import RecipeError
+from tokentint.pieces import Json, Pieces, TokenizerFacts
+from tokentint.render.base import Rendered
+from tokentint.render.parts import Part, Variant, fields_of, roles_of, take_apart, views_of
+from tokentint.render.recipe import Recipe
+from tokentint.render.serving import serving_template
+from tokentint.render.values import Findings, capped, class_names, field_text
+from tokentint.rows import MISSING, Problem, Records
+from tokentint.spans import GENERATED
+
+
+class TemplateRenderer:
+    """A `Renderer` for a `Recipe`."""
+
+    markers: frozenset[str] = frozenset()
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        facts: TokenizerFacts,
+        *,
+        prompt_only: bool = False,
+        allow_special: bool = False,
+        after_bos: str = "",
+    ) -> None:
+        """`serving_template` explains `after_bos`."""
+        self.recipe, self.name, self._prompt_only = recipe, recipe.name, prompt_only
+        self._whole = take_apart(recipe, facts)
+        self._answers = [name for name, field in recipe.fields.items() if field.generated]
+        self._views = self._whole
+        if prompt_only:
+            self._views = {
+                view: [tuple(part for part in variant if not part.flags & GENERATED) for variant in variants]
+                for view, variants in self._whole.items()
+            }
+            if not all(variant for variants in self._views.values() for variant in variants) or recipe.chunk:
+                raise RecipeError(f"The {recipe.name} recipe has no prompt.\nLeave out --prompt-only.")
+
+        self.stop_tokens = (facts.named["eos_token"],) if recipe.eos and self._answers else ()
+        self._own_stop = self.stop_tokens[0] if allow_special and self.stop_tokens else None
+        self.layout = self._layout()
+        fields = [field.column or name for name, field in recipe.fields.items()]
+        self.columns = tuple(
+            dict.fromkeys([*fields, *recipe.keep, *([recipe.label.column] if recipe.label else [])])
+        )
+        # As text, because the order of fields and replacements matters, and a key's JSON is sorted.
+        self.key: Json = {
+            "recipe": msgspec.json.encode(msgspec.structs.replace(recipe, name="", description="")).decode(),
+            "prompt_only": prompt_only,
+        }
+        first = next(iter(self._whole.values()))
+        servable = self.layout.task in ("generate", "prompt") and not recipe.slots
+        served = serving_template(recipe, first, after_bos) if servable else None
+        self.serving_templates = {"default": served} if served else {}
+        self.warnings: tuple[str, ...] = ()
+        if any(_prompt_end(variant).text.endswith(" ") for variant in first):
+            self.warnings = (
+                f"The {recipe.name} recipe's prompt ends in a space. Most tokenizers join a space to the next "
+                "word, so the answer starts with unusual tokens. Put {generate} before that space.",
+            )
+
+    def _layout(self) -> spans.Layout:
+        recipe = self.recipe
+        task: spans.Task = "classify" if not self._answers else "text" if recipe.chunk else "generate"
+        views = []
+        for name, view in views_of(recipe).items():
+            used = {part.role for variant in self._views[name] for part in variant}
+            slots = {f"{slot.role}_mask": slot.role for slot in recipe.slots.values() if slot.role in used}
+            views.append(spans.View(name, view.prefix, slots))
+        return spans.Layout(
+            "prompt" if self._prompt_only and self._answers else task,
+            roles_of(recipe),
+            tuple(views),
+            "class" if recipe.label else "none",
+            recipe.label.names if recipe.label else (),
+        )
+
+    def render(self, records: Records) -> Rendered:
+        recipe, found = self.recipe, Findings(records, self.name, dict(records.problems))
+        texts = {name: self._text(name, found) for name in recipe.fields}
+        filled = {name: np.fromiter(map(bool, values), bool, records.count) for name, values in texts.items()}
+        self._check_filled(texts, filled, found)
+        labels = class_names(recipe.label, found) if recipe.label else None
+        kept = np.delete(np.arange(records.count), list(found.problems))
+
+        # For each sequence, its number among the variants of all views.
+        firsts = offsets_of(np.array([len(variants) for variants in self._views.values()]))
+        chosen = [_choose(variants, filled)[kept] for variants in self._whole.values()]
+        which = (np.stack(chosen, axis=1) + firsts[:-1]).ravel()
+        pieces, caps = self._pieces(which, np.repeat(kept, len(chosen)), texts)
+        return Rendered(
+            pieces,
+            kept,
+            found.problems,
+            found.notes,
+            label=None if labels is None else [labels[row] for row in kept],
+            extra=self._extras(kept, chosen, texts, records),
+            caps=caps,
+        )
+
+    def _text(self, name: str, found: Findings) -> list[str]:
+        field = self.recipe.fields[name]
+        is_reference = field.generated and self._prompt_only
+        values = field_text(name, field, found, optional=field.optional or is_reference)
+        if is_reference:
+            return values
+        if self._own_stop and name == self._answers[-1]:
+            values = [value.removesuffix(self._own_stop) for value in values]
+        return capped(name, field, values, found)
+
+    def _check_filled(self, texts: dict[str, list[str]], filled: dict[str, Bools], found: Findings) -> None:
+        ends = {_prompt_end(variant).field for variants in self._whole.values() for variant in variants}
+        trained = [] if self._prompt_only else self._answers
+        for name, field in self.recipe.fields.items():
+            column, empty = field.column or name, np.flatnonzero(~filled[name]).tolist()
+            if name in trained:
+                if not field.optional:
+                    problem = Problem(
+                        "empty answer", f'"{column}" is empty, which would teach the model to say nothing.'
+                    )
+                    found.problems = dict.fromkeys(empty, problem) | found.problems
+                blank = np.fromiter(map(str.isspace, texts[name]), bool)
+                found.note(f'"{column}" is only white space', np.flatnonzero(blank).tolist())
+            elif not field.optional and not field.generated:
+                found.note(f'"{column}" is empty', empty)
+            if name in ends:
+                spaced = [row for row, value in enumerate(texts[name]) if value.endswith(" ")]
+                found.note("the prompt ends in a space, so the answer starts with unusual tokens", spaced)
+        needed = trained or [name for name in texts if name not in self._answers]
+        nothing = np.flatnonzero(~np.any([filled[name] for name in needed], axis=0)).tolist()
+        columns = ", ".join(f'"{self.recipe.fields[name].column or name}"' for name in needed)
+        problem = Problem("empty answer" if trained else "empty record", f"There is no text in {columns}.")
+        found.problems = dict.fromkeys(nothing, problem) | found.problems
+
+    def _pieces(
+        self, which: Ints, rows: Ints, texts: dict[str, list[str]]
+    ) -> tuple[Pieces, NDArray[np.int64] | None]:
+        variants = [variant for view in self._views.values() for variant in view]
+        parts = list(itertools.chain(*variants))
+        sizes = np.array([len(variant) for variant in variants])
+        part = ranges(offsets_of(sizes)[which], sizes[which])
+        offsets = offsets_of(sizes[which])
+
+        text = np.array([own.text if own.token < 0 else "" for own in parts], object)[part]
+        columns = {name: np.fromiter(values, object, len(values)) for name, values in texts.items()}
+        for number, variant in enumerate(variants):
+            sequences = np.flatnonzero(which == number)
+            for place, own in enumerate(variant):
+                if own.field:
+                    text[offsets[sequences] + place] = columns[own.field][rows[sequences]]
+        pieces = Pieces(
+            text=text.tolist(),
+            token=np.array([own.token for own in parts], np.int32)[part],
+            role=np.array([self.layout.roles.index(own.role) for own in parts], np.uint8)[part],
+            turn=np.zeros(len(part), np.uint32),
+            flags=np.array([own.flags for own in parts], np.uint8)[part],
+            offsets=offsets,
+        )
+        caps = np.array([(own.field and self.recipe.fields[own.field].max_tokens) or -1 for own in parts])
+        return pieces, caps[part] if caps.max() > 0 else None
+
+    def _extras(
+        self, kept: Ints, chosen: list[Ints], texts: dict[str, list[str]], records: Records
+    ) -> list[Json] | None:
+        def joined(variants: list[Variant], which: Ints) -> list[str]:
+            return [
+                "".join(texts[part.field][row] if part.field else part.text for part in variants[number])
+                for row, number in zip(kept.tolist(), which.tolist(), strict=True)
+            ]
+
+        extras: dict[str, list[Any]] = {}
+        for column in self.recipe.keep:
+            values = records.columns[column]
+            extras[column] = [None if values[row] is MISSING else values[row] for row in kept]
+        for (name, view), which in zip(views_of(self.recipe).items(), chosen, strict=True):
+            if view.keep_text:
+                extras[f"{view.prefix}text"] = joined(self._views[name], which)
+        if self.layout.task == "prompt":
+            answers = [
+                tuple(part for part in variant if part.flags & GENERATED and part.token < 0)
+                for variant in next(iter(self._whole.values()))
+            ]
+            extras["reference"] = [
+                text if any(texts[name][row] for name in self._answers) else None
+                for row, text in zip(kept, joined(answers, chosen[0]), strict=True)
+            ]
+        return [dict(zip(extras, row, strict=True)) for row in zip(*extras.values(), strict=True)] or None
+
+
+def _prompt_end(variant: Variant) -> Part:
+    """The part just before what the model generates; an empty one if there is none."""
+    prompt = [part for part in variant if not part.flags & GENERATED]
+    return prompt[-1] if 0 < len(prompt) < len(variant) else Part()
+
+
+def _choose(variants: list[Variant], filled: dict[str, Bools]) -> Ints:
+    """For each row, the first variant with the fewest empty fields among those that hold all its text."""
+    every = set().union(*map(fields_of, variants))
+    costs = [
+        sum(~filled[name] if name in used else filled[name] * (len(every) + 1) for name in every)
+        for used in map(fields_of, variants)
+    ]
+    return np.argmin(costs, axis=0)

@@ -1,0 +1,44 @@
+"""The few lines that `prepare` prints."""
+
+import itertools
+import shlex
+
+from tokentint.escapes import printable
+from tokentint.store import Store
+
+_SKIPS_LISTED = 5
+
+
+def describe_run(store: Store, seconds: float, *, chosen: bool) -> str:
+    """`chosen` says that the fields decided the recipe."""
+    facts = store.summary
+    kept, path = facts["records"] - facts["skipped"], shlex.quote(facts["path"])
+    examples = f"{facts['examples']:,}"
+    if facts["examples"] > kept:
+        examples += f" ({facts['examples'] / kept:.2f} for each record)"
+    if facts["duplicates"]:
+        examples += f", after {facts['duplicates']:,} duplicates were left out"
+    stops = dict.fromkeys(facts["stop_tokens"], "not one token")
+    for token, id_ in zip(facts["stop_tokens"], facts["stop_ids"], strict=False):
+        stops[token] = f"id {id_}" if len(stops) == len(facts["stop_ids"]) else stops[token]
+    share = facts["trained_tokens"] / max(facts["tokens"], 1)
+    rows = [
+        ("Recipe", facts["recipe"] + (" (chosen from the fields)" if chosen else "")),
+        ("Not read", ", ".join(facts["unused_columns"])),
+        ("Tokenizer", f"{facts['tokenizer']}, encoded by {facts['engine']}"),
+        ("", facts["fallback"]),
+        ("Stops at", ", ".join(f"{token} ({id_})" for token, id_ in stops.items())),
+        ("Records", f"{facts['records']:,} read = {kept:,} kept + {facts['skipped']:,} skipped"),
+        *(("", f"{own.place}: {own.message}") for own in itertools.islice(store.skipped(), _SKIPS_LISTED)),
+        (
+            "",
+            f"All are listed by: tokentint stats {path} --skipped"
+            if facts["skipped"] > _SKIPS_LISTED
+            else "",
+        ),
+        ("Examples", examples),
+        ("Tokens", f"{facts['tokens']:,}, of which {facts['trained_tokens']:,} trained ({share:.0%})"),
+        ("Next", f"tokentint show {path}"),
+    ]
+    heading = f"{'Reused' if facts['reused'] else 'Prepared'} {facts['path']} in {seconds:.1f} s"
+    return printable("\n".join([heading, *(f"  {name:11}{value}" for name, value in rows if value)]))

@@ -1,0 +1,199 @@
+"""Running a job over a source, and publishing the result as a store."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from tokentint.errors import DataError
+from tokentint.progress import Bar
+from tokentint.records import Chunk, Source
+from tokentint.render.values import class_number
+from tokentint.run.executor import Executor
+from tokentint.run.job import Job, Outcome, Task
+from tokentint.run.setup import unused_columns
+from tokentint.spans import Layout
+from tokentint.store import writing
+from tokentint.store.manifest import FORMAT, Manifest, ShardEntry, TokenizerInfo, build_folder, shard_name
+from tokentint.store.shard import Shard
+
+RULES = 1
+"""Raise it whenever the same input would give other shards, so that older stores are not reused."""
+
+
+@dataclass(frozen=True)
+class Build:
+    """Everything that decides a store's content."""
+
+    source: Source
+    job: Job
+    limit: int | None
+    dedupe: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {
+            "renderer": self.job.renderer.key,
+            "split_at": self.job.split_at,
+            "allow_special": self.job.allow_special,
+            "limit": self.limit,
+            "dedupe": self.dedupe,
+        }
+
+    @property
+    def key(self) -> str:
+        inputs = (FORMAT, RULES, self.source.digest, self.job.tokenizer.fingerprint, self.settings)
+        return xxhash.xxh3_128_hexdigest(msgspec.json.encode(inputs, order="deterministic"))
+
+
+@dataclass(frozen=True)
+class _Made:
+    source: str
+    size: int
+    shard: Shard
+    outcome: Outcome | None
+    """None for a shard that an earlier run finished."""
+
+
+def build_store(
+    store: Path, build: Build, start: Callable[[int], Executor], bar: Bar, *, stop: bool
+) -> Manifest:
+    """Make the missing shards, then publish. The caller has claimed the store.
+
+    `start` takes the bytes of input to expect.
+    """
+    source, job, key = build.source, build.job, build.key
+    folder = writing.start_build(store, key)
+    sources: dict[str, int] = {}
+    entries, outcomes, done = [], [], 0
+    first_problem = None
+    bar.update("Preparing", 0, source.size)
+    chunks, size = source.chunks(build.limit), source.size
+    if build.limit is not None:
+        first = list(itertools.islice(chunks, 4))
+        chunks, size = itertools.chain(first, chunks), size if len(first) == 4 else sum(c.size for c in first)
+    with contextlib.closing(start(size)) as executor:
+        for made in _shards(chunks, folder, executor):
+            if made.shard.header.tally.skipped and first_problem is None:
+                first_problem = _first_problem(made.source, made.shard)
+                if stop:
+                    raise _bad_row(first_problem)
+            number = sources.setdefault(made.source, len(sources))
+            entries.append(ShardEntry(number, made.shard.size, made.shard.checksum, made.shard.header.tally))
+            outcomes += [made.outcome] if made.outcome else []
+            done += made.size
+            bar.update("Preparing", done, max(done, source.size))
+    source.check_unchanged()
+
+    totals = writing.add_up(entries)
+    if not totals.examples:
+        cause = f"all {totals.records:,} records were skipped. The first:\n{first_problem}"
+        raise DataError(
+            f"There is nothing to train on in {', '.join(source.names[:5])}: "
+            f"{cause if totals.records else 'it has no records.'}\nCheck the source, --recipe and --field."
+        )
+    renderer, layout = job.renderer, _with_classes(job.renderer.layout, entries)
+    files = writing.save_tokenizer(
+        folder,
+        lambda path: job.tokenizer.save(
+            path, chat_templates=renderer.serving_templates or None, stop_tokens=renderer.stop_tokens
+        ),
+    )
+    if build.dedupe:
+        totals, listed = writing.remove_duplicates(folder, entries, layout)
+        files |= listed
+    fallbacks = dict.fromkeys(outcome.fallback for outcome in outcomes if outcome.fallback)
+    manifest = Manifest(
+        key=key,
+        recipe=renderer.name,
+        settings=build.settings,
+        layout=layout,
+        tokenizer=_tokenizer_info(job),
+        engine=" and ".join(dict.fromkeys(outcome.engine for outcome in outcomes)) or "an earlier run",
+        fallback=" ".join(fallbacks) or None,
+        warnings=[*source.warnings, *job.tokenizer.warnings, *renderer.warnings],
+        sources=list(sources),
+        unused_columns=unused_columns(source.samples(), renderer),
+        totals=totals,
+        files=files,
+        shards=entries,
+    )
+    writing.publish(store, manifest)
+    return manifest
+
+
+def _shards(chunks: Iterable[Chunk], folder: Path, executor: Executor) -> Iterator[_Made]:
+    """Each chunk's shard in order, with a bounded number being made ahead."""
+    pending: deque[tuple[str, int, Path, Callable[[], Outcome] | None]] = deque()
+
+    def oldest() -> _Made:
+        name, size, path, wait = pending.popleft()
+        outcome = wait() if wait else None
+        return _Made(name, size, Shard.read_checked(path), outcome)
+
+    for number, chunk in enumerate(chunks):
+        path, wait = folder / shard_name(number), None
+        try:
+            Shard.read_checked(path)
+        except (OSError, ValueError):
+            wait = executor.submit(Task(chunk, path))
+        pending.append((chunk.name, chunk.size, path, wait))
+        if len(pending) >= executor.window:
+            yield oldest()
+    while pending:
+        yield oldest()
+
+
+def stop_at_bad_row(store: Path, manifest: Manifest) -> None:
+    """A store made with `--on-error skip` has the same key, and must not hide its bad rows from `stop`."""
+    for number, entry in enumerate(manifest.shards):
+        if entry.tally.skipped:
+            shard = Shard.read_checked(build_folder(store, manifest.key) / shard_name(number))
+            raise _bad_row(_first_problem(manifest.sources[entry.source], shard))
+
+
+def _first_problem(source: str, shard: Shard) -> str:
+    skip = shard.remarks.skipped[0]
+    return f"{source}, {skip.position}: {skip.message}"
+
+
+def _bad_row(problem: str) -> DataError:
+    return DataError(f"{problem}\nFix the row, or pass --on-error skip to leave out such rows and list them.")
+
+
+def _with_classes(layout: Layout, entries: list[ShardEntry]) -> Layout:
+    """Classes that the recipe does not declare are known only once every record has been read."""
+    if layout.label != "class" or layout.label_names:
+        return layout
+    seen = sorted({name for entry in entries for name in entry.tally.labels})
+    numbers = [number for number in map(class_number, seen) if number is not None]
+    if numbers and len(numbers) < len(seen):
+        raise DataError(
+            f"The labels mix numbers and names ({', '.join(map(repr, seen[:12]))}): no order fits.\n"
+            "List the classes in order under [label] names in the recipe."
+        )
+    return dataclasses.replace(
+        layout, label_names=tuple(map(str, range(max(numbers) + 1)) if numbers else seen)
+    )
+
+
+def _tokenizer_info(job: Job) -> TokenizerInfo:
+    tokenizer, stops = job.tokenizer, job.renderer.stop_tokens
+    return TokenizerInfo(
+        name=tokenizer.name,
+        fingerprint=tokenizer.fingerprint,
+        vocab_size=tokenizer.vocab_size,
+        pad_id=tokenizer.pad_id,
+        eos_id=tokenizer.eos_id,
+        bos_id=tokenizer.bos_id,
+        stop_ids=tuple(id_ for id_ in map(tokenizer.token_id, stops) if id_ is not None),
+        stop_tokens=stops,
+        max_length=tokenizer.facts.max_length,
+    )

@@ -1,0 +1,123 @@
+"""The work on one chunk: read, render, tokenize, and lay the result out as a shard."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tokentint.arrays import Ints, offsets_of, ranges, row_sums
+from tokentint.pieces import SplitAt
+from tokentint.records import Chunk
+from tokentint.render.base import Rendered, Renderer
+from tokentint.spans import KEEP_HEAD, KEEP_TAIL, SPAN, Sequences
+from tokentint.store.disk import write_atomically
+from tokentint.store.shard import Remarks, Skip, encode_shard
+from tokentint.tokenize import Encoder, Tokenizer
+
+
+@dataclass(frozen=True)
+class Task:
+    chunk: Chunk
+    path: Path
+    """Where its shard goes."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a chunk was encoded. It stays out of the shard, whose bytes depend on the input alone."""
+
+    engine: str
+    fallback: str | None
+
+
+@dataclass(frozen=True)
+class Job:
+    """What is the same for every chunk. Each worker gets a pickled copy."""
+
+    renderer: Renderer
+    tokenizer: Tokenizer
+    split_at: SplitAt
+    allow_special: bool
+
+    @functools.cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(
+            self.tokenizer,
+            split_at=self.split_at,
+            allow_special=self.allow_special,
+            markers=self.renderer.markers,
+        )
+
+    def run(self, task: Task) -> Outcome:
+        parts, outcome = self.shard(task.chunk)
+        write_atomically(task.path, parts)
+        return outcome
+
+    def shard(self, chunk: Chunk) -> tuple[list[bytes | memoryview], Outcome]:
+        records = chunk.read(self.renderer.columns)
+        rendered = self.renderer.render(records)
+        batch, labels, notes, outcome = self.tokenize(rendered)
+        skipped = [
+            Skip(row, records.place(row)[1], problem.reason, problem.message)
+            for row, problem in sorted(rendered.problems.items())
+        ]
+        if len(np.unique(batch.record)) + len(skipped) != records.count:
+            raise AssertionError(f"The {self.renderer.name} renderer lost a record, or counted one twice.")
+        kept = {note: sorted(set(rows) - rendered.problems.keys()) for note, rows in notes.items()}
+        parts = encode_shard(
+            batch,
+            records=records.count,
+            vocab_size=self.tokenizer.vocab_size,
+            labels=labels,
+            remarks=Remarks(skipped, {note: rows for note, rows in kept.items() if rows}),
+        )
+        return parts, outcome
+
+    def tokenize(self, rendered: Rendered) -> tuple[Sequences, list[str], dict[str, list[int]], Outcome]:
+        """The examples, the names of their label numbers, and the rows under each warning."""
+        pieces, layout = rendered.pieces, self.renderer.layout
+        encoded = self.encoder.encode(pieces)
+        ids: Ints = encoded.ids
+        counts: Ints = encoded.counts
+        row_of = np.repeat(rendered.record, len(layout.views))
+        notes = {note: row_of[sequences].tolist() for note, sequences in encoded.notes.items()}
+        for note, rows in rendered.notes.items():
+            notes.setdefault(note, []).extend(rows)
+
+        if rendered.caps is not None:
+            over = np.flatnonzero((rendered.caps >= 0) & (counts > rendered.caps))
+            rows = row_of[np.searchsorted(pieces.offsets, over, "right") - 1].tolist()
+            for row, role, cap in zip(rows, pieces.role[over], rendered.caps[over], strict=True):
+                notes.setdefault(f"the {layout.roles[role]} was cut to its cap of {cap:,} tokens", []).append(
+                    row
+                )
+            ids, counts = _apply_caps(ids, counts, over, rendered.caps[over], pieces.flags[over])
+
+        has_tokens = counts > 0
+        spans = np.empty(np.count_nonzero(has_tokens), SPAN)
+        spans["length"], spans["turn"] = counts[has_tokens], pieces.turn[has_tokens]
+        spans["role"], spans["flags"] = pieces.role[has_tokens], pieces.flags[has_tokens]
+        labels = sorted({name for name in rendered.label or () if name is not None})
+        number = {None: -1} | {name: index for index, name in enumerate(labels)}
+        batch = Sequences(
+            ids=ids,
+            token_offsets=offsets_of(counts)[pieces.offsets],
+            spans=spans,
+            span_offsets=offsets_of(row_sums(has_tokens, pieces.offsets)),
+            record=rendered.record,
+            label=np.array([number[name] for name in rendered.label or ()], np.int32) if labels else None,
+            extra=rendered.extra,
+        )
+        return batch, labels, notes, Outcome(encoded.engine, encoded.fallback)
+
+
+def _apply_caps(ids: Ints, counts: Ints, over: Ints, caps: Ints, flags: Ints) -> tuple[Ints, Ints]:
+    """Cut the pieces `over` to their caps, keeping the part that fitting would keep, else the head."""
+    keeps = flags & (KEEP_HEAD | KEEP_TAIL)
+    heads = np.select([keeps == KEEP_TAIL, keeps == KEEP_HEAD | KEEP_TAIL], [0, (caps + 1) // 2], caps)
+    kept = np.ones(len(ids), bool)
+    kept[ranges(offsets_of(counts)[over] + heads, counts[over] - caps)] = False
+    counts = counts.copy()
+    counts[over] = caps
+    return ids[kept], counts
