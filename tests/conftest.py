@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import tokentint as tt
+from tests.support import GPT2
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -13,3 +16,16 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     """Keep stores and downloads out of the user's own cache folder."""
     os.environ["TOKENTINT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return tt.load_tokenizer(GPT2)
+
+
+@pytest.fixture(scope="session")
+def gpt2_folder(gpt2, tmp_path_factory):
+    """For tests that start the command many times, and should not ask the hub each time."""
+    folder = tmp_path_factory.mktemp("gpt2")
+    gpt2.save(folder)
+    return folder
