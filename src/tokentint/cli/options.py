@@ -1,7 +1,7 @@
 """Options that several commands take, and the parsing of NAME=VALUE."""
 
 import json
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -17,6 +17,11 @@ def text(metavar: str, help: str, *names: str) -> Any:
 
 StorePath = Annotated[str, Argument(metavar="STORE", help="The folder or URL that prepare printed.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
+
+MaxLength = Annotated[int | None, text("N", "Fit each example to N tokens.")]
+Overflow = Annotated[Literal["cut", "drop", "error"], Option(help="What to do with a longer example.")]
+TrainOn = Annotated[str | None, text("all|last|ROLE,...", "Default: what the model generates.")]
+KeepFalse = Annotated[bool, Option("--keep-false", help="Keep the chats that are labelled false.")]
 
 TokenizerName = Annotated[str, text("NAME_OR_PATH", "A hub name, a model's folder, or a tokenizer file.")]
 Preset = Annotated[str | None, text("NAME", "The pattern and special tokens for a tiktoken rank file.")]
