@@ -6,6 +6,12 @@ RECORD_BYTES = 256 * 2**20
 NESTING = 100
 """Lists and objects inside each other, in one record."""
 
+WORKBOOK_BYTES = 2**30
+"""A workbook's sheets, unpacked. Unlike other files it is read whole."""
+
+WORKBOOK_CELLS = 2**25
+"""A sheet's rows times its columns, out to its farthest cell."""
+
 TEMPLATE_EXTRA_CHARS = 16 * 2**20
 """What a chat template may write for one conversation, beyond four times the conversation's own text."""
 
