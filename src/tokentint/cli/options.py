@@ -22,6 +22,7 @@ MaxLength = Annotated[int | None, text("N", "Fit each example to N tokens.")]
 Overflow = Annotated[Literal["cut", "drop", "error"], Option(help="What to do with a longer example.")]
 TrainOn = Annotated[str | None, text("all|last|ROLE,...", "Default: what the model generates.")]
 KeepFalse = Annotated[bool, Option("--keep-false", help="Keep the chats that are labelled false.")]
+BeyondModel = Annotated[bool, Option("--beyond-model", help="Allow a --max-length above the model's own.")]
 
 TokenizerName = Annotated[str, text("NAME_OR_PATH", "A hub name, a model's folder, or a tokenizer file.")]
 Preset = Annotated[str | None, text("NAME", "The pattern and special tokens for a tiktoken rank file.")]

@@ -1,0 +1,139 @@
+"""Examples as lines of text. A margin names each run's role and says whether it is trained.
+
+Users' text only ever enters a `rich.text.Text` as plain characters, so it is never read as markup.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rich.cells import cell_len, chop_cells
+from rich.console import Console
+from rich.text import Text
+
+from tokentint.paint.palette import lighten, role_colors
+from tokentint.paint.runs import Note, Picture, Run, Unit, one_line, roles_in, runs_in
+
+_INK = "#16181d"
+_LONGEST_ROLE = 16
+
+
+@dataclass(frozen=True)
+class _Marks:
+    boundary: str
+    newline: str
+    tab: str
+    rule: str
+    trained_rule: str
+    dots: str
+
+
+_UNICODE = _Marks("¦", "↵", "⇥", "│", "┃", "…")
+_ASCII = _Marks("|", r"\n", r"\t", ":", "#", "...")
+
+
+def make_console() -> Console:
+    """Colour follows the terminal, NO_COLOR and FORCE_COLOR. Nothing is wrapped or restyled by rich."""
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def role_style(color: str, strength: float = 0.5) -> str:
+    """Dark text on a light tint, which reads the same on a light terminal and a dark one."""
+    return f"{_INK} on {lighten(color, strength)}"
+
+
+def print_pictures(console: Console, pictures: Sequence[Picture], roles: Sequence[str]) -> None:
+    painter = _Painter(console, pictures, roles)
+    for line in painter.legend(pictures):
+        console.print(line)
+    for picture in pictures:
+        console.print()
+        console.print(Text("\n").join(painter.picture(picture)))
+
+
+class _Painter:
+    def __init__(self, console: Console, pictures: Sequence[Picture], roles: Sequence[str]) -> None:
+        self.marks = _UNICODE if console.encoding.startswith("utf") else _ASCII
+        # Sixteen colours have no second shade to tell one token from the next.
+        self.shaded = console.color_system in ("256", "truecolor") and not console.no_color
+        self.colors = role_colors(roles)
+        self.names = [one_line(role, _LONGEST_ROLE) for role in roles]
+        runs = runs_in(pictures)
+        self.name_width = max((cell_len(self.names[run.role]) for run in runs), default=0)
+        self.count_width = max((len(f"{run.count:,}") for run in runs), default=1)
+        self.margin = len("  trained  ") + self.name_width + 1 + self.count_width + 1
+        self.width = max(console.width - self.margin - 3, 20)
+
+    def legend(self, pictures: Sequence[Picture]) -> Iterator[Text]:
+        line = Text("Roles:")
+        for role in roles_in(pictures):
+            line.append(" ").append(f" {role} {self.names[role]} ", role_style(self.colors[role]))
+        yield line
+        boundary = "Shades alternate by token" if self.shaded else f"{self.marks.boundary} parts tokens"
+        yield Text(
+            f"{boundary}; {self.marks.newline} is a line feed. Only rows marked trained have a loss.", "dim"
+        )
+
+    def picture(self, picture: Picture) -> Iterator[Text]:
+        yield Text(one_line(picture.title), "bold")
+        for name, value in picture.facts:
+            yield Text(f"  {one_line(name)}: ").append(one_line(value), "bold" if name == "Dropped" else "")
+        for panel in picture.panels:
+            if panel.title:
+                yield Text(f"  {one_line(panel.title)}", "bold")
+            for row in panel.rows:
+                if isinstance(row, Note):
+                    yield Text(f"  {self._note(row)}", "italic")
+                else:
+                    yield from self._run(row)
+
+    def _run(self, run: Run) -> Iterator[Text]:
+        name, color = self.names[run.role], self.colors[run.role]
+        state = "cut" if run.cut else "trained" if run.trained else ""
+        margin = Text("  ").append(f"{state:9}", "bold")
+        margin.append(name + " " * (self.name_width - cell_len(name)), "bold" if run.trained else "")
+        margin.append(f" {run.count:>{self.count_width},} ", "dim")
+        for line in self._wrapped(run):
+            rule = self.marks.trained_rule if run.trained else self.marks.rule
+            yield Text.assemble(margin, (rule, color), " ", line)
+            margin = Text(" " * self.margin)
+
+    def _wrapped(self, run: Run) -> Iterator[Text]:
+        """Lines break between tokens, and after the line feeds that follow some text."""
+        line, used, broken = Text(), 0, False
+        for text, style in self._cells(run):
+            for piece in chop_cells(text, self.width) if cell_len(text) > self.width else [text]:
+                size = cell_len(piece)
+                feed = style is not None and piece == self.marks.newline
+                ends_token = style is None
+                if used + size > self.width + ends_token or (broken and not feed and not ends_token):
+                    yield line
+                    line, used = Text(), 0
+                line.append(piece, "dim" if style is None else style)
+                used, broken = used + size, feed or (broken and ends_token)
+        yield line
+
+    def _cells(self, run: Run) -> Iterator[tuple[str, str | None]]:
+        """Pieces of text with their styles. A boundary mark has none."""
+        for number, part in enumerate(run.parts):
+            if isinstance(part, Note):
+                yield f" {self._note(part)} ", "italic"
+                continue
+            if number and not self.shaded and isinstance(run.parts[number - 1], Unit):
+                yield self.marks.boundary, None
+            style = self._style(run, number % 2 == 1)
+            for place, text in enumerate(part.text.replace("\t", self.marks.tab).split("\n")):
+                if place:
+                    yield self.marks.newline, style
+                if text:
+                    yield text, style
+
+    def _style(self, run: Run, odd: bool) -> str:
+        if run.cut:
+            return "strike dim" + " underline" * (odd and self.shaded)
+        if not self.shaded:
+            return self.colors[run.role] + " bold" * run.trained if run.role else "bold" * run.trained
+        strength = (0.62 if odd else 0.4) if run.trained else (0.55 if odd else 0.28)
+        return role_style(self.colors[run.role], strength) + " bold" * run.trained
+
+    def _note(self, note: Note) -> str:
+        return f"[{self.marks.dots} {one_line(note.text)} {self.marks.dots}]"

@@ -1,0 +1,104 @@
+"""Chosen examples as they will be trained, with each cut in its place. Only those examples are fitted."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tokentint.arrays import Bools, Ints, ranges
+from tokentint.errors import DataError, SettingError
+from tokentint.paint.runs import Folding, Panel, Picture, counted, describe_example, make_rows
+from tokentint.plan import Fit, Fitting, fit, token_colors, token_trained
+from tokentint.plan.cuts import plan_cuts
+from tokentint.plan.fitted import LABELLED_FALSE, NOTHING_TRAINED, TOO_LONG
+from tokentint.plan.sequences import shorten
+from tokentint.spans import Sequences
+from tokentint.store import Store
+
+
+def make_pictures(
+    store: Store, indices: Sequence[int], fitting: Fitting, folding: Folding | None
+) -> list[Picture]:
+    """A negative index counts from the end."""
+    for index in indices:
+        if not -len(store) <= index < len(store):
+            raise SettingError(
+                f"There is no example {index}: {store.path} has {len(store):,}.\n"
+                f"Give an index from 0 to {len(store) - 1}."
+            )
+    numbers = [index % len(store) for index in indices]
+    # The error is raised below, where the example's number in the whole store is known.
+    strict = fitting.overflow == "error"
+    fitted = fit(store[np.array(numbers, np.int64)], replace(fitting, overflow="drop") if strict else fitting)
+    if strict and TOO_LONG in fitted.dropped:
+        place = int(fitted.dropped[TOO_LONG][0])
+        longest = np.diff(fitted.store.take([place], ids=False).token_offsets).max()
+        raise DataError(
+            f"Example {numbers[place]} has {longest:,} tokens, and the maximum length is "
+            f"{fitted.fitting.max_length:,}.\nRaise --max-length, or pass --overflow cut or drop."
+        )
+    return [_picture(store, fitted, place, number, folding) for place, number in enumerate(numbers)]
+
+
+def _picture(store: Store, fitted: Fit, place: int, number: int, folding: Folding | None) -> Picture:
+    whole, layout = store.take([number]), store.layout
+    items = np.flatnonzero(fitted.index == place)
+    kept, trained = np.ones(len(whole.ids), bool), np.zeros(len(whole.ids), bool)
+    if len(items):
+        positions = _kept_positions(fitted, whole, items)
+        kept[:] = False
+        kept[positions] = True
+        trained[positions] = token_trained(fitted.take(items), layout, fitted.fitting.train_on)
+    colors, chunks = token_colors(whole), () if fitted.starts is None else fitted.starts[items]
+
+    panels = []
+    for view, start, stop in zip(layout.views, whole.token_offsets, whole.token_offsets[1:], strict=False):
+        own = slice(start, stop)
+        rows = make_rows(
+            whole.ids[own],
+            colors[own],
+            trained[own],
+            store.tokenizer.token_bytes,
+            folding,
+            kept=kept[own],
+            chunks=chunks,
+        )
+        panels.append(Panel(f"{view.name}: {_sizes(kept[own], trained[own])}", rows))
+    title = f"Example {number}, record {whole.record[0]}"
+    if len(panels) == 1:
+        title, panels = f"{title}: {_sizes(kept, trained)}", [replace(panels[0], title="")]
+
+    facts = [("Dropped", _why(fitted, name, whole)) for name, own in fitted.dropped.items() if place in own]
+    if cuts := [reason for reason, examples in fitted.cut.items() if place in examples]:
+        facts.append((f"Fitted to {fitted.fitting.max_length:,}", "; ".join(cuts)))
+    label = None if whole.label is None or whole.label[0] < 0 else int(whole.label[0])
+    facts += describe_example(label, layout.label_names, whole.extra[0] if whole.extra else {}, folding)
+    return Picture(title, tuple(panels), tuple(facts))
+
+
+def _kept_positions(fitted: Fit, whole: Sequences, items: Ints) -> Ints:
+    """Where the fitted tokens stand in the uncut example: the same cut, made on their positions."""
+    if fitted.starts is not None:
+        return ranges(fitted.starts[items], fitted.lengths[items, 0])
+    places, fitting = np.arange(len(whole.ids)), fitted.fitting
+    if fitting.max_length is None or fitted.lengths[items].sum() == len(places):
+        return places
+    cuts = plan_cuts(whole, fitted.layout, fitting.train_on, fitting.max_length)
+    return shorten(replace(whole, ids=places), cuts.kept).ids
+
+
+def _sizes(kept: Bools, trained: Bools) -> str:
+    said = f"{counted(int(kept.sum()), 'token')}, {trained.sum():,} trained"
+    return said if kept.all() else f"{said}, {(~kept).sum():,} cut"
+
+
+def _why(fitted: Fit, reason: str, whole: Sequences) -> str:
+    fitting, longest = fitted.fitting, np.diff(whole.token_offsets).max()
+    if reason == TOO_LONG:
+        cause = "no allowed cut makes it fit" if fitting.overflow == "cut" else "--overflow is drop"
+        return f"{reason}. It has {longest:,} tokens, the maximum is {fitting.max_length:,}, and {cause}."
+    ways = {
+        LABELLED_FALSE: " --keep-false keeps it.",
+        NOTHING_TRAINED: " --train-on chooses what is trained.",
+    }
+    return f"{reason}.{ways.get(reason, '')}"

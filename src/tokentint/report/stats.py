@@ -1,0 +1,238 @@
+"""A store in numbers, under a fitting. All of it comes from spans and lengths, a block at a time."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tokentint.arrays import Ints
+from tokentint.plan import Fit, Fitting, fit
+from tokentint.plan.fitting import whole_number
+from tokentint.plan.ordering import grouped
+from tokentint.plan.packing import best_fit
+from tokentint.plan.shuffling import permutation
+from tokentint.plan.tokens import span_trained
+from tokentint.store import Store
+
+_BLOCK = 1 << 14
+_SEEDS = (0, 0)
+"""The loader's first epoch with its default seed."""
+_MOST_CHOICES = 7
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """How often each length occurs.
+
+    >>> Spread.of(np.array([3, 9, 3, 5])).as_json()
+    {'min': 3, 'median': 3, 'p90': 9, 'p99': 9, 'max': 9, 'mean': 5.0}
+    """
+
+    values: Ints
+    counts: Ints
+
+    @classmethod
+    def of(cls, lengths: Ints) -> "Spread":
+        return cls(*np.unique(lengths, return_counts=True))
+
+    def __add__(self, other: "Spread") -> "Spread":
+        values, which = np.unique(np.concatenate([self.values, other.values]), return_inverse=True)
+        counts = np.bincount(which, np.concatenate([self.counts, other.counts]), len(values))
+        return Spread(values, counts.astype(np.int64))
+
+    @property
+    def count(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def total(self) -> int:
+        return int((self.values.astype(np.int64) * self.counts).sum())
+
+    def percentile(self, percent: int) -> int:
+        """The least length that this share does not exceed, or 0 if there is none."""
+        if not self.count:
+            return 0
+        return int(self.values[np.searchsorted(np.cumsum(self.counts), -(-self.count * percent // 100))])
+
+    def as_json(self) -> dict[str, float]:
+        marks = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+        mean = round(self.total / max(self.count, 1), 1)
+        return {name: self.percentile(percent) for name, percent in marks.items()} | {"mean": mean}
+
+
+@dataclass(frozen=True)
+class RoleStats:
+    name: str
+    color: int
+    trained: int
+    lengths: Spread
+    """Its tokens in each sequence that has any."""
+
+
+@dataclass(frozen=True)
+class Batching:
+    """One epoch under one way of making batches."""
+
+    name: str
+    steps: int
+    tokens: int
+    padding: int
+
+    @property
+    def padding_share(self) -> float:
+        return self.padding / max(self.tokens + self.padding, 1)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What one maximum length does to the store. `whole`, `cut` and `dropped` count its examples."""
+
+    max_length: int
+    whole: int
+    cut: int
+    dropped: int
+    tokens: int
+    trained_tokens: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    fit: Fit
+    stored: Spread
+    """The uncut length of each example: that of its longest view."""
+    lengths: Spread
+    """The same for the fitted examples."""
+    roles: tuple[RoleStats, ...]
+    batch_size: int
+    pack_width: int | None
+    """None for examples that cannot be packed."""
+    batching: tuple[Batching, ...]
+    choices: tuple[Choice, ...]
+    labels: dict[str, int]
+
+    @property
+    def store(self) -> Store:
+        return self.fit.store
+
+    @property
+    def tokens(self) -> int:
+        return sum(role.lengths.total for role in self.roles)
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(role.trained for role in self.roles)
+
+    def as_json(self) -> dict[str, Any]:
+        """`Store.summary`, with `examples`, `tokens` and `trained_tokens` as fitted, and much besides."""
+        summary, own = self.store.summary, self.fit
+        fitted = {"examples": len(own), "tokens": self.tokens, "trained_tokens": self.trained_tokens}
+        return {
+            **summary,
+            **fitted,
+            "kept": summary["records"] - summary["skipped"],
+            "stored": {key: summary[key] for key in fitted} | {"lengths": self.stored.as_json()},
+            **asdict(own.fitting),
+            "cut": own.examples_cut,
+            "cut_by_reason": {reason: len(examples) for reason, examples in own.cut.items()},
+            "tokens_cut": own.tokens_cut,
+            "dropped": own.examples_dropped,
+            "dropped_by_reason": {reason: len(examples) for reason, examples in own.dropped.items()},
+            "tokens_dropped": own.tokens_dropped,
+            "lengths": self.lengths.as_json(),
+            "by_role": {
+                role.name: {
+                    "tokens": role.lengths.total,
+                    "trained_tokens": role.trained,
+                    "lengths": role.lengths.as_json(),
+                }
+                for role in self.roles
+            },
+            "labels": self.labels,
+            "batch_size": self.batch_size,
+            "pack_width": self.pack_width,
+            "batching": {way.name: {"steps": way.steps, "padding": way.padding} for way in self.batching},
+            "max_lengths": [asdict(choice) for choice in self.choices],
+        }
+
+
+def measure(store: Store, fitting: Fitting, batch_size: int = 8) -> Stats:
+    batch_size = whole_number("--batch-size", batch_size, 1)
+    fitted = fit(store, fitting)
+    stored, lengths = Spread.of(store.lengths.max(axis=1)), Spread.of(fitted.lengths.max(axis=1))
+    roles, labels = _tally(fitted)
+    width = None
+    if len(store.layout.views) == 1 and store.layout.task in ("generate", "text"):
+        width = fitted.fitting.max_length or _power_of_two(lengths.percentile(100))
+    batching = _batching(fitted, min(batch_size, max(len(fitted), 1)), width) if len(fitted) else ()
+    choices = tuple(_choice(fitted, length) for length in _lengths_to_try(stored, fitted))
+    return Stats(fitted, stored, lengths, roles, batch_size, width, batching, choices, labels)
+
+
+def _tally(fitted: Fit) -> tuple[tuple[RoleStats, ...], dict[str, int]]:
+    layout, count = fitted.layout, len(fitted.layout.roles)
+    spreads = [Spread.of(np.zeros(0, np.int64))] * count
+    trained, labels = np.zeros(count, np.int64), np.zeros(len(layout.label_names) + 1, np.int64)
+    for first in range(0, len(fitted), _BLOCK):
+        batch = fitted.take(np.arange(first, min(first + _BLOCK, len(fitted))), ids=False)
+        role, length, sizes = batch.spans["role"], batch.spans["length"], np.diff(batch.span_offsets)
+        cell = role.astype(np.int64) * len(sizes) + np.repeat(np.arange(len(sizes)), sizes)
+        table = np.bincount(cell, length, count * len(sizes)).astype(np.int64).reshape(count, -1)
+        spreads = [spread + Spread.of(row[row > 0]) for spread, row in zip(spreads, table, strict=True)]
+
+        learnt = length * span_trained(batch, layout, fitted.fitting.train_on)
+        # Nothing predicts a sequence's first token.
+        firsts = batch.span_offsets[:-1][sizes > 0]
+        learnt[firsts] -= learnt[firsts] > 0
+        trained += np.bincount(role, learnt, count).astype(np.int64)
+        labels += np.bincount(
+            np.zeros_like(batch.record) if batch.label is None else batch.label + 1, None, len(labels)
+        )
+    roles = zip(layout.roles, range(count), trained.tolist(), spreads, strict=True)
+    by_name = dict(zip(layout.label_names, labels[1:].tolist(), strict=True))
+    if by_name and labels[0]:
+        by_name["(no label)"] = int(labels[0])
+    return tuple(RoleStats(*role) for role in roles if role[3].count), by_name
+
+
+def _batching(fitted: Fit, batch_size: int, width: int | None) -> tuple[Batching, ...]:
+    lengths, tokens = fitted.lengths, int(fitted.lengths.sum(dtype=np.int64))
+    starts = np.arange(0, len(fitted), batch_size)
+
+    def padded(name: str, items: Ints) -> Batching:
+        widths = np.maximum.reduceat(lengths[items], starts).sum(axis=1, dtype=np.int64)
+        return Batching(name, len(starts), tokens, int(widths @ np.diff(starts, append=len(items))) - tokens)
+
+    shuffled = permutation(len(fitted), *_SEEDS)
+    seeds = None if fitted.layout.task == "prompt" else _SEEDS
+    items = shuffled if seeds else np.arange(len(fitted), dtype=np.uint32)
+    ways = [
+        padded("padded", items),
+        padded("grouped", grouped(items, lengths.max(axis=1), batch_size, seeds).items),
+    ]
+    if width:
+        _, rows = best_fit(np.bincount(lengths[:, 0]), width)
+        ways.append(Batching("packed", -(-rows // batch_size), tokens, rows * width - tokens))
+    return tuple(ways)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 1).bit_length()
+
+
+def _lengths_to_try(stored: Spread, fitted: Fit) -> list[int]:
+    """Powers of two from below the median to past the longest, with the chosen length and the model's."""
+    longest, most = _power_of_two(stored.percentile(100)), fitted.store.tokenizer_info.max_length
+    first = max(_power_of_two(stored.percentile(50)) // 2, 2)
+    lengths = {min(first << step, longest) for step in range(_MOST_CHOICES)}
+    lengths |= {most if most and most < longest else None, fitted.fitting.max_length}  # type: ignore[arg-type]
+    return sorted(filter(None, lengths))
+
+
+def _choice(fitted: Fit, length: int) -> Choice:
+    store, fitting = fitted.store, fitted.fitting
+    if length != fitting.max_length:
+        overflow = "drop" if fitting.overflow == "drop" else "cut"
+        fitted = fit(store, replace(fitting, max_length=length, overflow=overflow, beyond_model=True))  # type: ignore[arg-type]
+    cut, dropped = fitted.examples_cut, fitted.examples_dropped
+    tokens, trained = (int(own.sum(dtype=np.int64)) for own in (fitted.lengths, fitted.trained))
+    return Choice(length, len(store) - cut - dropped, cut, dropped, tokens, trained)
