@@ -10,6 +10,9 @@ import xxhash
 from tokentint.errors import DataError
 from tokentint.rows import Records
 
+SAMPLE_ROWS = 20
+SAMPLE_BYTES = 2**16
+
 
 def changed(name: str) -> DataError:
     return DataError(f"{name} changed while it was being read.\nRun again once nothing is writing to it.")
@@ -61,6 +64,10 @@ class Chunk(abc.ABC):
         """The number of records, the unreadable ones too."""
         return self.read(()).count
 
+    def opening(self) -> Self:
+        """A chunk of the first records or of all, whichever is quicker to make and to read."""
+        return self
+
     def detached(self) -> Self:
         """The same chunk with its bytes inside, for a worker that cannot see the file."""
         return replace(self, data=self.load())
@@ -103,5 +110,7 @@ class Part:
     warnings: Sequence[str] = ()
     count: int | None = None
     """The number of records, where it is known without reading them."""
-    preview: Chunk | None = None
-    """A short stand-in for the first chunk, to take samples from."""
+    check: Callable[[], None] = lambda: None
+    """Raises a `DataError` if the file has changed since it was hashed."""
+    has_split: bool = False
+    """It holds named splits, and is the one that was asked for."""

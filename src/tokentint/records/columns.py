@@ -13,6 +13,13 @@ from tokentint.rows import MISSING, Problem, Records
 
 Place = Callable[[int], tuple[str, str]]
 
+COMMON_NAMES = frozenset(
+    """instruction input output prompt completion response text label inputs targets target question answer
+    messages conversations chosen rejected article highlights summary review sentiment context system content
+    sentence query document""".split()  # noqa: SIM905
+)
+"""Names by which a header or a record is recognised where a file's layout leaves a doubt."""
+
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
 
 
@@ -122,13 +129,11 @@ def value_problem(field: str, value: object) -> Problem | None:
 
 def may_be_too_deep(values: list[Any]) -> bool:
     """A quick test of a whole column, which never misses: the collector lists each level at C speed."""
-    kinds = set(map(type, values))
-    if kinds.isdisjoint((list, dict)):
-        return False
-    level = values if kinds <= {list, dict, str} else [v for v in values if type(v) in (list, dict)]
-    for _ in range(limits.NESTING - 1):
-        if not (level := gc.get_referents(*level)):
+    level = values
+    for _ in range(limits.NESTING):
+        if not (containers := [value for value in level if type(value) is dict or type(value) is list]):
             return False
+        level = gc.get_referents(*containers)
     return True
 
 

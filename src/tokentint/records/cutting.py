@@ -10,6 +10,7 @@ import xxhash
 from tokentint import limits
 from tokentint.errors import DataError
 from tokentint.records.chunk import Chunk, FileRange, Part, changed, digest_of
+from tokentint.records.fingerprint import Watch
 from tokentint.records.text import TextFile, from_windows, looks_like_windows
 
 
@@ -68,7 +69,7 @@ def cut_lines(stream: IO[bytes], size: int) -> Iterator[bytes]:
 
 def too_large(name: str, where: str, advice: str = "Split it into smaller records.") -> DataError:
     return DataError(
-        f"{name}, {where}: the record is larger than the limit of {limits.RECORD_BYTES / 2**20:g} MiB.\n{advice}"
+        f"{name}, {where}: the record is over the limit of {limits.RECORD_BYTES / 2**20:g} MiB.\n{advice}"
     )
 
 
@@ -77,6 +78,8 @@ class Scan:
     file: TextFile
     cuts: list[Cut]
     windows: bool
+    skipped: bytes
+    watch: Watch
 
     def part(self, chunk: Callable[[int, Cut, bytes | FileRange], Chunk], *facts: object) -> Part:
         """The part whose chunks `chunk` makes. `facts` are all else that decides how they are read."""
@@ -91,7 +94,14 @@ class Scan:
             digest=digest_of(self.windows, facts, [(cut.size, cut.checksum) for cut in self.cuts]),
             chunks=lambda: (chunk(at, self.cuts[at], data) for at, data in enumerate(self._contents())),
             warnings=warnings,
+            check=lambda: self.watch.check(self._same_content),
         )
+
+    def _same_content(self) -> bool:
+        with self.file.open() as stream:
+            same_start = stream.read(len(self.skipped)) == self.skipped
+            sums = (xxhash.xxh3_64_intdigest(stream.read(cut.size)) == cut.checksum for cut in self.cuts)
+            return same_start and all(sums) and not stream.read(2**20).strip()
 
     def _contents(self) -> Iterator[bytes | FileRange]:
         file = self.file
@@ -115,6 +125,7 @@ def scan(
 ) -> Scan:
     """Run `cutter` over all but the first `skip` bytes. `advice` is for a record that is too large."""
     cuts: list[Cut] = []
+    watch = Watch(file.path, file.name)
     with file.open() as stream:
         skipped = stream.read(skip)
         start, line = skip, 1 + count_lines(skipped)
@@ -123,9 +134,9 @@ def scan(
             for data in cutter(stream):
                 cuts.append(Cut(start, len(data), xxhash.xxh3_64_intdigest(data), line))
                 if windows is None:
-                    windows, skipped = looks_like_windows(skipped + data, file.name), b""
+                    windows = looks_like_windows(data if len(cuts) > 1 else skipped + data, file.name)
                 start += len(data)
                 line += count_lines(data)
         except RecordTooLarge as error:
             raise too_large(file.name, f"line {line + count_lines(error.args[0])}", advice) from None
-    return Scan(file, cuts, bool(windows))
+    return Scan(file, cuts, bool(windows), skipped, watch)

@@ -3,8 +3,8 @@
 import functools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import IO, Any
+from dataclasses import dataclass, replace
+from typing import IO, Any, Self
 
 import msgspec
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tokentint import limits
 from tokentint.errors import DataError
-from tokentint.records.chunk import Part
+from tokentint.records.chunk import SAMPLE_BYTES, Part
 from tokentint.records.columns import records_from_objects
 from tokentint.records.cutting import RecordTooLarge, TextChunk, scan
 from tokentint.records.json_values import REFUSED, decode_leniently, read_at_once
@@ -144,6 +144,14 @@ class ItemsChunk(TextChunk):
                 suspects.append(row)
         return records_from_objects(objects, columns, place, suspects)
 
+    def opening(self) -> Self:
+        data = self.load()
+        boundaries = Boundaries(self.array)
+        ends = boundaries.feed(data[:SAMPLE_BYTES])
+        return (
+            replace(self, data=data[: ends[-1]], last=False) if len(ends) and not boundaries.closed else self
+        )
+
     def _items(self, data: bytes) -> list[tuple[int, bytes]]:
         """Each record's line and text."""
         boundaries = Boundaries(self.array)
@@ -176,7 +184,7 @@ class ItemsChunk(TextChunk):
             key = _FIRST_KEY.match(text)
             if text != b"{" and (not text.startswith(b"{") or (key and text.count(key[1] + b":") > 1)):
                 raise DataError(
-                    f"{where}: {value.message}\nMend the file there: the records after it cannot be told apart."
+                    f"{where}: {value.message}\nMend it there: the records that follow cannot be told apart."
                 )
         if cut_off and not (isinstance(value, Problem) and text):
             return Problem("cut-off JSON", "the file ends before its array does, as if it was cut off.")

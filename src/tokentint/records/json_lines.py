@@ -1,12 +1,13 @@
 """JSON Lines: one object on each line."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import msgspec
 import numpy as np
 
-from tokentint.records.chunk import Part
+from tokentint.records.chunk import SAMPLE_BYTES, Part
 from tokentint.records.cutting import TextChunk, cut_lines, scan
 from tokentint.records.json_values import read_at_once, read_one_by_one
 from tokentint.records.text import TextFile
@@ -43,6 +44,10 @@ class LinesChunk(TextChunk):
                 return records
         numbered = enumerate(data.split(b"\n"), self.line)
         return read_one_by_one(((f"line {at}", text) for at, text in numbered if text), columns, self.name)
+
+    def opening(self) -> Self:
+        data = self.load()
+        return replace(self, data=data[: data.find(b"\n", SAMPLE_BYTES) + 1 or None])
 
 
 def open_json_lines(file: TextFile, size: int) -> Part:

@@ -26,6 +26,12 @@ REFUSED = (msgspec.MsgspecError, ValueError, RecursionError)
 _MOST_FIELDS = 200
 _LENIENT = json.JSONDecoder(strict=False)
 _GAP = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+_HINTS = {
+    ("'", "“"): " JSON needs straight double quotes.",
+    ("//", "/*", "#"): " JSON has no comments.",
+    ("}", "]"): " Look for a comma too many, or a bracket too few.",
+    ("True", "False", "None"): " JSON spells these true, false and null.",
+}
 
 Decode = Callable[[Any], list[Any]]
 """Decodes all of a chunk's records as the given type."""
@@ -117,7 +123,7 @@ def _syntax_problem(error: json.JSONDecodeError) -> Problem:
     if not rest or error.msg.startswith("Unterminated string"):
         return Problem("cut-off JSON", "the JSON stops before the record is complete, as if it was cut off.")
     what = error.msg.removesuffix(" at")
-    hint = " JSON needs double quotes." if rest.startswith("'") else ""
+    hint = next((hint for starts, hint in _HINTS.items() if rest.startswith(starts)), "")
     return Problem(
         "bad JSON", f"this is not valid JSON: {what[0].lower()}{what[1:]} at {quoted(rest[:30])}.{hint}"
     )

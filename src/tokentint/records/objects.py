@@ -1,7 +1,7 @@
 """Dicts from Python, packed as MessagePack so that they can be hashed and sent to workers."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +10,7 @@ import msgspec
 from tokentint import limits
 from tokentint.records.chunk import Chunk, Part
 from tokentint.records.columns import Unusable, records_from_objects, too_deep
-from tokentint.records.cutting import too_large
-from tokentint.records.spool import spool
+from tokentint.records.spool import packed_blocks, spool
 from tokentint.rows import Problem, Records
 
 _BIG_INTEGER, _BAD_TEXT, _FOREIGN, _TOO_DEEP = range(4)
@@ -58,29 +57,17 @@ def _text_key(key: object) -> Any:
     return _mended(key) if isinstance(key, str) and not key.isascii() else str(key)
 
 
-def _blocks(name: str, rows: Iterable[Any], size: int) -> Iterator[tuple[bytes, int]]:
-    packed: list[bytes] = []
-    filled = 0
-    for number, row in enumerate(rows):
-        try:
-            data = _pack(row)
-        except _UNPACKABLE:
-            data = _pack(_mended(row))
-        if len(data) > limits.RECORD_BYTES:
-            raise too_large(name, f"index {number}")
-        packed.append(data)
-        filled += len(data)
-        if filled >= size:
-            yield _pack(packed), len(packed)
-            packed, filled = [], 0
-    if packed:
-        yield _pack(packed), len(packed)
+def _packed(row: Any) -> bytes:
+    try:
+        return _pack(row)
+    except _UNPACKABLE:
+        return _pack(_mended(row))
 
 
 @dataclass(frozen=True, repr=False)
 class ObjectsChunk(Chunk):
-    before: int
-    unit: str = "index"
+    first: int
+    unit: str
 
     def read(self, columns: Sequence[str]) -> Records:
         objects: list[Any] = []
@@ -105,9 +92,22 @@ class ObjectsChunk(Chunk):
             except (msgspec.DecodeError, TypeError):
                 objects.append(Problem("unusable value", "the record has a key that is not text."))
         return records_from_objects(
-            objects, columns, lambda row: (self.name, f"{self.unit} {self.before + row}"), set(suspects)
+            objects, columns, lambda row: (self.name, f"{self.unit} {self.first + row}"), set(suspects)
         )
 
 
-def open_objects(name: str, rows: Iterable[Any], size: int, stack: contextlib.ExitStack) -> Part:
-    return spool(name, _blocks(name, rows, size), ObjectsChunk, stack)
+def open_objects(
+    name: str,
+    rows: Iterable[Any],
+    size: int,
+    stack: contextlib.ExitStack,
+    first: int = 0,
+    unit: str = "index",
+) -> Part:
+    """Read `rows` once. Messages call each a `unit`, and number them from `first`."""
+    return spool(
+        name,
+        packed_blocks(name, map(_packed, rows), size),
+        lambda data, before: ObjectsChunk(name, len(data), data, first + before, unit),
+        stack,
+    )

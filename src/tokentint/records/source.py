@@ -4,15 +4,21 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Self
 
-from tokentint.records.chunk import Chunk, Head, Part, digest_of
+from tokentint.errors import DataError
+from tokentint.records.chunk import SAMPLE_ROWS, Chunk, Head, Part, digest_of
+from tokentint.records.columns import listed, quoted
 from tokentint.records.formats import open_file
-from tokentint.records.objects import open_objects
+from tokentint.records.in_memory import is_collection, open_in_memory
+from tokentint.records.locate import locate
 from tokentint.records.options import Progress, ReadOptions, chunk_bytes
+from tokentint.records.splits import same_split, split_of
 from tokentint.rows import MISSING
 
-_SAMPLES = 20
+_VERSION = 1
+"""Raise this when the same bytes come to be read or cut in another way, so that no old store is reused."""
 
 
 class Source:
@@ -22,12 +28,15 @@ class Source:
         self._parts, self._stack = parts, stack
         self.names = [part.name for part in parts]
         self.size = sum(part.size for part in parts)
-        self.digest = digest_of(1, chunk_bytes(), [part.digest for part in parts])
+        """The sum of its chunks' sizes."""
+        self.digest = digest_of(_VERSION, chunk_bytes(), [part.digest for part in parts])
+        """Covers the content and all that decides how it is read: no name, path or time."""
         self.warnings = warnings + [warning for part in parts for warning in part.warnings]
+        """What was guessed or left out."""
 
     def samples(self) -> list[list[dict[str, Any]]]:
         """The first few readable records of each file."""
-        return [list(itertools.islice(_dicts(part), _SAMPLES)) for part in self._parts]
+        return [_samples(part) for part in self._parts]
 
     def chunks(self, limit: int | None = None) -> Iterator[Chunk]:
         """The chunks in order, or those that hold exactly the first `limit` records."""
@@ -41,13 +50,16 @@ class Source:
             limit -= count
 
     def count(self) -> int:
-        """The number of records, the unreadable ones too."""
-        return sum(chunk.count() for chunk in self.chunks())
+        """The number of records, the unreadable ones too. A text file is parsed to count them."""
+        return sum(
+            sum(chunk.count() for chunk in part.chunks()) if part.count is None else part.count
+            for part in self._parts
+        )
 
     def check_unchanged(self) -> None:
         """Raise a `DataError` if a file has changed since it was hashed."""
-        for chunk in self.chunks():
-            chunk.load()
+        for part in self._parts:
+            part.check()
 
     def close(self) -> None:
         self._stack.close()
@@ -59,29 +71,88 @@ class Source:
         self.close()
 
 
-def _dicts(part: Part) -> Iterator[dict[str, Any]]:
-    for chunk in part.chunks():
-        bare = chunk.read(())
-        rows = [row for row in range(bare.count) if row not in bare.problems][:_SAMPLES]
-        records = chunk.read(list({name: None for row in rows for name in bare.names(row)}))
-        for row in rows:
-            if row not in records.problems:
-                yield {
-                    name: values[row]
-                    for name, values in records.columns.items()
-                    if values[row] is not MISSING
-                }
+def _samples(part: Part) -> list[dict[str, Any]]:
+    for chunk in itertools.islice(part.chunks(), 100):
+        if samples := _dicts(chunk.opening()) or _dicts(chunk):
+            return samples
+    return []
 
 
-def open_source(
-    sources: Any, options: ReadOptions = ReadOptions(), progress: Progress | None = None
-) -> Source:  # noqa: B008
-    """Find and hash `sources`."""
-    if isinstance(sources, str | os.PathLike):
-        sources = [sources]
+def _dicts(chunk: Chunk) -> list[dict[str, Any]]:
+    """A chunk's first readable records, each without any field that cannot be read."""
+    bare = chunk.read(())
+    rows = list(itertools.islice((row for row in range(bare.count) if row not in bare.problems), SAMPLE_ROWS))
+    names = {row: bare.names(row) for row in rows}
+    every = list(dict.fromkeys(itertools.chain(*names.values())))
+    columns: dict[str, list[Any]] = {}
+    with contextlib.suppress(DataError):
+        records = chunk.read(every)
+        columns = records.columns if records.problems.keys().isdisjoint(rows) else {}
+    for name in [name for name in every[:100] if name not in columns]:
+        with contextlib.suppress(DataError):
+            columns |= chunk.read([name]).columns
+    return [
+        {
+            name: columns[name][row]
+            for name in names[row]
+            if name in columns and columns[name][row] is not MISSING
+        }
+        for row in rows
+    ]
+
+
+def _listed_sources(sources: Any) -> list[Any]:
+    """`sources` as a list of paths and collections. Dicts, in a list or any iterable, are one collection."""
+    if isinstance(sources, Iterator) and not hasattr(sources, "read"):
+        first = list(itertools.islice(sources, 1))
+        whole = itertools.chain(first, sources)
+        return list(whole) if first and isinstance(first[0], os.PathLike) else [whole]
+    is_list = isinstance(sources, list | tuple) and len(sources) > 0
+    if is_list and all(isinstance(each, str | os.PathLike) or is_collection(each) for each in sources):
+        return list(sources)
+    return [sources]
+
+
+def open_source(sources: Any, options: ReadOptions | None = None, progress: Progress | None = None) -> Source:
+    """Find, download and hash `sources`.
+
+    They are a path, glob, URL, hub name or `flan:`, or a list of those; any iterable of dicts; or a data
+    set or table in memory.
+
+    >>> with open_source([{"Text ": "moss", "tag": None}, {"text": "fern"}]) as source:
+    ...     [chunk.read(["text"]).columns for chunk in source.chunks()]
+    [{'text': ['moss', 'fern']}]
+    """
+    options, size = options or ReadOptions(), chunk_bytes()
+    parts: list[Part] = []
+    warnings: list[str] = []
     with contextlib.ExitStack() as stack:
-        if isinstance(sources, list | tuple) and all(isinstance(s, str | os.PathLike) for s in sources):
-            parts = [open_file(os.path.abspath(s), str(s), options, chunk_bytes(), stack) for s in sources]
-        else:
-            parts = [open_objects("the records", sources, chunk_bytes(), stack)]
-        return Source(parts, [], stack.pop_all())
+        for source in _listed_sources(sources):
+            if not isinstance(source, str | os.PathLike):
+                parts.append(open_in_memory(source, options, size, stack))
+                continue
+            found = locate(os.fsdecode(source), options, progress)
+            warnings += found.warnings
+            for name, path in found.files.items():
+                part = open_file(os.path.abspath(path), name, options, size, stack)
+                parts.append(replace(part, has_split=True) if found.has_splits else part)
+        if options.split is not None:
+            parts = _in_split(parts, options.split, warnings)
+        return Source(parts, warnings, stack.pop_all())
+
+
+def _in_split(parts: list[Part], split: str, warnings: list[str]) -> list[Part]:
+    """Apply a split to files that were named one by one. One whose name gives none is for training."""
+    kept, others = [], []
+    for part in parts:
+        named = split_of("/".join(part.name.split("/")[-2:]), split) or "train"
+        (kept if part.has_split or same_split(named, split) else others).append(part)
+    names = listed([part.name for part in others], 5)
+    if not kept:
+        raise DataError(
+            f"There is no split {quoted(split)} in {names}.\n"
+            "Leave out --split to read all of it, or name the folder that holds the splits."
+        )
+    if others:
+        warnings.append(f"Left out {names}, as not of the split {quoted(split)}.")
+    return kept

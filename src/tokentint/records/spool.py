@@ -5,21 +5,40 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
+import msgspec
 import xxhash
 
+from tokentint import limits
 from tokentint.errors import DataError
 from tokentint.records.chunk import Chunk, Part, digest_of
+from tokentint.records.cutting import too_large
+
+
+def packed_blocks(name: str, rows: Iterable[bytes], size: int) -> Iterator[tuple[bytes, int]]:
+    """Encoded rows as MessagePack lists of about `size` bytes, each with its length."""
+    held: list[bytes] = []
+    filled = 0
+    for number, data in enumerate(rows, 1):
+        if len(data) > limits.RECORD_BYTES:
+            raise too_large(name, f"record {number}")
+        held.append(data)
+        filled += len(data)
+        if filled >= size:
+            yield msgspec.msgpack.encode(held), len(held)
+            held, filled = [], 0
+    if held:
+        yield msgspec.msgpack.encode(held), len(held)
 
 
 def spool(
     name: str,
     blocks: Iterable[tuple[bytes, int]],
-    chunk: Callable[[str, int, bytes, int], Chunk],
+    chunk: Callable[[bytes, int], Chunk],
     stack: contextlib.ExitStack,
 ) -> Part:
     """Keep `blocks`, each with its count of records, until `stack` closes or the process dies.
 
-    `chunk` makes one from its source's name, its size, its bytes and the number of records before it.
+    `chunk` makes one from its bytes and the number of records before it.
     """
     file, lock = stack.enter_context(tempfile.TemporaryFile(buffering=0)), threading.Lock()  # noqa: SIM115
     index, hashed, size, count = [], xxhash.xxh3_128(), 0, 0
@@ -42,6 +61,6 @@ def spool(
             with lock:
                 file.seek(start)
                 data = file.read(length)
-            yield chunk(name, length, data, before)
+            yield chunk(data, before)
 
     return Part(name, size, digest_of(hashed.hexdigest(), index), chunks, count=count)

@@ -197,7 +197,9 @@ def open_text(path: str, name: str, encoding: str | None) -> TextFile:
             file = replace(file, encoding=wide, warnings=(warning,))
     head = file.head()
     line_end = re.search(rb"\r*\n|\r", head)
-    lone = line_end and line_end[0] == b"\r" and head.count(b"\r") > 2 * head.count(b"\r\n")
+    returns, feeds = head.count(b"\r"), head.count(b"\n")
+    # A spreadsheet that ends rows with CR still breaks lines inside a cell with LF.
+    lone = line_end and line_end[0] == b"\r" and returns * 10 > feeds and returns > 2 * head.count(b"\r\n")
     return replace(file, lone_returns=bool(lone))
 
 

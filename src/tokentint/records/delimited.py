@@ -1,0 +1,148 @@
+"""CSV, TSV and their kin, and plain text with a record on each line."""
+
+import contextlib
+import io
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import IO, Self
+
+from tokentint import limits
+from tokentint.records.chunk import SAMPLE_BYTES, Part
+from tokentint.records.cutting import RecordTooLarge, TextChunk, cut_lines, finish_line, scan
+from tokentint.records.dialect import WHOLE_LINE, Dialect, find_dialect, head_rows, tabs_are_quoted
+from tokentint.records.header import Header, find_header, header_warnings, is_record, table_records
+from tokentint.records.options import ReadOptions
+from tokentint.records.text import HEAD_BYTES, TextFile, from_windows
+from tokentint.rows import Problem, Records
+
+
+def _row_start(data: bytes, quote: int, dialect: Dialect) -> int:
+    """The start of the row in which the cell at `quote` opens."""
+    start = data.rfind(b"\n", 0, quote) + 1
+    while (earlier := dialect.open_quote(data[:start])) is not None:
+        start = data.rfind(b"\n", 0, earlier) + 1
+    return start
+
+
+def _cut_rows(stream: IO[bytes], size: int, dialect: Dialect) -> Iterator[bytes]:
+    """Blocks of whole rows. A row that a block leaves open is carried into the next."""
+    rest = b""
+    # Reading as much again as is carried keeps the scanning of one huge cell linear.
+    while more := stream.read(max(size, min(len(rest), limits.RECORD_BYTES + 1 - len(rest)))):
+        data = finish_line(stream, rest + more)
+        quote = dialect.open_quote(data)
+        end = len(data) if quote is None else _row_start(data, quote, dialect)
+        if end:
+            yield data[:end]
+        rest = data[end:]
+        if len(rest) > limits.RECORD_BYTES:
+            raise RecordTooLarge(b"")
+    if rest:
+        yield rest
+
+
+@dataclass(frozen=True, repr=False)
+class TableChunk(TextChunk):
+    dialect: Dialect
+    header: Header
+
+    def read(self, columns: Sequence[str]) -> Records:
+        data = self.utf8()
+        try:
+            text, sound = data.decode(), True
+        except UnicodeDecodeError:
+            text, sound = data.decode("utf-8", "surrogateescape"), False
+        found = [
+            (at, row)
+            for at, row in self.dialect.rows(text.removesuffix("\x1a"), self.line)
+            if isinstance(row, Problem) or is_record(row, self.header)
+        ]
+        lines = [at for at, _ in found]
+        return table_records(
+            [row for _, row in found],
+            self.header,
+            columns,
+            self.name,
+            lambda row: (self.name, f"line {self.line + lines[row]}"),
+            suspects=() if sound else range(len(found)),
+        )
+
+    def opening(self) -> Self:
+        data = self.load()
+        return replace(self, data=next(_cut_rows(io.BytesIO(data), SAMPLE_BYTES, self.dialect), data))
+
+
+def _head_text(file: TextFile) -> str:
+    """The file's first whole lines, with room for a few rows however long they are."""
+    size = HEAD_BYTES
+    while len(head := file.head(size)) == size and head.count(b"\n") < 3 and size < 16 * HEAD_BYTES:
+        size *= 4
+    if len(head) == size and b"\n" in head:
+        head = head[: head.rindex(b"\n") + 1]
+    return head.decode("utf-8", "surrogateescape")
+
+
+def _settle_quoting(file: TextFile, dialect: Dialect, head: str) -> tuple[Dialect, list[str]]:
+    """Tab-separated text may or may not be quoted. Read on until something shows which."""
+    if dialect.delimiter != "\t" or tabs_are_quoted(head) is not None:
+        return dialect, []
+    wrapped = False
+    with file.open() as stream, contextlib.suppress(RecordTooLarge):
+        for data in _cut_rows(stream, 2**22, dialect):
+            if b'"' in data:
+                if (verdict := tabs_are_quoted(data.decode("latin-1"))) is not None:
+                    return replace(dialect, quoted=verdict), []
+                wrapped = True
+    bare = not head.startswith('"')
+    warning = f"{file.name}: quotes around a whole cell were taken as quoting, and removed."
+    return dialect, [warning] if wrapped and bare else []
+
+
+def open_table(file: TextFile, size: int, options: ReadOptions, suffix: str) -> Part:
+    head, given, above = _head_text(file), options.columns, 0
+    delimiters = options.delimiter or ("\t,;|" if suffix in (".tsv", ".tab", ".txt") else ",\t;|")
+    if hint := re.match(r'"?sep=([\t -!#-~])"?\r?\n', head):
+        delimiters, head, above = options.delimiter or hint[1], head[hint.end() :], 1
+    dialect, header = find_dialect(head, delimiters, given)
+    tabular = len(header.names) > 1 and (header.common or dialect.delimiter == "\t")
+    if suffix == ".txt" and not (tabular or options.delimiter or above or (given and len(given) > 1)):
+        dialect, header = Dialect(WHOLE_LINE, quoted=False), Header(tuple(given or ["text"]), (), 0, 1, 1)
+        return _open_rows(
+            file, size, dialect, header, 0, [f"{file.name}: each line was taken as one record."]
+        )
+    dialect, warnings = _settle_quoting(file, dialect, head)
+    lines, rows, _ = head_rows(dialect, head)
+    header = find_header(rows, given)
+    warnings += header_warnings(file.name, rows, header, given, doubt=dialect.delimiter == "\t")
+    if dialect.backslashes:
+        warnings.append(f'{file.name}: \\" was taken as a quote inside a cell, and \\\\ as one backslash.')
+    above += lines[header.body] if header.body < len(lines) else head.count("\n") + 1
+    return _open_rows(file, size, dialect, header, above, warnings)
+
+
+def _open_rows(
+    file: TextFile, size: int, dialect: Dialect, header: Header, above: int, notes: list[str]
+) -> Part:
+    """The part whose records start below the first `above` lines."""
+    with file.open() as stream:
+        skip = sum(len(stream.readline(16 * HEAD_BYTES)) for _ in range(above))
+    found = scan(
+        file,
+        lambda stream: _cut_rows(stream, size, dialect) if dialect.quoted else cut_lines(stream, size),
+        skip,
+        advice="Look for a quote that is not closed, or split it into smaller records.",
+    )
+    if found.windows:
+        header = replace(header, names=_from_windows(header.names), cells=_from_windows(header.cells))
+    part = found.part(
+        lambda _, cut, data: TableChunk(file.name, cut.size, data, cut.line, found.windows, dialect, header),
+        dialect,
+        header,
+    )
+    return replace(part, warnings=[*part.warnings, *notes])
+
+
+def _from_windows(cells: tuple[str, ...]) -> tuple[str, ...]:
+    recoded = (from_windows(cell.encode("utf-8", "surrogateescape")) for cell in cells)
+    return tuple(cell.decode("utf-8", "surrogateescape") for cell in recoded)

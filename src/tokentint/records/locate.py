@@ -1,0 +1,97 @@
+"""From what the user typed to local files, downloading where that is needed."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass, field
+
+from tokentint.errors import DataError
+from tokentint.records.columns import listed
+from tokentint.records.flan import flan_urls
+from tokentint.records.folders import folder_files, in_store
+from tokentint.records.options import Progress, ReadOptions
+from tokentint.records.splits import data_suffix
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Located:
+    files: dict[str, str]
+    """The local path of each file, by the name that messages give it."""
+    warnings: list[str] = field(default_factory=list)
+    has_splits: bool = False
+    """The files were chosen by split, and not named one by one."""
+
+
+def locate(source: str, options: ReadOptions, progress: Progress | None) -> Located:
+    """A path that exists is always taken as a path."""
+    path = os.path.expanduser(source.removeprefix("file://"))
+    if os.path.isdir(path):
+        paths, warnings = folder_files(path, options)
+        return Located({path: path for path in paths}, warnings, has_splits=True)
+    if os.path.exists(path):
+        return Located({source: path})
+    if source.startswith("flan:"):
+        return _flan(source.removeprefix("flan:"), options, progress)
+    if re.match("(?i)https?://", source):
+        from tokentint.records.download import download, shown, target_for
+
+        return Located({shown(source): str(download(source, target_for(source, options), progress))})
+    if "://" in path:
+        from tokentint.records.remote import remote_files
+
+        return Located(*remote_files(source, options, progress))
+    if glob.has_magic(path):
+        return _matches(path)
+    if source.startswith("hf:") or _could_be_on_hub(source):
+        from tokentint.records.hub import hub_files
+
+        return Located(*hub_files(source.removeprefix("hf:"), options, progress), has_splits=True)
+    raise _not_found(source, path)
+
+
+def _could_be_on_hub(source: str) -> bool:
+    return (
+        bool(_HUB_NAME.fullmatch(source))
+        and not data_suffix(source)
+        and not os.path.isdir(source.split("/")[0])
+    )
+
+
+def _flan(names: str, options: ReadOptions, progress: Progress | None) -> Located:
+    from tokentint.records.download import download, download_folder, target_for
+
+    files: dict[str, str] = {}
+    for url in flan_urls(names, options.split, options.url):
+        name = url.rpartition("/")[2]
+        if not re.match("(?i)https?://", url):
+            [files[name]] = locate(url, options, progress).files.values()
+            continue
+        target = download_folder(options) / name if options.download_dir else target_for(url, options)
+        files[name] = str(download(url, target, progress))
+    return Located(files, has_splits=True)
+
+
+def _matches(pattern: str) -> Located:
+    found = sorted(glob.glob(pattern, recursive=True))
+    files = [path for path in found if os.path.isfile(path) and not in_store(path)]
+    if not files:
+        raise DataError(f"No file matches {pattern}.\nCheck the pattern, or name a folder without one.")
+    folders = [path for path in found if os.path.isdir(path) and "**" not in pattern]
+    warnings = [f"{pattern}: left out the folders {listed(folders, 5)}."] if folders else []
+    return Located({path: path for path in files}, warnings)
+
+
+def _not_found(source: str, path: str) -> DataError:
+    import difflib
+
+    folder, name = os.path.split(path)
+    try:
+        near = difflib.get_close_matches(name, os.listdir(folder or "."), n=1)
+    except (OSError, ValueError):
+        near = []
+    if near:
+        return DataError(f"{source} does not exist.\nDid you mean {os.path.join(folder, near[0])}?")
+    hub = "" if data_suffix(source) else " For a data set on the hub, write hf:OWNER/NAME."
+    return DataError(f"{source or 'An empty name'} does not exist.\nCheck the path.{hub}")
