@@ -92,6 +92,7 @@ class Collator:
         lengths = np.diff(edges)
         batch["position_ids"] = ranges(np.zeros_like(lengths), lengths).reshape(-1, width)
         batch = {prefix + key: value for key, value in batch.items()}
+        batch["seq_idx"] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths).reshape(-1, width)
         for side in "qk":
             batch[f"cu_seq_lens_{side}"] = edges.astype(np.int32)
             batch[f"max_length_{side}"] = int(lengths.max())

@@ -84,7 +84,9 @@ class Loader:
             raise SettingError("pack needs the width of a row. Pass max_length too.")
 
         fitting = Fitting(max_length, overflow, train_on, bool(keep_false), beyond_model)
-        self.data, self.pool = data, Pool(data, fitting)
+        # An encoder's EOS takes the place of the answer's, which a prompt does not have.
+        spare = encoder_decoder and isinstance(data, Store | Mix) and data.layout.task == "prompt"
+        self.data, self.pool = data, Pool(data, fitting, spare=int(spare))
         layout, info = data.layout, data.tokenizer_info
         self.shuffle = layout.task != "prompt" if shuffle is None else bool(shuffle)
         if encoder_decoder and info.eos_id is None:

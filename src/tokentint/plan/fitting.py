@@ -1,7 +1,7 @@
 """The settings that say how examples are fitted, and what they train."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -34,6 +34,8 @@ class Fitting:
             object.__setattr__(self, "max_length", whole_number("max_length", self.max_length, 2))
         one_of("overflow", self.overflow, ("cut", "drop", "error"))
         if self.train_on is not None:
+            if not isinstance(self.train_on, Iterable):
+                raise SettingError(f'train_on is {self.train_on!r}, and must be "all", "last" or roles.')
             names = self.train_on.split(",") if isinstance(self.train_on, str) else self.train_on
             roles = tuple(sorted({str(name).strip() for name in names} - {""}))
             if not roles:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
@@ -111,7 +111,8 @@ def _numbered(stores: Sequence[Store]) -> dict[str, Store]:
 
 
 def _weights(weights: Sequence[float] | Mapping[str, float], names: list[str]) -> tuple[float, ...]:
-    if len(weights) != len(names) or (isinstance(weights, Mapping) and set(weights) != set(names)):
+    one_each = isinstance(weights, Sized) and len(weights) == len(names)
+    if not one_each or (isinstance(weights, Mapping) and set(weights) != set(names)):
         raise SettingError(f"The weights are {weights!r}. Give one for each of: {', '.join(names)}.")
     values = [weights[name] for name in names] if isinstance(weights, Mapping) else list(weights)
     if not all(isinstance(value, numbers.Real) and 0 <= value < math.inf for value in values) or not any(

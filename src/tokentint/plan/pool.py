@@ -58,7 +58,8 @@ class Shares(dict[str, Share]):
 class Pool:
     """The items of each store's `Fit`, numbered one store after another."""
 
-    def __init__(self, data: Store | Mix, fitting: Fitting) -> None:
+    def __init__(self, data: Store | Mix, fitting: Fitting, *, spare: int = 0) -> None:
+        """`spare` tokens of the maximum length are left free."""
         if not isinstance(data, Store | Mix):
             raise SettingError(
                 f"The data is a {type(data).__name__}, and must be a store or a mix.\n"
@@ -67,7 +68,9 @@ class Pool:
         self.mix = data if isinstance(data, Mix) else Mix({"store 0": data}, data.layout)
         stores = list(self.mix.stores.values())
         self.layout, self.fitting = self.mix.layout, within_model(fitting, stores[0])
-        self.fits = [fit(store, self.fitting, roles=self.layout.roles) for store in stores]
+        limit = self.fitting.max_length
+        fitting = replace(self.fitting, max_length=limit and limit - spare)
+        self.fits = [fit(store, fitting, roles=self.layout.roles) for store in stores]
         self.offsets = offsets_of(np.array([len(own) for own in self.fits]))
         if not len(self):
             ways = [way for reason, way in _WAYS_OUT.items() if any(reason in f.dropped for f in self.fits)]
@@ -90,7 +93,7 @@ class Pool:
         if self._quotas == self._available:
             return np.arange(len(self), dtype=np.uint32) if seeds is None else permutation(len(self), *seeds)
         drawn: Items = np.concatenate([self._draw_from(source, seeds) for source in range(len(self.fits))])
-        return drawn if seeds is None else drawn[permutation(len(drawn), *seeds)]
+        return drawn if seeds is None else drawn.take(permutation(len(drawn), *seeds))
 
     def _draw_from(self, source: int, seeds: Seeds) -> Items:
         """Every item as often as the quota allows, and then a sample without repeats."""

@@ -1,0 +1,77 @@
+"""Batches given to real models as they are."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.plan.made import qa
+from tests.support import SMOLLM2
+from tokentint.batch import Loader
+
+DISTILGPT2 = "distilbert/distilgpt2"
+
+
+@pytest.fixture(scope="module", params=[DISTILGPT2, SMOLLM2])
+def model(request):
+    return AutoModelForCausalLM.from_pretrained(request.param, dtype=torch.float32).eval()
+
+
+@pytest.fixture(scope="module")
+def store(make):
+    ids = np.random.default_rng(0).integers(100, 5000, (5, 12)).tolist()
+    return make([qa(row[: 1 + n], row[6 : 12 - n % 3 * 2]) for n, row in enumerate(ids)])
+
+
+@torch.no_grad()
+def mean_loss(model, loader):
+    sums = [
+        (model(**batch).loss.item() * loader.trained_tokens(), loader.trained_tokens()) for batch in loader
+    ]
+    return sum(loss for loss, _ in sums) / sum(count for _, count in sums)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_packed_and_padded_loss_equal_the_loss_of_each_example_alone(model, store, attention):
+    model.set_attn_implementation(attention)
+    losses = []
+    with torch.no_grad():
+        for example in store:
+            ids = torch.tensor(example.ids.tolist())
+            each = torch.nn.functional.cross_entropy(
+                model(ids[None]).logits[0, :-1], ids[1:], reduction="none"
+            )
+            losses += each[example.trained[1:].tolist()].tolist()
+    packed = Loader(store, 2, 28, pack=True, tensors="pt")
+    assert len(packed.rows()) == 2
+    assert mean_loss(model, packed) == pytest.approx(np.mean(losses), abs=1e-4)
+    assert mean_loss(model, Loader(store, 3, tensors="pt")) == pytest.approx(np.mean(losses), abs=1e-4)
+
+
+@torch.no_grad()
+def test_packed_examples_do_not_attend_to_each_other(model, make):
+    def second_logits(token, **spoil):
+        store = make([qa([500], [token]), qa([800], [900, 900])])
+        return model(**Loader(store, 1, 7, pack=True, tensors="pt").batch(0), **spoil).logits[0, 3:]
+
+    assert torch.allclose(second_logits(600), second_logits(700), atol=1e-5)
+    ones = {"attention_mask": torch.ones(1, 7, dtype=torch.long)}
+    assert not torch.allclose(second_logits(600, **ones), second_logits(700, **ones), atol=1e-2)
+
+
+@pytest.mark.parametrize("options", [{}, {"pack": True}, {"padding_side": "left"}])
+def test_a_batch_of_only_filler_has_zero_loss_and_zero_gradient(model, store, options):
+    batch = Loader(store[:1], 2, 12, rank=1, world_size=2, tensors="pt", **options).batch(0)
+    loss = model(**batch).loss
+    [gradient] = torch.autograd.grad(loss, model.get_input_embeddings().weight)
+    assert (loss.item(), gradient.abs().max().item()) == (0, 0)
+
+
+@torch.no_grad()
+def test_ranks_weighted_by_the_steps_targets_give_the_loss_of_one_large_batch(model, store):
+    total = 0
+    for rank in range(2):
+        loader = Loader(store, 3, rank=rank, world_size=2, tensors="pt")
+        [batch] = loader
+        total += model(**batch | {"num_items_in_batch": loader.trained_tokens(all_ranks=True)}).loss.item()
+    assert total == pytest.approx(mean_loss(model, Loader(store, 6, tensors="pt")), abs=1e-4)
