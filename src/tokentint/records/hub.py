@@ -83,7 +83,7 @@ def _fetch(repo: str, commit: str, options: ReadOptions, progress: Progress | No
             name,
             repo_type="dataset",
             revision=commit,
-            cache_dir=options.download_dir and download_folder(options),
+            cache_dir=download_folder(options) if options.download_dir else None,
             endpoint=hub_endpoint(),
             tqdm_class=Bar,
         )

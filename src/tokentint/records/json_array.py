@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from types import GenericAlias
 from typing import IO, Any, Self
 
 import msgspec
@@ -72,7 +73,7 @@ class Boundaries:
             if len(closing := at[depth < 0]):
                 ends, self.closed = np.append(ends[ends < closing[0]], closing[0]), True
         self._offset += len(block)
-        return ends + (self._offset - len(block) + 1)
+        return np.asarray(ends + (self._offset - len(block) + 1), np.intp)
 
     def _unmark_escaped(self, block: NDArray[np.uint8], marks: NDArray[np.bool_]) -> None:
         slashes = np.flatnonzero(block == ord("\\"))
@@ -87,7 +88,7 @@ class Boundaries:
 
 def _cut(stream: IO[bytes], size: int, array: bool, counts: list[int]) -> Iterator[bytes]:
     """Blocks of whole records. The number that end in each is added to `counts`."""
-    boundaries, pending, offset, start = Boundaries(array), [], 0, 0
+    boundaries, pending, offset, start = Boundaries(array), list[bytes](), 0, 0
     while data := stream.read(size):
         ends = boundaries.feed(data)
         if (int(ends[0]) if len(ends) else offset + len(data)) - start > limits.RECORD_BYTES:
@@ -114,6 +115,10 @@ def _cut(stream: IO[bytes], size: int, array: bool, counts: list[int]) -> Iterat
         yield rest
 
 
+def _decode_list(data: bytes, kind: Any) -> Any:
+    return msgspec.json.decode(data, type=GenericAlias(list, kind))
+
+
 @dataclass(frozen=True, repr=False)
 class ItemsChunk(TextChunk):
     array: bool
@@ -130,9 +135,9 @@ class ItemsChunk(TextChunk):
 
         body = data.rstrip()
         if self.array and body.endswith(b"]" if self.last else b","):
-            whole = b"[%b]" % memoryview(body)[:-1]
+            whole = b"".join([b"[", memoryview(body)[:-1], b"]"])
             first = body[: next(iter(Boundaries(True).feed(body[: 2**16])), 1) - 1]
-            decode = lambda kind: msgspec.json.decode(whole, type=list[kind])  # noqa: E731
+            decode = functools.partial(_decode_list, whole)
             if (records := read_at_once(decode, first, columns, place)) and records.count:
                 return records
         objects, suspects = [], []

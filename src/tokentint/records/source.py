@@ -143,7 +143,7 @@ def open_source(sources: Any, options: ReadOptions | None = None, progress: Prog
 
 def _in_split(parts: list[Part], split: str, warnings: list[str]) -> list[Part]:
     """Apply a split to files that were named one by one. One whose name gives none is for training."""
-    kept, others = [], []
+    kept, others = list[Part](), list[Part]()
     for part in parts:
         named = split_of("/".join(part.name.split("/")[-2:]), split) or "train"
         (kept if part.has_split or same_split(named, split) else others).append(part)

@@ -60,7 +60,7 @@ def split_of(path: str, asked: str | None = None) -> str | None:
         if asked and re.search(rf"(?<![a-z]){re.escape(asked.lower())}(?![a-z])", part):
             return asked.lower()
         if words := [word for word in re.findall("[a-z]+", part) if _canonical(word) in _USUAL]:
-            return words[-1]
+            return str(words[-1])
     return None
 
 

@@ -1,0 +1,95 @@
+"""Large input loads, and input past the limits is refused within a cap on memory and processor time."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import openpyxl
+import pytest
+
+from tests.records.reading import read, texts
+from tokentint import limits
+from tokentint.errors import DataError
+from tokentint.records import open_source
+
+CAPPED = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
+resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+from tokentint.errors import DataError
+from tokentint.records import open_source
+try:
+    for chunk in open_source(sys.argv[1]).chunks():
+        print(*[problem.message for problem in chunk.read(["text"]).problems.values()])
+except DataError as error:
+    print(error)
+"""
+
+
+def capped(path):
+    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.check_output([sys.executable, "-c", CAPPED, path], text=True, env=env)
+
+
+def test_huge_cells_and_fields_load(write):
+    cell, field = "ab " * 50_000, 'a "b",\n' * 3_000_000
+    assert texts(write("a.csv", f"text,n\n{cell},1\nb,2\n")) == [cell, "b"]
+    assert texts(write("b.csv", 'text,n\n"' + field.replace('"', '""') + '",1\nb,2\n')) == [field, "b"]
+    assert texts(write("a.jsonl", json.dumps({"text": field}) + '\n{"text":"b"}')) == [field, "b"]
+    assert texts(write("a.json", json.dumps([{"text": field}, {"text": "b"}]))) == [field, "b"]
+
+
+def test_a_one_line_array_is_cut_into_chunks(write):
+    source = open_source(write("a.json", json.dumps([{"text": "moss " * 200}] * 13_000)))
+    assert max(chunk.size for chunk in source.chunks()) < 4.1 * 2**20
+    assert source.count() == 13_000
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [
+        ("a.jsonl.gz", b'{"text":"a"}\n{"text":"', b"ab"),
+        ("a.json.gz", b'[{"text":"a"},\n{"text":"', b"ab"),
+        ("a.csv.gz", b'text,n\n"', b"a" * 99 + b"\n"),
+    ],
+)
+def test_a_record_of_gigabytes_is_refused(write, name, start, filler):
+    bomb = gzip.compress(start) + gzip.compress(filler * (2**22 // len(filler))) * 1000
+    assert "line 2: the record is over the limit of 256 MiB" in capped(write(name, bomb))
+
+
+@pytest.mark.parametrize("layout", ["%s\n", "[%s]", '{"text":"a"}\n%s\n'])
+def test_a_million_levels_are_refused(write, layout):
+    record = '{"text":' + "[" * 10**6 + "]" * 10**6 + "}"
+    assert "more than 100 deep" in capped(write("a.json", layout % record))
+
+
+def test_the_nesting_limit_is_exact(write):
+    depths = [limits.NESTING - 1, limits.NESTING]  # The record itself is one more.
+    text = "\n".join('{"text":' + "[" * depth + "]" * depth + "}" for depth in depths)
+    for source in (write("a.jsonl", text), map(json.loads, text.splitlines())):
+        assert read(source, ["text"]).reasons == [None, "nested too deeply"]
+
+
+def test_the_size_limit_holds_for_python_records(monkeypatch):
+    monkeypatch.setattr(limits, "RECORD_BYTES", 1000)
+    with pytest.raises(DataError, match="record 2: the record is over the limit"):
+        open_source([{"text": "a" * 900}, {"text": "a" * 1001}])
+
+
+def test_a_stray_cell_in_a_sheets_far_corner_is_refused(tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A1"] = book.active["XFD1048576"] = "text"
+    book.save(tmp_path / "a.xlsx")
+    assert "row 1,048,576 and column 16,384" in capped(tmp_path / "a.xlsx")
+
+
+def test_a_workbook_that_unpacks_too_far_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "WORKBOOK_BYTES", 2**20)
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/sharedStrings.xml", b" " * 2**21)
+    with pytest.raises(DataError, match="unpacks to more than 1 MiB"):
+        open_source(tmp_path / "a.xlsx")
