@@ -8,7 +8,7 @@ import pytest
 
 from tests.plan.made import CHAT, CLOZE, EOS, PAIRS, chat, cloze, numbered, qa, run
 from tests.stores import LAYOUT
-from tokentint.batch import Loader, blocks, columns, examples
+from tokentint.batch import Loader, examples
 from tokentint.errors import DataError, SettingError
 from tokentint.plan import fit
 from tokentint.spans import DATA
@@ -119,13 +119,6 @@ def test_exported_examples_are_plain_json(reviews):
     assert json.dumps(row["key_trigger_mask"]) == "[0, 1, 1, 0, 0, 0]"
     assert json.loads(json.dumps(row)) == row
     assert (row["record"], row["label"], row["idx"], row["text"]) == (0, 1, 0, "a")
-
-
-def test_blocks_cover_every_item_once(make, monkeypatch):
-    monkeypatch.setattr(columns, "_BLOCK_TOKENS", 10)
-    found = [block.tolist() for block in blocks(fit(make(numbered([3, 3, 30, 3, 4, 5]))))]
-    assert [item for block in found for item in block] == list(range(6))
-    assert len(found) > 1
 
 
 def test_a_boolean_label_is_in_batches_only_when_it_varies(make):

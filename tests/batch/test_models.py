@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GPT2Config
 
 from tests.plan.made import qa
 from tests.support import SMOLLM2
@@ -75,3 +75,14 @@ def test_ranks_weighted_by_the_steps_targets_give_the_loss_of_one_large_batch(mo
         [batch] = loader
         total += model(**batch | {"num_items_in_batch": loader.trained_tokens(all_ranks=True)}).loss.item()
     assert total == pytest.approx(mean_loss(model, Loader(store, 6, tensors="pt")), abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:made takes at most")
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_row_may_be_wider_than_the_models_positions(make, attention):
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=50, n_positions=6, n_embd=8, n_layer=1, n_head=1, initializer_range=1.0)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    store = make([qa([10 + n] * n, [20, 21]) for n in (1, 2, 3)], max_length=6)
+    packed = mean_loss(model, Loader(store, 1, 32, pack=True, tensors="pt"))
+    assert packed == pytest.approx(mean_loss(model, Loader(store, tensors="pt")), abs=1e-4)

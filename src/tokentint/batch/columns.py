@@ -1,6 +1,6 @@
 """Fitted examples under the keys of batches and exports, not yet padded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -14,8 +14,6 @@ from tokentint.spans import Layout
 
 IGNORE = -100
 """The label of an untrained token, until a `Collator` puts its own ignore index there."""
-
-_BLOCK_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -83,16 +81,6 @@ def examples(source: Fit | Pool, items: Sequence[int] | Ints, *, lists: bool = T
     if layout.label == "boolean":
         table["label"] = [None if label < 0 else bool(label) for label in table["label"]]
     return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
-
-
-def blocks(source: Fit | Pool) -> Iterator[Ints]:
-    """All item numbers, in runs of about a million tokens."""
-    running = np.cumsum(source.lengths.sum(axis=1))
-    first = 0
-    while first < len(running):
-        stop = int(np.searchsorted(running, running[first] + _BLOCK_TOKENS))
-        yield np.arange(first, stop)
-        first = stop
 
 
 def columns_of(rows: Sequence[dict[str, Any]], layout: Layout) -> Columns:

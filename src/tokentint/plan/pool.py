@@ -104,10 +104,11 @@ class Pool:
         if self.mix.by == "tokens":
             tokens = own.lengths.sum(axis=1)[sample]
             # An item is taken if most of it is within the quota. The first always is.
-            rest = max(
-                int(np.searchsorted(np.cumsum(tokens) - tokens / 2, rest)), int(rest > 0 and not copies)
-            )
-        return np.concatenate([np.tile(items, copies), sample[:rest]]) + np.uint32(self.offsets[source])
+            least = int(rest > 0 and not copies)
+            rest = max(int(np.searchsorted(np.cumsum(tokens) - tokens / 2, rest)), least)
+        drawn: Items = np.concatenate([np.tile(items, copies), sample[:rest]])
+        drawn += np.uint32(self.offsets[source])
+        return drawn
 
     def shares(self, items: Ints) -> Shares:
         source = self._source_of(items)

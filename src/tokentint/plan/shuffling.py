@@ -42,6 +42,8 @@ def sorted_by(keys: Ints, values: Ints | None = None) -> Items:
     >>> sorted_by(np.array([5, 1, 5, 1])).tolist()
     [1, 3, 0, 2]
     """
+    if values is None and keys.max(initial=0) < 1 << 16:
+        return np.argsort(keys.astype(np.uint16), kind="stable").astype(np.uint32)  # A radix sort.
     both = keys.astype(np.uint64)
     both <<= _HALF
     both |= np.arange(len(keys), dtype=np.uint32) if values is None else values.astype(np.uint32, copy=False)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Bools, row_sums
+from tokentint.arrays import Bools
 from tokentint.plan.fitting import TrainOn
 from tokentint.spans import FINAL, GENERATED, MUTED, REPEATED, Layout, Sequences
 
@@ -41,7 +41,7 @@ def span_trained(sequences: Sequences, layout: Layout, train_on: TrainOn) -> Boo
 def trained_counts(sequences: Sequences, layout: Layout, train_on: TrainOn) -> NDArray[np.int64]:
     """The trained tokens of each sequence, from its spans alone."""
     trained, offsets = span_trained(sequences, layout, train_on), sequences.span_offsets
-    counts = row_sums(sequences.spans["length"] * trained, offsets)
-    filled = offsets[1:] > offsets[:-1]
-    counts[filled] -= trained[offsets[:-1][filled]]
+    filled, counts = offsets[1:] > offsets[:-1], np.zeros(len(offsets) - 1, np.int64)
+    firsts = offsets[:-1][filled]
+    counts[filled] = np.add.reduceat(sequences.spans["length"] * trained, firsts) - trained[firsts]
     return counts

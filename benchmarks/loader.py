@@ -1,0 +1,120 @@
+"""How full packed rows are, what planning costs, and the packed loader beside datasets with TRL's collator.
+
+    python benchmarks/loader.py alpaca.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+
+The source may also be a store. Times are processor time, on one core.
+"""
+
+import argparse
+import multiprocessing
+import os
+import re
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+import tokentint as tt
+from tokentint.store import writing
+from tokentint.store.manifest import build_folder, shard_name
+
+
+def seconds(work: Callable[[], object], repeat: int) -> float:
+    times = []
+    for _ in range(repeat):
+        started = time.process_time()
+        work()
+        times.append(time.process_time() - started)
+    return statistics.median(times)
+
+
+def packed(store: tt.Store, width: int, **options: Any) -> tt.Loader:
+    warnings.simplefilter("ignore")
+    return tt.Loader(store, 8, width, pack=True, beyond_model=True, **options)
+
+
+def enlarge(store: tt.Store, examples: int, path: Path) -> None:
+    """Write a store of at least so many examples, in which the shards of `store` recur as links."""
+    manifest = store._manifest
+    entries = manifest.shards * -(-examples // len(store))
+    own = build_folder(store.path, manifest.key).resolve()
+    with writing.claim(path):
+        folder = writing.start_build(path, manifest.key)
+        for number in range(len(entries)):
+            os.symlink(own / shard_name(number % len(manifest.shards)), folder / shard_name(number))
+        totals = writing.add_up(entries)
+        writing.publish(path, msgspec.structs.replace(manifest, shards=entries, totals=totals, files={}))
+
+
+def plan(path: Path, width: int, repeat: int) -> str:
+    """From opening the store to a shuffled, packed epoch. Runs in a process of its own, for its memory."""
+    planning = seconds(lambda: packed(tt.open(path), width), repeat)
+    # Unlike getrusage, this figure is not inherited from the parent. It counts mapped files too.
+    peak = int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
+    loader = packed(tt.open(path), width)
+    again = seconds(lambda: (loader.set_epoch(loader.epoch + 1), loader.rows()), repeat)
+    lengths = np.ascontiguousarray(loader.pool.lengths[:, 0])
+    sorting = seconds(lambda: np.argsort(lengths), repeat)
+    return (
+        f"{len(lengths):,} examples: {planning:.2f} s, {planning / sorting:.1f} times argsort's "
+        f"{sorting:.2f} s; peak {peak / 1e6:,.0f} MB; a further epoch {again:.2f} s"
+    )
+
+
+def race(store: tt.Store, width: int, repeat: int) -> str:
+    """Both sides make shuffled torch batches of 8 packed rows, from examples that are tokenized already."""
+    import datasets
+    import torch
+    from trl import pack_dataset
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    torch.set_num_threads(1)
+    datasets.disable_progress_bars()
+    ours = packed(store, width, tensors="pt")
+    rows = ours.examples(np.arange(len(ours.pool)))
+    table = datasets.Dataset.from_dict({key: [row[key] for row in rows] for key in ("input_ids", "labels")})
+    del rows
+    collator = DataCollatorForLanguageModeling(pad_token_id=ours.collate.pad_id)
+    theirs = torch.utils.data.DataLoader(pack_dataset(table, width), 8, shuffle=True, collate_fn=collator)
+
+    def targets(batches: Iterable[dict[str, Any]]) -> int:
+        return sum(int((batch["labels"] != -100).sum()) for batch in batches)
+
+    if targets(ours) != targets(theirs):
+        raise SystemExit("The two sides train different numbers of tokens, so they cannot be compared.")
+    millions = ours.pool.lengths.sum() / 1e6
+    fast, slow = (millions / seconds(lambda s=side: sum(1 for _ in s), repeat) for side in (ours, theirs))
+    return f"{fast:.1f} M tokens/s, {fast / slow:.1f} times the {slow:.2f} M of datasets with TRL's collator"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("source", type=Path)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--width", type=int, default=2048)
+    parser.add_argument("--plan", type=int, default=10_000_000, help="examples to plan")
+    parser.add_argument("--race", type=int, default=30_000, help="examples to race on")
+    parser.add_argument("--repeat", type=int, default=3)
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        small, large = Path(scratch, "small"), Path(scratch, "large")
+        source = args.source
+        store = tt.open(source) if source.is_dir() else tt.prepare(source, args.tokenizer, out=small)
+        loader = packed(store, args.width)
+        fill = loader.pool.lengths.sum() / (len(loader.rows()) * args.width)
+        print(f"fill      {fill:.2%} of {len(loader.rows()):,} rows of {args.width:,}", flush=True)
+        enlarge(store, args.plan, large)
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            print("planning ", pool.apply(plan, (large, args.width, args.repeat)), flush=True)
+        print("batches  ", race(store[: args.race], args.width, args.repeat))
+
+
+if __name__ == "__main__":
+    main()
