@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tokentint.batch import Loader
+    from tokentint.batch import Accuracy, Loader, fill_slots
     from tokentint.errors import TokentintError
     from tokentint.preparation import prepare
     from tokentint.render.recipe import Field, Label, Recipe, Slot, View, load_recipe
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Accuracy",
     "Example",
     "Field",
     "Label",
@@ -29,6 +30,7 @@ __all__ = [
     "Tokenizer",
     "TokentintError",
     "View",
+    "fill_slots",
     "load_recipe",
     "load_tokenizer",
     "open",
@@ -36,7 +38,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "batch": ("Loader",),
+    "batch": ("Accuracy", "Loader", "fill_slots"),
     "errors": ("TokentintError",),
     "preparation": ("prepare",),
     "render.recipe": ("Field", "Label", "Recipe", "Slot", "View", "load_recipe"),
