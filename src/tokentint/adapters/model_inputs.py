@@ -1,0 +1,42 @@
+"""Which keys of a batch a model is given."""
+
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from tokentint.batch.collating import Batch
+
+_STANDARD = frozenset(
+    {
+        *("input_ids", "attention_mask", "position_ids", "use_cache", "num_items_in_batch"),
+        *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
+    }
+)
+"""What transformers' models take through `**kwargs`."""
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    """Keeps the keys that a model's `forward` names. So `colors` reach just the models that want them.
+
+    >>> def forward(input_ids, labels=None, **kwargs): ...
+    >>> ModelInputs.of(forward)({"input_ids": 1, "colors": 2, "position_ids": 3, "label": 4})
+    {'input_ids': 1, 'position_ids': 3, 'labels': 4}
+    """
+
+    keys: frozenset[str] | None
+    """None keeps all."""
+
+    @classmethod
+    def of(cls, forward: Callable[..., Any], also: Collection[str] = ()) -> "ModelInputs":
+        parameters = inspect.signature(forward).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        return cls(frozenset([*parameters, *also, *(_STANDARD if takes_any else ())]))
+
+    def __call__(self, batch: Batch) -> Batch:
+        if self.keys is None:
+            return batch
+        if "label" in batch and "labels" not in batch and "label" not in self.keys:
+            batch = batch | {"labels": batch["label"]}  # transformers' classifiers call it so.
+        return {key: value for key, value in batch.items() if key in self.keys}
