@@ -29,6 +29,7 @@ def make_store(path, examples, layout=LAYOUT, *, labels=None, extras=None, shard
             batch = _sequences(examples[own], layout, labels and labels[own], extras and extras[own])
             parts = encode_shard(
                 batch,
+                origin=f"{key}/{number}",
                 records=len(batch.record),
                 vocab_size=info["vocab_size"],
                 labels=list(layout.label_names),

@@ -172,7 +172,8 @@ def _find_or_build(
             manifest, reused = build_store(folder, build, start, bar, stop=stop), False
         elif stop:
             stop_at_bad_row(folder, manifest)
-        store = Store(folder, manifest, reused=uploaded if remote else reused, url=remote and remote.url)
-        if remote and not uploaded:
+        if remote is None:
+            return Store(folder, manifest, reused=reused)
+        if not uploaded:
             remote.upload(manifest)
-        return store
+        return Store(folder, manifest, reused=uploaded, url=remote.url)

@@ -6,14 +6,22 @@ import sys
 import typer
 
 import tokentint
-from tokentint.cli import export, prepare, show, stats, stores
+from tokentint.cli import check, export, prepare, show, stats, stores
 from tokentint.errors import TokentintError
 from tokentint.escapes import printable
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
-for command in (prepare.prepare, show.show, stats.stats, export.export, stores.verify, prepare.recipes):
+for command in (
+    prepare.prepare,
+    show.show,
+    stats.stats,
+    export.export,
+    check.check,
+    stores.verify,
+    prepare.recipes,
+):
     app.command()(command)
 
 

@@ -8,6 +8,7 @@ from typer import Option
 
 from tokentint.cli import options as o
 from tokentint.cli.show import plain_warnings
+from tokentint.escapes import printable
 
 
 def stats(
@@ -21,23 +22,37 @@ def stats(
     skipped: Annotated[
         bool, Option("--skipped", help="List each record that was skipped, warned of, cut or dropped.")
     ] = False,
+    html: Annotated[str | None, o.text("FILE", "Also write the report as one self-contained page.")] = None,
     as_json: o.AsJson = False,
 ) -> None:
     """Count what will be trained, cut, dropped and padded."""
     from tokentint.paint.terminal import make_console
     from tokentint.plan import Fitting
+    from tokentint.report.listing import entries
     from tokentint.report.stats import measure
-    from tokentint.report.text import left_out_lines, stats_lines
+    from tokentint.report.text import stats_lines
     from tokentint.store import open_store
 
     fitting, data = Fitting(max_length, overflow, train_on, keep_false, beyond_model), open_store(store)
     with plain_warnings():
         found = measure(data, fitting, batch_size)
+    if html is not None:
+        from tokentint.report.page import write_page
+
+        write_page(found, html)
     if as_json:
-        print(json.dumps(found.as_json()))
+        listed = {"listed": [vars(entry) for entry in entries(found.fit)]} if skipped else {}
+        print(json.dumps(found.as_json() | listed))
     elif skipped:
-        sys.stdout.writelines(line + "\n" for line in left_out_lines(found.fit))
+        lines = (f"{entry}\n" for entry in entries(found.fit))
+        if first := next(lines, None):
+            sys.stdout.write(first)
+            sys.stdout.writelines(lines)
+        else:
+            print("No record was skipped, warned of, cut or dropped.", file=sys.stderr)
     else:
         console = make_console()
         for line in stats_lines(found):
             console.print(line)
+    if html is not None:
+        print(f"Wrote {printable(html)}", file=sys.stderr)

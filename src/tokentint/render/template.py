@@ -208,7 +208,8 @@ def _choose(variants: list[Variant], filled: dict[str, Bools]) -> Ints:
     """For each row, the first variant with the fewest empty fields among those that hold all its text."""
     every = set().union(*map(fields_of, variants))
     costs = [
-        sum(~filled[name] if name in used else filled[name] * (len(every) + 1) for name in every)
+        [~filled[name] if name in used else filled[name] * (len(every) + 1) for name in every]
         for used in map(fields_of, variants)
     ]
-    return np.argmin(costs, axis=0)
+    best: Ints = np.sum(costs, axis=1).argmin(axis=0)
+    return best

@@ -139,16 +139,19 @@ def _shards(chunks: Iterable[Chunk], folder: Path, executor: Executor) -> Iterat
         return _Made(name, size, Shard.read_checked(path), outcome)
 
     for number, chunk in enumerate(chunks):
-        path, wait = folder / shard_name(number), None
-        try:
-            Shard.read_checked(path)
-        except (OSError, ValueError):
-            wait = executor.submit(Task(chunk, path))
-        pending.append((chunk.name, chunk.size, path, wait))
+        task = Task(chunk, f"{folder.name}/{number}", folder / shard_name(number))
+        pending.append((chunk.name, chunk.size, task.path, None if _is_done(task) else executor.submit(task)))
         if len(pending) >= executor.window:
             yield oldest()
     while pending:
         yield oldest()
+
+
+def _is_done(task: Task) -> bool:
+    try:
+        return Shard.read_checked(task.path).header.origin == task.origin
+    except (OSError, ValueError):
+        return False
 
 
 def stop_at_bad_row(store: Path, manifest: Manifest) -> None:

@@ -35,7 +35,9 @@ def private_ray() -> Iterator[None]:
         yield
 
 
-def _make_shard(run: str, job: list[Any], chunk: Chunk) -> tuple[bytes, Outcome] | TokentintError:
+def _make_shard(
+    run: str, job: list[Any], chunk: Chunk, origin: str
+) -> tuple[bytes, Outcome] | TokentintError:
     """Runs on a Ray worker, which keeps the job between tasks. In a list, the job is not fetched for each."""
     import ray
 
@@ -44,7 +46,7 @@ def _make_shard(run: str, job: list[Any], chunk: Chunk) -> tuple[bytes, Outcome]
         _loaded.clear()
         _loaded[run] = pickle.loads(ray.get(job[0]))
     try:
-        parts, outcome = _loaded[run].shard(chunk)
+        parts, outcome = _loaded[run].shard(chunk, origin)
     except TokentintError as error:
         return error
     return b"".join(parts), outcome
@@ -63,7 +65,7 @@ class Cluster:
             self._stack = stack.pop_all()
 
     def submit(self, task: Task) -> Callable[[], Outcome]:
-        reference = self._remote.remote(self._run, self._job, task.chunk.detached())
+        reference = self._remote.remote(self._run, self._job, task.chunk.detached(), task.origin)
         self._pending.add(reference)
 
         def wait() -> Outcome:

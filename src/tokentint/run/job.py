@@ -19,6 +19,7 @@ from tokentint.tokenize import Encoder, Tokenizer
 @dataclass(frozen=True)
 class Task:
     chunk: Chunk
+    origin: str
     path: Path
     """Where its shard goes."""
 
@@ -50,11 +51,11 @@ class Job:
         )
 
     def run(self, task: Task) -> Outcome:
-        parts, outcome = self.shard(task.chunk)
+        parts, outcome = self.shard(task.chunk, task.origin)
         write_atomically(task.path, parts)
         return outcome
 
-    def shard(self, chunk: Chunk) -> tuple[list[bytes | memoryview], Outcome]:
+    def shard(self, chunk: Chunk, origin: str) -> tuple[list[bytes | memoryview], Outcome]:
         records = chunk.read(self.renderer.columns)
         rendered = self.renderer.render(records)
         batch, labels, notes, outcome = self.tokenize(rendered)
@@ -67,6 +68,7 @@ class Job:
         kept = {note: sorted(set(rows) - rendered.problems.keys()) for note, rows in notes.items()}
         parts = encode_shard(
             batch,
+            origin=origin,
             records=records.count,
             vocab_size=self.tokenizer.vocab_size,
             labels=labels,

@@ -29,6 +29,7 @@ class Example:
     extra: dict[str, Any]
     views: dict[str, "Example"] = field(repr=False)
     _tokenizer: Callable[[], "Tokenizer"] = field(repr=False)
+    _label_names: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def labels(self) -> NDArray[np.int64]:
@@ -41,6 +42,22 @@ class Example:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def _repr_html_(self) -> str:
+        """Notebooks show the tokens in the colours of their roles. The first view stands for them all."""
+        from tokentint.paint.notebook import example_html
+
+        first = next(iter(self.views.values()))
+        shown = {name: own for name, own in self.views.items() if self is own or self is first}
+        return example_html(
+            {name: (own.ids, own.colors, own.trained) for name, own in shown.items()},
+            record=self.record,
+            roles=self.roles,
+            label=self.label,
+            label_names=self._label_names,
+            extra=self.extra,
+            token_bytes=self._tokenizer().token_bytes,
+        )
 
 
 def first_example(batch: Sequences, layout: Layout, tokenizer: Callable[[], "Tokenizer"]) -> Example:
@@ -60,5 +77,6 @@ def first_example(batch: Sequences, layout: Layout, tokenizer: Callable[[], "Tok
             extra=batch.extra[0] if batch.extra else {},
             views=views,
             _tokenizer=tokenizer,
+            _label_names=layout.label_names,
         )
     return views[layout.views[0].name]

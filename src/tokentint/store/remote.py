@@ -10,7 +10,7 @@ import xxhash
 
 from tokentint.cache import cache_folder
 from tokentint.errors import StoreError, TokentintError
-from tokentint.filesystems import open_filesystem
+from tokentint.filesystems import advice_for, open_filesystem
 from tokentint.store import disk, writing
 from tokentint.store.manifest import (
     BUILDS,
@@ -163,7 +163,5 @@ class RemoteStore:
             yield
         except TokentintError:
             raise
-        except Exception as error:  # Each file system has its own classes of error.
-            raise StoreError(
-                f"Cannot reach {self.url}: {error}\nCheck the address and your credentials, and run it again."
-            ) from error
+        except Exception as error:
+            raise StoreError(f"Cannot reach {self.url}: {error}\n{advice_for(self.url, error)}") from error

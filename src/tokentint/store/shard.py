@@ -51,6 +51,8 @@ class Tally(msgspec.Struct, frozen=True):
 
 
 class Header(msgspec.Struct, frozen=True):
+    origin: str
+    """The build's key and the shard's number, so that a resumed run trusts no shard from elsewhere."""
     tally: Tally
     id_bytes: int
     sections: dict[str, tuple[int, int]]
@@ -74,7 +76,7 @@ def trained_tokens(batch: Sequences) -> int:
 
 
 def encode_shard(
-    batch: Sequences, *, records: int, vocab_size: int, labels: list[str], remarks: Remarks
+    batch: Sequences, *, origin: str, records: int, vocab_size: int, labels: list[str], remarks: Remarks
 ) -> list[bytes | memoryview]:
     """The parts of a shard's file, in order. `batch.record` counts from the shard's first record."""
     id_bytes = id_bytes_for(vocab_size)
@@ -110,7 +112,7 @@ def encode_shard(
         notes={note: len(rows) for note, rows in remarks.notes.items()},
         labels=labels,
     )
-    header = msgspec.json.encode(Header(tally, id_bytes, sections), order="deterministic")
+    header = msgspec.json.encode(Header(origin, tally, id_bytes, sections), order="deterministic")
     header += b" " * (-len(header) % _ALIGN)
     parts = [_START.pack(MAGIC, len(header)), header, *body]
     digest = xxhash.xxh3_128()
