@@ -3,5 +3,6 @@
 runs       a sequence becomes runs of readable text, with long stretches folded
 palette    a colour for each role
 terminal   runs as lines of text, in colour or without
-web        runs as HTML, for the report and for notebooks
+web        runs as HTML
+notebook   an example for a notebook's cell
 """

@@ -65,9 +65,9 @@ class Picture:
 class Folding:
     """How much of a long sequence is drawn. Both ends of whatever is folded stay in view."""
 
-    run_tokens: int = 300
+    run_tokens: int = 1000
     cut_tokens: int = 40
-    runs: int = 60
+    runs: int = 120
 
 
 def counted(count: int, noun: str) -> str:
@@ -113,7 +113,7 @@ def make_rows(
         for start, stop in (edges[number : number + 2].tolist() for number in numbers):
             if len(chunks) > 1 and len(starting := np.flatnonzero(chunks == start)):
                 found.append(Note(f"chunk {starting[0] + 1:,} of {len(chunks):,}"))
-            most = folding and (folding.run_tokens if kept[start] else folding.cut_tokens)
+            most = (folding.run_tokens if kept[start] else folding.cut_tokens) if folding else None
             parts = _folded(ids[start:stop], token_bytes, most)
             found.append(Run(int(colors[start]), bool(trained[start]), not kept[start], stop - start, parts))
         return found
@@ -203,7 +203,7 @@ def describe_example(
     facts = []
     if label is not None:
         facts.append(("Label", f"{label_names[label]} ({label})" if label < len(label_names) else str(label)))
-    most = folding and 4 * folding.run_tokens
+    most = 4 * folding.run_tokens if folding else None
     return facts + [
         (key.capitalize(), one_line(str(own), most)) for key, own in extra.items() if key != "text"
     ]

@@ -15,11 +15,14 @@ from tokentint.paint.runs import Note, Picture, Run, Unit, one_line, roles_in, r
 
 _INK = "#16181d"
 _LONGEST_ROLE = 16
+SHADES = {False: (0.22, 0.55), True: (0.36, 0.64)}
+"""The two strengths of tint that alternate, by whether the tokens are trained."""
 
 
 @dataclass(frozen=True)
 class _Marks:
     boundary: str
+    space: str
     newline: str
     tab: str
     rule: str
@@ -27,8 +30,8 @@ class _Marks:
     dots: str
 
 
-_UNICODE = _Marks("¦", "↵", "⇥", "│", "┃", "…")
-_ASCII = _Marks("|", r"\n", r"\t", ":", "#", "...")
+_UNICODE = _Marks("¦", "·", "↵", "⇥", "│", "┃", "…")
+_ASCII = _Marks("|", "_", r"\n", r"\t", ":", "#", "...")
 
 
 def make_console() -> Console:
@@ -68,10 +71,13 @@ class _Painter:
         for role in roles_in(pictures):
             line.append(" ").append(f" {role} {self.names[role]} ", role_style(self.colors[role]))
         yield line
-        boundary = "Shades alternate by token" if self.shaded else f"{self.marks.boundary} parts tokens"
+        marks = self.marks
+        unshaded = f"A token starts at each space and {marks.boundary}; {marks.space} is a space inside one"
         yield Text(
-            f"{boundary}; {self.marks.newline} is a line feed. Only rows marked trained have a loss.", "dim"
+            f"{'Shades alternate by token' if self.shaded else unshaded}; {marks.newline} is a line feed.",
+            "dim",
         )
+        yield Text("Only rows marked trained have a loss.", "dim")
 
     def picture(self, picture: Picture) -> Iterator[Text]:
         yield Text(one_line(picture.title), "bold")
@@ -118,10 +124,15 @@ class _Painter:
             if isinstance(part, Note):
                 yield f" {self._note(part)} ", "italic"
                 continue
-            if number and not self.shaded and isinstance(run.parts[number - 1], Unit):
-                yield self.marks.boundary, None
+            shown = part.text.replace("\t", self.marks.tab)
+            if not self.shaded:
+                # Most tokens start with a space, so letting that be the mark keeps prose readable.
+                spaced = shown.startswith(" ") and not shown.isspace()
+                shown = shown[:spaced] + shown[spaced:].replace(" ", self.marks.space)
+                if number and not spaced and isinstance(run.parts[number - 1], Unit):
+                    yield self.marks.boundary, None
             style = self._style(run, number % 2 == 1)
-            for place, text in enumerate(part.text.replace("\t", self.marks.tab).split("\n")):
+            for place, text in enumerate(shown.split("\n")):
                 if place:
                     yield self.marks.newline, style
                 if text:
@@ -132,8 +143,7 @@ class _Painter:
             return "strike dim" + " underline" * (odd and self.shaded)
         if not self.shaded:
             return self.colors[run.role] + " bold" * run.trained if run.role else "bold" * run.trained
-        strength = (0.62 if odd else 0.4) if run.trained else (0.55 if odd else 0.28)
-        return role_style(self.colors[run.role], strength) + " bold" * run.trained
+        return role_style(self.colors[run.role], SHADES[run.trained][odd]) + " bold" * run.trained
 
     def _note(self, note: Note) -> str:
         return f"[{self.marks.dots} {one_line(note.text)} {self.marks.dots}]"

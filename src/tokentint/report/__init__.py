@@ -2,7 +2,8 @@
 
 pictures          chosen examples under a fitting, ready for `tokentint.paint`
 stats, findings   a store in numbers, and what in them deserves attention
-text, page        those numbers for the terminal, and as one HTML page with `charts`
+listing           the records behind those numbers
+text, page        the numbers for the terminal, and as one HTML page with `charts`
 check             what a tokenizer and its chat template do to data
 summary           the lines that `prepare` prints
 """

@@ -36,7 +36,11 @@ def percent(part: float, whole: float = 1) -> str:
 
 
 def reasons(table: Mapping[str, int] | Mapping[str, Ints]) -> str:
-    return "; ".join(f"{name}: {own if isinstance(own, int) else len(own):,}" for name, own in table.items())
+    return ", ".join(f"{name} ({own if isinstance(own, int) else len(own):,})" for name, own in table.items())
+
+
+def _because(table: Mapping[str, int] | Mapping[str, Ints]) -> str:
+    return f"Reason: {next(iter(table))}." if len(table) == 1 else f"Reasons: {reasons(table)}."
 
 
 def find(stats: Stats) -> list[Finding]:
@@ -53,18 +57,18 @@ def _losses(stats: Stats) -> list[Finding]:
             Finding(
                 "problem" if bad >= _MUCH_LOST * summary["records"] else "warning",
                 f"{counted(skipped, 'record')} skipped ({percent(skipped, summary['records'])}).",
-                f"{reasons(summary['skipped_by_reason'])}.",
+                _because(summary["skipped_by_reason"]),
             )
         )
     if dropped := fitted.examples_dropped:
         text = f"{counted(dropped, 'example')} dropped ({percent(dropped, stored)})."
         level: Level = "problem" if dropped >= _MUCH_LOST * stored else "warning"
-        found.append(
-            Finding(level, text if len(fitted) else "No example is left.", f"{reasons(fitted.dropped)}.")
-        )
+        advice = _because(fitted.dropped) + _roomier(stats)
+        found.append(Finding(level, text if len(fitted) else "No example is left.", advice))
     if cut := fitted.examples_cut:
-        text = f"{counted(cut, 'example')} cut ({percent(cut, stored)}), losing {counted(fitted.tokens_cut, 'token')}."
-        found.append(Finding("warning" if fitted.tokens_cut else "tip", text, f"{reasons(fitted.cut)}."))
+        lost = counted(fitted.tokens_cut, "token")
+        text = f"{counted(cut, 'example')} cut ({percent(cut, stored)}), losing {lost}."
+        found.append(Finding("warning" if fitted.tokens_cut else "tip", text, _because(fitted.cut)))
     info = stats.store.tokenizer_info
     if (
         info.max_length
@@ -75,6 +79,19 @@ def _losses(stats: Stats) -> list[Finding]:
         text = f"{counted(over, 'example')} over the {info.max_length:,} tokens that {info.name} takes."
         found.append(Finding("problem", text, f"Set the maximum length to {info.max_length} or less."))
     return found
+
+
+def _roomier(stats: Stats) -> str:
+    """The shortest length that the model takes and that drops fewest."""
+    fitted, most = stats.fit, stats.store.tokenizer_info.max_length
+    allowed = [
+        own for own in stats.choices if fitted.fitting.beyond_model or not most or own.max_length <= most
+    ]
+    best = min(allowed, key=lambda own: own.dropped, default=None)
+    if best is None or best.dropped >= fitted.examples_dropped:
+        return ""
+    count = f"{best.dropped:,}" if best.dropped else "none"
+    return f" A maximum length of {best.max_length:,} would drop {count}."
 
 
 def _preparation(stats: Stats) -> list[Finding]:
@@ -94,7 +111,10 @@ def _training(stats: Stats) -> list[Finding]:
             Finding("tip", text, "That suits short answers. If yours are long, look at the examples.")
         )
     if stats.batching:
-        padded, best = stats.batching[0], min(stats.batching, key=lambda way: way.padding)
+        most = stats.store.tokenizer_info.max_length
+        too_wide = most and (stats.pack_width or 0) > most and not stats.fit.fitting.beyond_model
+        ways = [way for way in stats.batching if not (too_wide and way.name == "packed")]
+        padded, best = ways[0], min(ways, key=lambda way: way.padding)
         saved = (padded.padding - best.padding) / max(padded.tokens + padded.padding, 1)
         if saved >= _WORTH_SAVING:
             setting = (

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokentint.arrays import Ints
 from tokentint.plan import Fit, Fitting, fit
-from tokentint.plan.fitting import whole_number
+from tokentint.plan.fitting import Overflow, whole_number
 from tokentint.plan.ordering import grouped
 from tokentint.plan.packing import best_fit
 from tokentint.plan.shuffling import permutation
@@ -195,22 +195,19 @@ def _tally(fitted: Fit) -> tuple[tuple[RoleStats, ...], dict[str, int]]:
 
 
 def _batching(fitted: Fit, batch_size: int, width: int | None) -> tuple[Batching, ...]:
-    lengths, tokens = fitted.lengths, int(fitted.lengths.sum(dtype=np.int64))
-    starts = np.arange(0, len(fitted), batch_size)
+    longest, tokens = fitted.lengths.max(axis=1), int(fitted.lengths.sum(dtype=np.int64))
+    starts, views = np.arange(0, len(fitted), batch_size), len(fitted.layout.views)
 
     def padded(name: str, items: Ints) -> Batching:
-        widths = np.maximum.reduceat(lengths[items], starts).sum(axis=1, dtype=np.int64)
+        # The views of a batch are padded to one width.
+        widths = np.maximum.reduceat(longest[items], starts).astype(np.int64) * views
         return Batching(name, len(starts), tokens, int(widths @ np.diff(starts, append=len(items))) - tokens)
 
-    shuffled = permutation(len(fitted), *_SEEDS)
     seeds = None if fitted.layout.task == "prompt" else _SEEDS
-    items = shuffled if seeds else np.arange(len(fitted), dtype=np.uint32)
-    ways = [
-        padded("padded", items),
-        padded("grouped", grouped(items, lengths.max(axis=1), batch_size, seeds).items),
-    ]
+    items = permutation(len(fitted), *seeds) if seeds else np.arange(len(fitted), dtype=np.uint32)
+    ways = [padded("padded", items), padded("grouped", grouped(items, longest, batch_size, seeds).items)]
     if width:
-        _, rows = best_fit(np.bincount(lengths[:, 0]), width)
+        _, rows = best_fit(np.bincount(longest), width)
         ways.append(Batching("packed", -(-rows // batch_size), tokens, rows * width - tokens))
     return tuple(ways)
 
@@ -224,15 +221,15 @@ def _lengths_to_try(stored: Spread, fitted: Fit) -> list[int]:
     longest, most = _power_of_two(stored.percentile(100)), fitted.store.tokenizer_info.max_length
     first = max(_power_of_two(stored.percentile(50)) // 2, 2)
     lengths = {min(first << step, longest) for step in range(_MOST_CHOICES)}
-    lengths |= {most if most and most < longest else None, fitted.fitting.max_length}  # type: ignore[arg-type]
-    return sorted(filter(None, lengths))
+    model = most if most and most < longest else None
+    return sorted(lengths.union(filter(None, (model, fitted.fitting.max_length))))
 
 
 def _choice(fitted: Fit, length: int) -> Choice:
     store, fitting = fitted.store, fitted.fitting
     if length != fitting.max_length:
-        overflow = "drop" if fitting.overflow == "drop" else "cut"
-        fitted = fit(store, replace(fitting, max_length=length, overflow=overflow, beyond_model=True))  # type: ignore[arg-type]
+        overflow: Overflow = "drop" if fitting.overflow == "drop" else "cut"
+        fitted = fit(store, replace(fitting, max_length=length, overflow=overflow, beyond_model=True))
     cut, dropped = fitted.examples_cut, fitted.examples_dropped
     tokens, trained = (int(own.sum(dtype=np.int64)) for own in (fitted.lengths, fitted.trained))
     return Choice(length, len(store) - cut - dropped, cut, dropped, tokens, trained)

@@ -1,8 +1,7 @@
-"""A store's numbers as lines of text, and the list of what was left out or changed."""
+"""A store's numbers as lines of text."""
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 from rich.cells import cell_len
 from rich.text import Text
 
@@ -15,7 +14,6 @@ from tokentint.report.stats import Spread, Stats
 
 BATCHING = {"padded": "Padded", "grouped": "Grouped by length", "packed": "Packed"}
 _PERCENTILES = (0, 50, 90, 99, 100)
-_BLOCK = 1 << 14
 
 
 def describe_fitting(fitted: Fit) -> str:
@@ -27,8 +25,12 @@ def describe_fitting(fitted: Fit) -> str:
         return f"{length}, training on {', '.join(fitting.train_on)}"
     if fitting.train_on is None and fitted.layout.task in ("classify", "prompt"):
         return length
-    trained = {None: "what the model generates", "all": "every token", "last": "the last turn"}
-    return f"{length}, training on {trained[fitting.train_on]}"  # type: ignore[index]
+    trained: dict[object, str] = {
+        None: "what the model generates",
+        "all": "every token",
+        "last": "the last turn",
+    }
+    return f"{length}, training on {trained[fitting.train_on]}"
 
 
 def stats_lines(stats: Stats) -> Iterator[Text]:
@@ -119,25 +121,3 @@ def _table(heading: list[str], rows: list[list[str]], styles: Sequence[str] = ()
         line = Text("  ", "" if number else "bold")
         line.append(name, styles[number - 1] if 0 < number <= len(styles) else "")
         yield line.append("  ".join([" " * (first - cell_len(name)), *map(str.rjust, cells, widths)]))
-
-
-def left_out_lines(fitted: Fit) -> Iterator[str]:
-    """A line for each skipped record, each warning about a record, and each cut or dropped example.
-
-    The columns, parted by tabs: kind, reason, record, and the place and message or the example.
-    """
-    store = fitted.store
-    for own in store.skipped():
-        yield _columns("skipped", own.reason, f"record {own.record}", f"{own.place}: {own.message}")
-    for note, records in store.notes().items():
-        start = _columns("warning", note)
-        yield from (f"{start}\trecord {record}" for record in records)
-    for kind, table in (("cut", fitted.cut), ("dropped", fitted.dropped)):
-        for reason, examples in table.items():
-            for block in np.split(examples, range(_BLOCK, len(examples), _BLOCK)):
-                for record, example in zip(store.take(block, ids=False).record, block, strict=True):
-                    yield f"{kind}\t{reason}\trecord {record}\texample {example}"
-
-
-def _columns(*cells: str) -> str:
-    return "\t".join(map(one_line, cells))

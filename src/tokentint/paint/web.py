@@ -1,0 +1,78 @@
+"""Examples as HTML, for the report and for notebooks. Users' text enters it only through `escape`."""
+
+import html
+import re
+from collections.abc import Sequence
+from importlib.resources import files
+
+from tokentint.paint.palette import role_colors
+from tokentint.paint.runs import Note, Picture, Run, Unit, one_line
+
+
+def escape(text: str) -> str:
+    r"""
+    >>> print(escape('<b x="1">\x1b'))
+    &lt;b x=&quot;1&quot;&gt;\x1b
+    """
+    return html.escape(one_line(text))
+
+
+def role_classes(roles: Sequence[str]) -> list[str]:
+    """For each role, the class that sets `--tt` to its colour."""
+    return [f"tt-{color[1:]}" for color in role_colors(roles)]
+
+
+def stylesheet(roles: Sequence[str]) -> str:
+    """Every rule is for a class that starts with `tt-`, and no colour depends on the page's theme."""
+    colors = dict(zip(role_classes(roles), role_colors(roles), strict=True))
+    own = "".join(f".{name} {{ --tt: {color}; }}\n" for name, color in colors.items())
+    return files(__package__).joinpath("web.css").read_text(encoding="utf-8") + own
+
+
+def picture_html(picture: Picture, roles: Sequence[str]) -> str:
+    classes = role_classes(roles)
+    # The two last classes stop a notebook from reading dollar signs as mathematics.
+    parts = ['<div class="tt-example tex2jax_ignore mathjax_ignore">']
+    parts.append(f'<div class="tt-title">{escape(picture.title)}</div>')
+    parts += [
+        f'<div class="tt-fact"><b>{escape(name)}:</b> {escape(value)}</div>' for name, value in picture.facts
+    ]
+    parts.append('<div class="tt-rows">')
+    for panel in picture.panels:
+        if panel.title:
+            parts.append(f'<div class="tt-view">{escape(panel.title)}</div>')
+        for row in panel.rows:
+            if isinstance(row, Note):
+                parts.append(f'<div class="tt-wide">{_note(row)}</div>')
+            else:
+                parts.append(_run(row, roles[row.role], classes[row.role]))
+    return "".join(parts) + "</div></div>"
+
+
+def _run(run: Run, role: str, color: str) -> str:
+    state = "cut" if run.cut else "trained" if run.trained else ""
+    return (
+        f'<div class="tt-run {color} tt-{state or "context"}"><div class="tt-state">{state}</div>'
+        f'<div class="tt-role">{escape(one_line(role, 24))}</div><div class="tt-count">{run.count:,}</div>'
+        f'<div class="tt-text">{_text(run)}</div></div>'
+    )
+
+
+def _text(run: Run) -> str:
+    """A line breaks after the last of several line feeds, so that empty lines take no room."""
+    parts = []
+    for part, following in zip(run.parts, (*run.parts[1:], None), strict=True):
+        if isinstance(part, Note):
+            parts.append(_note(part))
+            continue
+        text = re.sub(
+            "\n+", lambda feeds: "↵" * len(feeds[0]) + "\n", html.escape(part.text).replace("\t", "⇥")
+        )
+        if isinstance(following, Unit) and following.text.startswith("\n"):
+            text = text.removesuffix("\n")
+        parts.append(f'<span title="{" + ".join(map(str, part.ids))}">{text}</span>')
+    return "".join(parts)
+
+
+def _note(note: Note) -> str:
+    return f'<i class="tt-note">… {escape(note.text)} …</i>'

@@ -1,0 +1,118 @@
+"""What a tokenizer and its chat template do to data, found by preparing small made-up records."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from rich.console import Console
+from rich.text import Text
+
+from tokentint.paint.runs import Picture, one_line
+from tokentint.paint.terminal import print_pictures
+from tokentint.plan import Fitting
+from tokentint.preparation import PreparationWarning, prepare
+from tokentint.render.chat import TemplateReport, check_template
+from tokentint.report.pictures import make_pictures
+from tokentint.run.setup import ChatSettings
+from tokentint.store import Store
+from tokentint.tokenize import Tokenizer
+
+_PLAIN = {
+    "instruction": "Translate the input into French.",
+    "input": "Rain at 10:45 ☔",
+    "output": "Pluie à 10 h 45",
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    value: str
+    doubtful: bool = False
+
+
+@dataclass(frozen=True)
+class Check:
+    lines: tuple[Line, ...]
+    pictures: tuple[Picture, ...] = ()
+    roles: tuple[str, ...] = ()
+
+
+def check_tokenizer(tokenizer: Tokenizer, chat: ChatSettings) -> Check:
+    """The sample goes the way that real data goes, so the encoder named is the one that will run."""
+    report = None
+    if chat.given or tokenizer.facts.chat_templates:
+        report = check_template(tokenizer.facts, chat.options())
+    elif tokenizer.eos_id is None:
+        return Check((*_tokenizer_lines(tokenizer), _NO_TEMPLATE, _NO_EOS))
+    with TemporaryDirectory(prefix="tokentint-") as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", PreparationWarning)
+        sample, out = report.sample if report else _PLAIN, Path(folder, "store")
+        store = prepare([sample], tokenizer, out=out, workers=1, progress=False, **vars(chat))
+        lines = [*_tokenizer_lines(tokenizer), *_store_lines(store)]
+        lines += _template_lines(report) if report else [_NO_TEMPLATE]
+        doubts = dict.fromkeys([*(report.warnings if report else ()), *store.summary["warnings"]])
+        lines += [Line("Warning", doubt, doubtful=True) for doubt in doubts]
+        return Check(
+            tuple(lines), tuple(make_pictures(store, range(len(store)), Fitting(), None)), store.roles
+        )
+
+
+_NO_TEMPLATE = Line(
+    "Chat template", "none. Recipes such as alpaca need none; for chats, pass --chat-template FILE"
+)
+_NO_EOS = Line(
+    "A turn stops at", "nothing: there is no EOS. To train a model to generate, pass --eos-token", True
+)
+
+
+def _tokenizer_lines(tokenizer: Tokenizer) -> Iterator[Line]:
+    def named(id_: int | None) -> str:
+        return "none" if id_ is None else f"{tokenizer.token_bytes(id_).decode(errors='replace')} (id {id_})"
+
+    facts = tokenizer.facts
+    longest = f", at most {facts.max_length:,} in a sequence" if facts.max_length else ""
+    yield Line("Tokenizer", tokenizer.name)
+    yield Line("Tokens", f"{tokenizer.vocab_size:,} in the vocabulary{longest}")
+    added = (
+        "" if tokenizer.bos_id is None else f", {'added' if facts.adds_bos else 'not added'} to plain text"
+    )
+    yield Line("BOS", named(tokenizer.bos_id) + added)
+    yield Line("EOS", named(tokenizer.eos_id))
+    yield Line("Padding", named(tokenizer.pad_id))
+
+
+def _store_lines(store: Store) -> Iterator[Line]:
+    facts, added = store.summary, store.tokenizer.facts.added
+    yield Line("Encoder", facts["engine"] + (f". {facts['fallback']}" if facts["fallback"] else ""))
+    stops = (
+        f"{own} ({f'id {added[own]}' if own in added else 'not one token'})" for own in facts["stop_tokens"]
+    )
+    yield Line("A turn stops at", ", ".join(stops))
+
+
+def _template_lines(report: TemplateReport) -> Iterator[Line]:
+    for feature, cause in report.features.items():
+        yield Line(feature.capitalize(), f"not kept: {cause}" if cause else "kept", doubtful=bool(cause))
+    rewritten = "rewritten: a conversation can give several examples, each with the context seen at inference"
+    yield Line("History", rewritten if report.rewrites_history else "not rewritten", report.rewrites_history)
+    if report.contradicts_prompt:
+        said = "a finished turn starts otherwise than the generation prompt; training starts where they part"
+        yield Line("Prompt", said, doubtful=True)
+    if report.reads_clock:
+        yield Line("Date", "the template reads the clock; --date pins it", doubtful=True)
+
+
+def print_lines(console: Console, lines: tuple[Line, ...]) -> None:
+    for line in lines:
+        value = (one_line(line.value), "yellow" if line.doubtful else "")
+        console.print(Text.assemble((f"{line.name:17}", "bold"), value))
+
+
+def print_check(console: Console, check: Check) -> None:
+    if check.pictures:
+        print_pictures(console, check.pictures, check.roles)
+        console.print()
+    print_lines(console, check.lines)

@@ -1,0 +1,157 @@
+"""The report as one HTML page. It has no script and loads nothing, and its policy forbids both."""
+
+import base64
+import hashlib
+import os
+from collections import Counter
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+
+import tokentint
+from tokentint.errors import SettingError
+from tokentint.paint import web
+from tokentint.paint.runs import Folding, counted, one_line
+from tokentint.report import charts
+from tokentint.report.findings import Finding, find, percent
+from tokentint.report.pictures import make_pictures
+from tokentint.report.stats import Stats
+from tokentint.report.text import batching_name, describe_fitting
+from tokentint.store.store import SkippedRecord
+
+_SKIPS_FOR_EACH_REASON = 10
+_NUMBERS_LISTED = 12
+_LONGEST_TEXT = 600
+_FOLDING = Folding(run_tokens=160, cut_tokens=30, runs=36)
+
+
+@dataclass(frozen=True)
+class _Change:
+    """Records that were warned of, or examples that were cut or dropped, for one reason."""
+
+    kind: str
+    reason: str
+    count: int
+    first: list[int]
+
+
+def write_page(stats: Stats, path: str | os.PathLike[str]) -> None:
+    page = render_page(stats)
+    try:
+        Path(path).expanduser().write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise SettingError(
+            f"Cannot write the report to {path}: {error.strerror}.\nGive --html a file in an existing folder."
+        ) from None
+
+
+def render_page(stats: Stats) -> str:
+    store, findings, limit = stats.store, find(stats), stats.fit.fitting.max_length
+    style = _resource("page.css") + web.stylesheet(store.roles)
+    scale = charts.Scale.over(stats.stored.percentile(0), stats.stored.percentile(100))
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"n": "{:,}".format, "percent": percent, "counted": counted}
+    return environment.from_string(_resource("page.html")).render(
+        version=tokentint.__version__,
+        style=Markup(style),
+        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        title=_title(store.summary["sources"]),
+        facts=store.summary,
+        stats=stats,
+        fit=stats.fit,
+        limit=limit,
+        fitting=describe_fitting(stats.fit),
+        findings=findings,
+        verdict=_verdict(findings),
+        colors=web.role_classes(store.roles),
+        stack=charts.stack,
+        scale=scale,
+        role_scale=charts.Scale.over(
+            1, max((role.lengths.percentile(100) for role in stats.roles), default=2)
+        ),
+        histogram=charts.histogram(stats.stored, scale, limit),
+        batching_name=batching_name,
+        skips=_skips(stats),
+        changes=_changes(stats),
+        samples=_samples(stats),
+    )
+
+
+def _resource(name: str) -> str:
+    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _as_text(value: object) -> object:
+    """Jinja escapes markup. This escapes control characters, and keeps a huge message short."""
+    return (
+        one_line(value, _LONGEST_TEXT) if isinstance(value, str) and not isinstance(value, Markup) else value
+    )
+
+
+def _title(sources: list[str]) -> str:
+    names = [source.replace("\\", "/").rstrip("/").rpartition("/")[2] for source in sources]
+    return " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1:,} more files"
+
+
+def _verdict(findings: list[Finding]) -> Finding:
+    levels = Counter(finding.level for finding in findings)
+    if levels["problem"]:
+        return Finding("problem", f"{counted(levels['problem'], 'problem')} to settle before training")
+    if levels["warning"]:
+        return Finding("warning", f"{counted(levels['warning'], 'warning')} to read before training")
+    return Finding("tip", "Nothing is skipped, lost or in doubt")
+
+
+def _skips(stats: Stats) -> dict[str, list[SkippedRecord]]:
+    """The first few for each reason, so that a common reason does not hide a rare one."""
+    counts = stats.store.summary["skipped_by_reason"]
+    found: dict[str, list[SkippedRecord]] = {reason: [] for reason in counts}
+    wanted = sum(min(count, _SKIPS_FOR_EACH_REASON) for count in counts.values())
+    for own in stats.store.skipped():
+        if len(found[own.reason]) < _SKIPS_FOR_EACH_REASON:
+            found[own.reason].append(own)
+            if not (wanted := wanted - 1):
+                break
+    return found
+
+
+def _changes(stats: Stats) -> list[_Change]:
+    found = [
+        _Change(kind, reason, len(examples), examples[:_NUMBERS_LISTED].tolist())
+        for kind, table in (("dropped", stats.fit.dropped), ("cut", stats.fit.cut))
+        for reason, examples in table.items()
+    ]
+    notes = stats.store.notes().items()
+    return found + [_Change("warning", note, len(own), own[:_NUMBERS_LISTED]) for note, own in notes]
+
+
+def _samples(stats: Stats) -> list[tuple[str, Markup]]:
+    """Examples that between them show the usual case and the edges."""
+    store, fitted = stats.store, stats.fit
+    lengths = store.lengths.max(axis=1)
+    wanted = [
+        ("first kept", fitted.index[0]) if len(fitted) else ("first", 0),
+        ("median length", np.argmax(lengths == stats.stored.percentile(50))),
+        *((f"cut: {reason}", examples[0]) for reason, examples in fitted.cut.items()),
+        *((f"dropped: {reason}", examples[0]) for reason, examples in fitted.dropped.items()),
+        ("shortest", lengths.argmin()),
+        ("longest", lengths.argmax()),
+    ]
+    captions: dict[int, list[str]] = {}
+    for caption, number in wanted:
+        captions.setdefault(int(number), []).append(caption)
+    pictures = make_pictures(store, list(captions), fitted.fitting, _FOLDING)
+    return [
+        (" · ".join(own), Markup(web.picture_html(picture, store.roles)))
+        for own, picture in zip(captions.values(), pictures, strict=True)
+    ]
