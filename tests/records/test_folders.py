@@ -35,6 +35,7 @@ def test_a_folder_is_read_in_order_and_what_is_left_out_is_said(folder, write):
         "b.csv", "a.jsonl", "sub/c.json", ".hidden/d.jsonl", "README.md", "notes.docx", "out/rows.jsonl"
     )
     write("out/manifest.json", '{"format": 1, "tokentint": "0.1.0"}')
+    folder("unfinished/.tokentint", "unfinished/builds/1/tokenizer/vocab.json")
     assert texts(path) == ["a.jsonl", "b.csv", "sub/c.json"]
     assert texts(f"{path}/**/*.json*") == ["a.jsonl", "sub/c.json"]
     assert 'left out "notes.docx"' in read(path).warnings

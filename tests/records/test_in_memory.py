@@ -67,6 +67,12 @@ def test_odd_values_matter_only_where_they_are_used():
     assert [row["odd"] for row in found.rows[3:6]] == [2**80, 3, "b"]
 
 
+def test_a_broken_key_spoils_only_the_field_that_holds_it():
+    rows = [{"text": "a", "\ud800": 1, "odd": {"\ud800": 1}}]
+    assert texts(rows) == ["a"]
+    assert read(rows, ["odd"]).reasons == ["invalid Unicode"]
+
+
 def test_an_endless_generator_with_a_limit():
     assert texts(({"text": str(n)} for n in itertools.count()), limit=3) == ["0", "1", "2"]
 

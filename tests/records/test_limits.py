@@ -35,7 +35,7 @@ def capped(path):
 
 
 def test_huge_cells_and_fields_load(write):
-    cell, field = "ab " * 50_000, 'a "b",\n' * 3_000_000
+    cell, field = "ab " * 50_000, ("moss " * 20 + '"b",\n') * 200_000
     assert texts(write("a.csv", f"text,n\n{cell},1\nb,2\n")) == [cell, "b"]
     assert texts(write("b.csv", 'text,n\n"' + field.replace('"', '""') + '",1\nb,2\n')) == [field, "b"]
     assert texts(write("a.jsonl", json.dumps({"text": field}) + '\n{"text":"b"}')) == [field, "b"]
@@ -55,6 +55,7 @@ def test_a_one_line_array_is_cut_into_chunks(write):
         ("a.json.gz", b'[{"text":"a"},\n{"text":"', b"ab"),
         ("a.csv.gz", b'text,n\n"', b"a" * 99 + b"\n"),
     ],
+    ids=["lines", "array", "table"],
 )
 def test_a_record_of_gigabytes_is_refused(write, name, start, filler):
     bomb = gzip.compress(start) + gzip.compress(filler * (2**22 // len(filler))) * 1000

@@ -29,7 +29,9 @@ def put(monkeypatch, tmp_path, no_waiting):
     fsspec.get_filesystem_class("s3").clear_instance_cache()
     client = boto3.Session().client("s3")
     client.create_bucket(Bucket="sources")
-    yield lambda key, text: client.put_object(Bucket="sources", Key=key, Body=json.dumps({"text": text}))
+    yield lambda key, text, **more: client.put_object(
+        Bucket="sources", Key=key, Body=json.dumps({"text": text}), **more
+    )
     fsspec.get_filesystem_class("s3").clear_instance_cache()
     server.stop()
 
@@ -56,6 +58,16 @@ def test_an_s3_file_is_fetched_again_only_when_it_changes(put):
             put("a.jsonl", text)
         assert texts("s3://sources/a.jsonl", progress=lambda *told: fetched.append(told)) == [text]
     assert fetched == [("a.jsonl", 16, 16)] * 2
+
+
+def test_a_public_file_needs_no_credentials(put, monkeypatch, tmp_path):
+    put("open.jsonl", "moss", ACL="public-read")
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        if name not in ("AWS_ENDPOINT_URL", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED"):
+            monkeypatch.delenv(name)
+    for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "BOTO_CONFIG"):
+        monkeypatch.setenv(name, str(tmp_path / "none"))
+    assert texts("s3://sources/open.jsonl") == ["moss"]
 
 
 def test_another_file_system_and_no_metadata_look_up_by_default(monkeypatch):

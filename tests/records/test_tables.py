@@ -61,6 +61,11 @@ def test_title_rows_are_passed_over_and_that_is_said(write, above):
     assert found.places[0] == f"line {above.count(chr(10)) + 2}"
 
 
+def test_a_title_with_a_common_name_and_a_header_with_a_gap(write):
+    assert read(write("a.csv", "Summary,\n,\nq,a\nIs it?,It is.\n"), ["q"]).rows == [{"q": "Is it?"}]
+    assert read(write("b.csv", "q,a,\n" + "Is it?,It is.,seen\n" * 2), ["q"]).rows == [{"q": "Is it?"}] * 2
+
+
 def test_backslash_escapes_are_read_and_that_is_said(write):
     found = read(write("a.csv", table(doublequote=False, escapechar="\\", quoting=csv.QUOTE_ALL)))
     assert found.rows == ROWS
@@ -90,6 +95,10 @@ def test_tabs_with_no_header_and_no_quoting(write):
     by_position = read(path, ["0", "1"])
     assert [list(row.values()) for row in by_position.rows] == HEADLESS
     assert "--columns a,b,c" in by_position.warnings
+
+
+def test_blank_lines_in_a_table_with_no_header(write):
+    assert read(write("a.tsv", "Is it?\t1\n\nWhy so?\t2\n"), ["1"]).rows == [{"1": "1"}, {"1": "2"}]
 
 
 def test_given_names_make_the_first_row_data_unless_it_repeats_them(write):

@@ -25,7 +25,7 @@ _DAMAGE = (pa.ArrowException, OSError, ValueError, OverflowError, LookupError, R
 
 
 def _damaged(name: str, error: Exception) -> DataError:
-    return DataError(f"{name} is damaged or cut off: {quoted(error)}.\nCopy or download it again.")
+    return DataError(f"{name} is damaged or cut off: {quoted(error, 200)}.\nCopy or download it again.")
 
 
 def _restorer(kind: Any) -> Callable[[Any], Any] | None:
@@ -73,7 +73,7 @@ def _values(column: Any, suspects: set[int]) -> list[Any]:
                 values.append(Unusable("invalid Unicode", "holds bytes that are not valid UTF-8."))
             else:
                 values.append(
-                    Unusable("unusable value", f"holds a value that cannot be read: {quoted(error)}.")
+                    Unusable("unusable value", f"holds a value that cannot be read: {quoted(error, 200)}.")
                 )
     return values
 

@@ -3,7 +3,7 @@
 import gc
 import json
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,10 +33,10 @@ def column_key(name: str) -> str:
     return "_".join(plain.split()).replace("-", "_")
 
 
-def quoted(name: object) -> str:
+def quoted(name: object, most: int = 60) -> str:
     """A name from the user's data as a message shows it: short, in quotes, with no control character."""
     text = str(name)
-    text = json.dumps(text if len(text) <= 60 else text[:57] + "...", ensure_ascii=False)
+    text = json.dumps(text if len(text) <= most else text[: most - 3] + "...", ensure_ascii=False)
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -49,6 +49,11 @@ def listed(names: Iterable[object], most: int = 12) -> str:
     every = list(names)
     shown = ", ".join(map(quoted, every[:most]))
     return shown if len(every) <= most else f"{shown} and {len(every) - most} more"
+
+
+def is_collection(value: object) -> bool:
+    """A data set or a table of another library, rather than one record."""
+    return not isinstance(value, Mapping) and any(hasattr(value, name) for name in ("with_format", "columns"))
 
 
 def candidates(asked: str, names: Sequence[Any]) -> list[int]:

@@ -91,7 +91,7 @@ class Scan:
         return Part(
             name=file.name,
             size=sum(cut.size for cut in self.cuts),
-            digest=digest_of(self.windows, facts, [(cut.size, cut.checksum) for cut in self.cuts]),
+            digest=digest_of(self.windows, facts, [(cut.line, cut.checksum) for cut in self.cuts]),
             chunks=lambda: (chunk(at, self.cuts[at], data) for at, data in enumerate(self._contents())),
             warnings=warnings,
             check=lambda: self.watch.check(self._same_content),

@@ -17,22 +17,13 @@ from tokentint.records.text import HEAD_BYTES, TextFile, from_windows
 from tokentint.rows import Problem, Records
 
 
-def _row_start(data: bytes, quote: int, dialect: Dialect) -> int:
-    """The start of the row in which the cell at `quote` opens."""
-    start = data.rfind(b"\n", 0, quote) + 1
-    while (earlier := dialect.open_quote(data[:start])) is not None:
-        start = data.rfind(b"\n", 0, earlier) + 1
-    return start
-
-
 def _cut_rows(stream: IO[bytes], size: int, dialect: Dialect) -> Iterator[bytes]:
     """Blocks of whole rows. A row that a block leaves open is carried into the next."""
     rest = b""
     # Reading as much again as is carried keeps the scanning of one huge cell linear.
     while more := stream.read(max(size, min(len(rest), limits.RECORD_BYTES + 1 - len(rest)))):
         data = finish_line(stream, rest + more)
-        quote = dialect.open_quote(data)
-        end = len(data) if quote is None else _row_start(data, quote, dialect)
+        end = dialect.whole_rows(data)
         if end:
             yield data[:end]
         rest = data[end:]

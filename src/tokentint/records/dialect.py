@@ -58,25 +58,37 @@ class Dialect:
             else:
                 return
 
-    def open_quote(self, data: bytes, start: int = 0) -> int | None:
-        """Where a quoted cell starts that `data` does not close, scanning from a place outside quotes.
+    def whole_rows(self, data: bytes) -> int:
+        r"""The length of `data`, which is whole lines, less a last row that leaves a quoted cell open.
 
-        >>> Dialect(",").open_quote(b'5" disk,"a ""b"" c"\\n'), Dialect(",").open_quote(b'a,"b\\n')
-        (None, 2)
+        >>> Dialect(",").whole_rows(b'5" disk,"a ""b"" c"\n'), Dialect(",").whole_rows(b'a,b\nc,"d\n')
+        (20, 4)
         """
         if not self.quoted:
-            return None
-        match = _outside_quotes(self).match(data, start)
-        assert match
-        return match.end() if match.end() < len(data) else None
+            return len(data)
+        closed, rows = _patterns(self)
+        # `closed` is the faster, and most often the open cell starts on its row's first line.
+        if (quote := _reach(closed, data)) == len(data):
+            return quote
+        line = data.rfind(b"\n", 0, quote) + 1
+        return line if _reach(closed, data[:line]) == line else _reach(rows, data)
+
+
+def _reach(pattern: re.Pattern[bytes], data: bytes) -> int:
+    match = pattern.match(data)
+    assert match
+    return match.end()
 
 
 @functools.cache
-def _outside_quotes(dialect: Dialect) -> re.Pattern[bytes]:
+def _patterns(dialect: Dialect) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+    """Patterns for text in which every quoted cell is closed, and for whole rows of it."""
     delimiter = "" if dialect.delimiter == WHOLE_LINE else re.escape(dialect.delimiter)
     opens = f'(?<![^\\n{delimiter}]")' + (f'|(?<=[\\n{delimiter}] ")' if dialect.spaced else "")
     inside = r'(?:[^"\\]++|\\.|"")*+' if dialect.backslashes else '[^"]*+(?:""[^"]*+)*+'
-    return re.compile(f'(?s)[^"]*+(?:"(?:(?:{opens}){inside}"|(?!{opens}))[^"]*+)*+'.encode())
+    quote = f'"(?:(?:{opens}){inside}"|(?!{opens}))'
+    closed, rows = f'(?s)[^"]*+(?:{quote}[^"]*+)*+', f'(?s)(?:[^"\\n]*+(?:{quote}[^"\\n]*+)*+\\n)*+'
+    return re.compile(closed.encode()), re.compile(rows.encode())
 
 
 def _quoting_problem(error: str, first: int, last: int) -> Problem:

@@ -1,5 +1,6 @@
 """Listing a folder of data, without the stores in it."""
 
+import functools
 import os
 import posixpath
 import re
@@ -11,6 +12,9 @@ from tokentint.errors import DataError
 from tokentint.records.columns import listed, quoted
 from tokentint.records.options import ReadOptions
 from tokentint.records.splits import choose_files
+
+_MARKER = ".tokentint"
+"""The file that a store has even before it has a manifest."""
 
 
 def _is_manifest(head: bytes) -> bool:
@@ -25,15 +29,22 @@ def _head(path: Path) -> bytes:
         return b""
 
 
-def in_store(path: str) -> bool:
-    """Whether a local file lies in a store, at its top or one folder down."""
-    return any(_is_manifest(_head(folder / "manifest.json")) for folder in Path(path).absolute().parents[:2])
+def outside_stores(paths: list[str]) -> list[str]:
+    """The local files that lie in no store."""
+
+    @functools.cache
+    def is_store(folder: Path) -> bool:
+        return os.path.isfile(folder / _MARKER) or _is_manifest(_head(folder / "manifest.json"))
+
+    return [path for path in paths if not any(map(is_store, Path(os.path.abspath(path)).parents))]
 
 
 def without_stores(paths: list[str], head: Callable[[str], bytes], where: str) -> tuple[list[str], list[str]]:
     """The relative `paths` that lie in no store, and a warning. `head` gives a file's first bytes."""
     manifests = [path for path in paths if posixpath.basename(path) == "manifest.json"]
-    stores = sorted(posixpath.dirname(path) for path in manifests if _is_manifest(head(path)))
+    signs = [path for path in paths if posixpath.basename(path) == _MARKER]
+    signs += [path for path in manifests if _is_manifest(head(path))]
+    stores = sorted(set(map(posixpath.dirname, signs)))
     if "" in stores:
         raise DataError(
             f"{where} is a prepared store, not data to prepare.\nUse it with show, stats or tt.open."
@@ -54,7 +65,7 @@ def read_card(readme: bytes) -> Any:
         return yaml.safe_load(top[1])
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise DataError(
-            f"The YAML in the data set's README.md is not valid: {quoted(error)}.\nMend it."
+            f"The YAML in the data set's README.md is not valid: {quoted(error, 200)}.\nMend it."
         ) from None
 
 

@@ -1,4 +1,7 @@
-"""Telling a file's format from its content, and from its name only where that leaves a doubt."""
+"""Telling a file's format from its content, and from its name only where that leaves a doubt.
+
+Each reader but that of JSON Lines is imported when a file needs it, to keep start-up short.
+"""
 
 import contextlib
 import itertools
@@ -13,11 +16,8 @@ import msgspec
 from tokentint.errors import DataError
 from tokentint.records.chunk import Part
 from tokentint.records.cutting import TextChunk
-from tokentint.records.documents import records_within
-from tokentint.records.json_array import open_json_items
 from tokentint.records.json_lines import open_json_lines
 from tokentint.records.json_values import REFUSED, decode_leniently
-from tokentint.records.objects import open_objects
 from tokentint.records.options import ReadOptions
 from tokentint.records.splits import JSON_SUFFIXES, TABLE_SUFFIXES, data_suffix, same_split
 from tokentint.records.text import TextFile, open_text
@@ -103,6 +103,8 @@ def _open_json(
     whole_line = _syntax_error(first) is None
     if whole_line and rest.strip():
         return open_json_lines(file, size)
+    from tokentint.records.json_array import open_json_items
+
     if text.startswith(b"["):
         return open_json_items(file, size, array_at=len(head) - len(text))
     error = _syntax_error(text) or "truncated"
@@ -117,6 +119,9 @@ def _open_json(
 
 def _unwrapped(part: Part, options: ReadOptions, size: int, stack: contextlib.ExitStack) -> Part:
     """`part`, or the records inside it if it is one object that wraps them."""
+    from tokentint.records.documents import records_within
+    from tokentint.records.objects import open_objects
+
     chunks = list(itertools.islice(part.chunks(), 3))
     if not chunks or len(chunks) > 2 or any(chunk.load().strip() for chunk in chunks[1:]):
         return part

@@ -74,14 +74,20 @@ def _header_row(rows: list[list[str]], filled: list[int]) -> int | None:
 
     top = filled[:_MOST_TITLE_ROWS]
     wide = next((row for row in top if spans_table(row)), top[0])
-    named = max(top, key=common)
-    if common(named) and named <= wide:
+    named = max(top, key=lambda row: (common(row), spans_table(row)))
+    titled = named < wide and is_blank(rows[named + 1]) and common(named) == 1 and _like_names(rows[wide])
+    if common(named) and named <= wide and not titled:
         return named
     if common(wide):
         return wide
-    if common(named) and _like_names(rows[named]) and (is_blank(rows[named - 1]) or common(named) > 1):
+    stands_out = named > wide and (is_blank(rows[named - 1]) or common(named) > 1)
+    if common(named) and _like_names(rows[named]) and stands_out:
         return named
-    return wide if _like_names(rows[wide]) else None
+    if _like_names(rows[wide]):
+        return wide
+    # A header that leaves a column unnamed.
+    partial = sum(bool(cell.strip()) for cell in rows[top[0]]) > 1 and _like_names(rows[top[0]])
+    return top[0] if partial else None
 
 
 def find_header(rows: list[list[str]], given: Sequence[str] | None) -> Header:
@@ -145,8 +151,7 @@ def is_record(row: list[str], header: Header) -> bool:
     """Blank rows are not records, nor is the header where files were joined. A lone `""` is one."""
     if len(header.names) == 1:
         return row == [""] or not is_blank(row)
-    repeats = len(row) == len(header.cells) and (row[0].lstrip("\ufeff"), *row[1:]) == header.cells
-    return not (repeats or is_blank(row))
+    return not is_blank(row) and (row[0].lstrip("\ufeff"), *row[1:]) != header.cells
 
 
 def _width_problem(row: list[str], header: Header) -> Problem | None:

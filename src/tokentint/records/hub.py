@@ -119,4 +119,4 @@ def _explained(repo: str, options: ReadOptions) -> Iterator[None]:
             raise DataError(
                 f"{repo} is not a local file, and the hub answered {status}.\nCheck the name and HF_TOKEN."
             ) from None
-        raise Interrupted(f"the hub answered {status}" if status else quoted(error)) from None
+        raise Interrupted(f"the hub answered {status}" if status else quoted(error, 200)) from None

@@ -8,17 +8,13 @@ from typing import Any
 
 from tokentint.errors import DataError
 from tokentint.records.chunk import Part
+from tokentint.records.columns import is_collection
 from tokentint.records.documents import rows_from_columns
 from tokentint.records.objects import open_objects
 from tokentint.records.options import ReadOptions
 from tokentint.records.splits import choose_split, split_of
 
 _NAME = "the records"
-
-
-def is_collection(value: object) -> bool:
-    """A data set or a table, rather than one record."""
-    return not isinstance(value, Mapping) and any(hasattr(value, name) for name in ("with_format", "columns"))
 
 
 def open_in_memory(source: Any, options: ReadOptions, size: int, stack: contextlib.ExitStack) -> Part:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from tokentint.errors import DataError
 from tokentint.records.columns import listed
 from tokentint.records.flan import flan_urls
-from tokentint.records.folders import folder_files, in_store
 from tokentint.records.options import Progress, ReadOptions
 from tokentint.records.splits import data_suffix
 
@@ -28,6 +27,8 @@ def locate(source: str, options: ReadOptions, progress: Progress | None) -> Loca
     """A path that exists is always taken as a path."""
     path = os.path.expanduser(source.removeprefix("file://"))
     if os.path.isdir(path):
+        from tokentint.records.folders import folder_files
+
         paths, warnings = folder_files(path, options)
         return Located({path: path for path in paths}, warnings, has_splits=True)
     if os.path.exists(path):
@@ -74,8 +75,10 @@ def _flan(names: str, options: ReadOptions, progress: Progress | None) -> Locate
 
 
 def _matches(pattern: str) -> Located:
+    from tokentint.records.folders import outside_stores
+
     found = sorted(glob.glob(pattern, recursive=True))
-    files = [path for path in found if os.path.isfile(path) and not in_store(path)]
+    files = outside_stores([path for path in found if os.path.isfile(path)])
     if not files:
         raise DataError(f"No file matches {pattern}.\nCheck the pattern, or name a folder without one.")
     folders = [path for path in found if os.path.isdir(path) and "**" not in pattern]

@@ -41,7 +41,10 @@ def _mended(value: Any, above: tuple[int, ...] = ()) -> Any:
             return msgspec.msgpack.Ext(_TOO_DEEP, b"")
         above += (id(value),)
         if isinstance(value, Mapping):
-            return {_text_key(key): _mended(item, above) for key, item in value.items()}
+            fields = {_valid(str(key)): _mended(item, above) for key, item in value.items()}
+            # A broken key spoils the field that it is inside of. A field's own name is only escaped.
+            broken = [key for key in map(str, value) if key not in fields]
+            return _mended(broken[0]) if broken and len(above) > 1 else fields
         return [_mended(item, above) for item in value]
     with contextlib.suppress(*_UNPACKABLE):
         _pack(value)
@@ -53,8 +56,8 @@ def _mended(value: Any, above: tuple[int, ...] = ()) -> Any:
     return msgspec.msgpack.Ext(_FOREIGN, type(value).__name__.encode())
 
 
-def _text_key(key: object) -> Any:
-    return _mended(key) if isinstance(key, str) and not key.isascii() else str(key)
+def _valid(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()
 
 
 def _packed(row: Any) -> bytes:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tokentint.errors import DataError
+from tokentint.filesystems import advice_for, open_filesystem
 from tokentint.records.chunk import changed, digest_of
 from tokentint.records.columns import quoted
 from tokentint.records.download import Interrupted, fetch_once, shown, target_for, with_retries
@@ -34,8 +35,6 @@ def remote_files(
     url: str, options: ReadOptions, progress: Progress | None
 ) -> tuple[dict[str, str], list[str], bool]:
     """Local copies by display name, warnings, and whether `url` is a folder."""
-    # With no keys at hand, the AWS client would ask the instance-metadata address for some.
-    os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     try:
         try:
             return _copies(url, options, progress)
@@ -47,23 +46,16 @@ def remote_files(
         raise
     except FileNotFoundError:
         raise DataError(f"{shown(url)} does not exist.\nCheck the address.") from None
-    except ImportError as error:
-        advice = "Install tokentint[s3]." if url.startswith("s3") else f"{error}."
-        raise DataError(f"{shown(url)} needs a package that is not installed.\n{advice}") from None
     except Exception as error:
-        # Each file system has errors of its own.
-        advice = "Check the address and your credentials."
-        if url.startswith("s3"):
-            advice += " To use an EC2 instance's role, set AWS_EC2_METADATA_DISABLED=false."
-        raise DataError(f"{shown(url)} cannot be read: {quoted(error)}.\n{advice}") from None
+        raise DataError(
+            f"{shown(url)} cannot be read: {quoted(error, 200)}.\n{advice_for(url, error)}"
+        ) from None
 
 
 def _copies(
     url: str, options: ReadOptions, progress: Progress | None, **settings: Any
 ) -> tuple[dict[str, str], list[str], bool]:
-    import fsspec
-
-    system, root = fsspec.core.url_to_fs(url, **settings)
+    system, root = open_filesystem(url, **settings)
     system.invalidate_cache()
     warnings: list[str] = []
     folder = not glob.has_magic(root) and system.isdir(root)
@@ -126,6 +118,6 @@ def _blocks(system: Any, path: str) -> Iterator[bytes]:
             while data := stream.read(_BLOCK):
                 yield data
     except (FileNotFoundError, PermissionError) as error:
-        raise DataError(f"{path} cannot be read: {quoted(error)}.\nCheck your credentials.") from None
+        raise DataError(f"{path} cannot be read: {quoted(error, 200)}.\nCheck your credentials.") from None
     except Exception as error:
-        raise Interrupted(quoted(error)) from None
+        raise Interrupted(quoted(error, 200)) from None

@@ -5,13 +5,13 @@ import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any, Self
 
 from tokentint.errors import DataError
 from tokentint.records.chunk import SAMPLE_ROWS, Chunk, Head, Part, digest_of
-from tokentint.records.columns import listed, quoted
+from tokentint.records.columns import is_collection, listed, quoted
 from tokentint.records.formats import open_file
-from tokentint.records.in_memory import is_collection, open_in_memory
 from tokentint.records.locate import locate
 from tokentint.records.options import Progress, ReadOptions, chunk_bytes
 from tokentint.records.splits import same_split, split_of
@@ -129,6 +129,8 @@ def open_source(sources: Any, options: ReadOptions | None = None, progress: Prog
     with contextlib.ExitStack() as stack:
         for source in _listed_sources(sources):
             if not isinstance(source, str | os.PathLike):
+                from tokentint.records.in_memory import open_in_memory
+
                 parts.append(open_in_memory(source, options, size, stack))
                 continue
             found = locate(os.fsdecode(source), options, progress)
@@ -145,7 +147,11 @@ def _in_split(parts: list[Part], split: str, warnings: list[str]) -> list[Part]:
     """Apply a split to files that were named one by one. One whose name gives none is for training."""
     kept, others = list[Part](), list[Part]()
     for part in parts:
-        named = split_of("/".join(part.name.split("/")[-2:]), split) or "train"
+        path = PurePath(part.name)
+        in_folder = same_split(path.parent.name, split) or same_split(
+            path.parent.name, split_of(path.parent.name)
+        )
+        named = split_of(path.name, split) or (path.parent.name if in_folder else "train")
         (kept if part.has_split or same_split(named, split) else others).append(part)
     names = listed([part.name for part in others], 5)
     if not kept:

@@ -154,12 +154,12 @@ def open_workbook(path: str, name: str, options: ReadOptions, size: int, stack: 
         if isinstance(error, TokentintError) or not foreign:
             raise
         raise DataError(
-            f"{name} is not a workbook that can be read: {quoted(error)}.\n"
+            f"{name} is not a workbook that can be read: {quoted(error, 200)}.\n"
             "Save it again with no password, or save the sheet as CSV."
         ) from None
     return replace(
         part,
-        digest=digest_of(part.digest, header),
+        digest=digest_of(part.digest, header, title),
         warnings=warnings + header_warnings(name, head, header, options.columns),
         check=lambda: watch.check(lambda: hash_file(path, name) == content),
         has_split=bool(options.split and candidates(options.split, [title])),
