@@ -16,13 +16,14 @@ _USUAL = {
     "instruction": _SKY,
     "user": _SKY,
     "input": _ORANGE,
-    "tool": _ORANGE,
+    "tool_definition": _ORANGE,
     "response": _GREEN,
     "assistant": _GREEN,
     "text": _GREEN,
     "system": _YELLOW,
     "reasoning": _PINK,
-    "tool_call": _BLUE,
+    "tool_call": _RED,
+    "tool": _BLUE,
 }
 _ALL = (_SKY, _PINK, _GREEN, _ORANGE, _YELLOW, _BLUE, _RED)
 

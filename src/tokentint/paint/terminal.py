@@ -125,7 +125,9 @@ class _Painter:
                 yield f" {self._note(part)} ", "italic"
                 continue
             shown = part.text.replace("\t", self.marks.tab)
-            if not self.shaded:
+            if self.shaded and part.text.isspace():
+                shown = shown.replace(" ", self.marks.space)
+            elif not self.shaded:
                 # Most tokens start with a space, so letting that be the mark keeps prose readable.
                 spaced = shown.startswith(" ") and not shown.isspace()
                 shown = shown[:spaced] + shown[spaced:].replace(" ", self.marks.space)

@@ -68,6 +68,8 @@ def _text(run: Run) -> str:
         text = re.sub(
             "\n+", lambda feeds: "↵" * len(feeds[0]) + "\n", html.escape(part.text).replace("\t", "⇥")
         )
+        if part.text.isspace():
+            text = text.replace(" ", "·")
         if isinstance(following, Unit) and following.text.startswith("\n"):
             text = text.removesuffix("\n")
         parts.append(f'<span title="{" + ".join(map(str, part.ids))}">{text}</span>')

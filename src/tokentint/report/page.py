@@ -26,7 +26,7 @@ from tokentint.store.store import SkippedRecord
 _SKIPS_FOR_EACH_REASON = 10
 _NUMBERS_LISTED = 12
 _LONGEST_TEXT = 600
-_FOLDING = Folding(run_tokens=160, cut_tokens=30, runs=36)
+_FOLDING = Folding(run_tokens=320, cut_tokens=30, runs=36)
 
 
 @dataclass(frozen=True)

@@ -188,7 +188,7 @@ def _tally(fitted: Fit) -> tuple[tuple[RoleStats, ...], dict[str, int]]:
             np.zeros_like(batch.record) if batch.label is None else batch.label + 1, None, len(labels)
         )
     roles = zip(layout.roles, range(count), trained.tolist(), spreads, strict=True)
-    by_name = dict(zip(layout.label_names, labels[1:].tolist(), strict=True))
+    by_name = dict(zip(layout.label_names, labels[1:].tolist(), strict=True)) if labels[1:].any() else {}
     if by_name and labels[0]:
         by_name["(no label)"] = int(labels[0])
     return tuple(RoleStats(*role) for role in roles if role[3].count), by_name
