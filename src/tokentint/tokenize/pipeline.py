@@ -1,0 +1,262 @@
+"""The model in a `tokenizer.json`, read without building it."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentint.errors import TokenizerError
+from tokentint.pieces import Json
+from tokentint.tokenize import alphabet
+from tokentint.tokenize.spec import Added, FieldsOnly, Native, NoFastPath, Prefix, Reference
+
+WORD_START = "▁"
+MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": WORD_START}
+PREPEND = {"type": "Prepend", "prepend": WORD_START}
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_SPACE_DROPPERS = {"WhitespaceSplit", "Whitespace", "BertPreTokenizer"}
+_LISTS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "decoder": "decoders"}
+
+
+@dataclass(frozen=True)
+class Pipeline(FieldsOnly):
+    """Normalisers, pre-tokenizers, a model and decoders. The two large tables stay unparsed JSON."""
+
+    settings: Json
+    """The model, without its vocabulary and merges."""
+    vocab_json: bytes
+    merges_json: bytes | None = None
+    normalizer: tuple[Json, ...] = ()
+    pre_tokenizer: tuple[Json, ...] = ()
+    decoder: tuple[Json, ...] = ()
+
+    engine = "tokenizers"
+    longest_run = 4 * 2**20
+
+    @property
+    def content(self) -> tuple[bytes, ...]:
+        small = (self.settings, self.normalizer, self.pre_tokenizer, self.decoder)
+        return msgspec.json.encode(small, order="sorted"), self.vocab_json, self.merges_json or b""
+
+    @cached_property
+    def vocab(self) -> dict[str, int]:
+        if self.settings["type"] == "Unigram":
+            scored = msgspec.json.decode(self.vocab_json, type=list[tuple[str, float]])
+            return {piece: id for id, (piece, _) in enumerate(scored)}
+        return msgspec.json.decode(self.vocab_json, type=dict[str, int])
+
+    @cached_property
+    def size(self) -> int:
+        return max(self.vocab.values(), default=-1) + 1
+
+    @cached_property
+    def pieces(self) -> list[str]:
+        pieces = [""] * self.size
+        for piece, id in self.vocab.items():
+            pieces[id] = piece
+        return pieces
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int32]:
+        """The bytes of text that each id stands for."""
+        if self.byte_level:
+            return np.fromiter(map(len, self.pieces), np.int32, self.size)
+        return np.fromiter((len(self.piece_bytes(id)) for id in range(self.size)), np.int32, self.size)
+
+    @cached_property
+    def byte_level(self) -> bool:
+        return any(step["type"] == "ByteLevel" for step in (*self.pre_tokenizer, *self.normalizer))
+
+    @property
+    def unknown(self) -> int | None:
+        unk_id: int | None = self.settings.get("unk_id")
+        return self.find(self.settings.get("unk_token") or "") if unk_id is None else unk_id
+
+    @property
+    def normalizes(self) -> bool:
+        return bool(self.normalizer)
+
+    @cached_property
+    def prefix(self) -> Prefix:
+        if any(step["type"] in _SPACE_DROPPERS for step in self.pre_tokenizer):
+            # With white space dropped, a word-start marker is all that parts two words: it always stays.
+            return "never"
+        if any(step["type"] == "Prepend" for step in self.normalizer):
+            return "always"
+        schemes = [_prefix_of(step) for step in self.pre_tokenizer]
+        return "first" if "first" in schemes else next(iter(schemes), "never")
+
+    def changed_to(self, other: "Pipeline") -> "Pipeline":
+        """`other`, which has the same vocabulary, spared from parsing it again."""
+        vars(other).update(vocab=self.vocab, size=self.size)
+        return other
+
+    def without_prefix(self) -> "Pipeline":
+        """The pipeline that encodes a continuation."""
+        steps = list(self.pre_tokenizer)
+        for n, step in enumerate(steps):
+            if _prefix_of(step) == "first" or (n == 0 and _prefix_of(step) == "always"):
+                never = {"prepend_scheme": "never"} if step["type"] == "Metaspace" else {}
+                steps[n] = step | {"add_prefix_space": False} | never
+        normalizer = tuple(step for step in self.normalizer if step["type"] != "Prepend")
+        return replace(self, normalizer=normalizer, pre_tokenizer=tuple(steps))
+
+    def find(self, piece: str) -> int | None:
+        return self.vocab.get(piece)
+
+    def find_text(self, text: str) -> int | None:
+        if self.byte_level:
+            return self.find(alphabet.spell(text.encode(errors="surrogatepass")))
+        return find_marked(self.vocab, text)
+
+    def piece_bytes(self, id: int) -> bytes:
+        piece = self.pieces[id]
+        if self.byte_level:
+            return alphabet.unspell(piece)
+        if inner := self.settings.get("continuing_subword_prefix"):
+            return (piece.removeprefix(inner) if piece.startswith(inner) else " " + piece).encode()
+        if (suffix := self.settings.get("end_of_word_suffix")) and piece.endswith(suffix):
+            return piece.removesuffix(suffix).encode() + b" "
+        return marked_bytes(piece)
+
+    def to_json(self, added: Sequence[Added], post_processor: Json | None = None) -> bytes:
+        model = dict(sorted(self.settings.items())) | {"vocab": msgspec.Raw(self.vocab_json)}
+        if self.merges_json is not None:
+            model["merges"] = msgspec.Raw(self.merges_json)
+        stages = {stage: _joined(getattr(self, stage), key) for stage, key in _LISTS.items()}
+        head = {"version": "1.0", "truncation": None, "padding": None}
+        tail = {"post_processor": post_processor, "model": model}
+        return msgspec.json.encode(head | {"added_tokens": [asdict(each) for each in added]} | stages | tail)
+
+    def as_pipeline(self, added: Sequence[Added]) -> "Pipeline":
+        return self
+
+    def reference(self, added: Sequence[Added]) -> Reference:
+        from tokentint.tokenize.reference import PipelineReference
+
+        return PipelineReference(self, added)
+
+    def native(self, added: Sequence[Added]) -> Native:
+        """Load a pipeline that neither normalises nor prefixes, so that byte counts give positions."""
+        import fastokens
+
+        if self.settings["type"] != "BPE":
+            raise NoFastPath(f"fastokens has no {self.settings['type']} model")
+        if self.settings.get("continuing_subword_prefix") or self.settings.get("end_of_word_suffix"):
+            raise NoFastPath("the vocabulary marks the inside or the end of words")
+        bare, unsafe = self.without_prefix(), None
+        no_prefix_before: tuple[str, ...] = (" ",)
+        if self.byte_level:
+            if any(step["type"] != "NFC" for step in self.normalizer):
+                raise NoFastPath(f"it has a {self.normalizer[0]['type']} normaliser")
+            if any(_prefix_of(step) != "never" for step in bare.pre_tokenizer):
+                raise NoFastPath("it puts a space before every word")
+            bare, unsafe = replace(bare, normalizer=()), _not_nfc if self.normalizer else None
+        else:
+            if self.normalizer and not all(token.special for token in added):
+                raise NoFastPath("it has added tokens that are matched after normalising")
+            no_prefix_before = self._marks_spaces_only()
+            bare = replace(bare, normalizer=(MARK_SPACES,), pre_tokenizer=())
+        try:
+            tokenizer = fastokens.Tokenizer.from_json_str(bare.to_json(added).decode())
+        except ValueError as error:
+            raise NoFastPath(f"fastokens cannot load it: {error}") from None
+        return Native(tokenizer, self.lengths, unsafe, no_prefix_before)
+
+    def _marks_spaces_only(self) -> tuple[str, ...]:
+        """Check that all it does is mark spaces, and say which first characters get no prefix."""
+        match self.normalizer, self.pre_tokenizer:
+            case [], [{"type": "Metaspace", "replacement": "▁", "split": False}]:
+                return " ", WORD_START
+            # Splitting at spaces does nothing once all have been replaced.
+            case steps, [] | [{"type": "Split", "pattern": {"String": " "}, "invert": False}] if steps in (
+                (MARK_SPACES,),
+                (PREPEND, MARK_SPACES),
+            ):
+                return ()
+        names = ", ".join(step["type"] for step in (*self.normalizer, *self.pre_tokenizer))
+        raise NoFastPath(f"fastokens does not have its steps ({names or 'none'})")
+
+
+def read_pipeline(data: bytes, place: str) -> tuple[Pipeline, list[Added], Json | None]:
+    """The model, the added tokens and the post-processor of a `tokenizer.json`."""
+    try:
+        top = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw])
+        model = msgspec.json.decode(top.pop("model"), type=dict[str, msgspec.Raw])
+        vocab = msgspec.json.format(model.pop("vocab"), indent=-1)
+        merges = msgspec.json.format(model.pop("merges"), indent=-1) if "merges" in model else None
+        settings = {key: msgspec.json.decode(value) for key, value in model.items()}
+        settings.setdefault("type", _model_type(settings, vocab, merges))
+        if "dropout" in settings:
+            settings["dropout"] = None
+        rest = {key: msgspec.json.decode(value) for key, value in top.items()}
+        stages = {stage: tuple(_steps(rest.get(stage), key)) for stage, key in _LISTS.items()}
+        pipeline = Pipeline(settings, vocab, merges, **stages)
+        if min(pipeline.vocab.values()) < 0 or pipeline.size > 2**24:
+            raise ValueError("an id is negative or over 16 million")
+        post_processor = msgspec.convert(rest.get("post_processor"), Json | None)
+        return pipeline, msgspec.convert(rest.get("added_tokens") or [], list[Added]), post_processor
+    except (msgspec.MsgspecError, KeyError, TypeError, ValueError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        raise TokenizerError(
+            f"{place} is not a tokenizer.json that can be read: {cause}.\n"
+            "Download it again, or pass the model's folder or hub name to --tokenizer."
+        ) from None
+
+
+def marked_bytes(piece: str) -> bytes:
+    """The text of an entry in a SentencePiece-style vocabulary.
+
+    >>> marked_bytes("▁a"), marked_bytes("<0x0A>")
+    (b' a', b'\\n')
+    """
+    if piece.startswith("<0x") and (byte := _BYTE_PIECE.fullmatch(piece)):
+        return bytes.fromhex(byte[1])
+    return piece.replace(WORD_START, " ").encode()
+
+
+def find_marked(vocab: dict[str, int], text: str) -> int | None:
+    """The inverse of `marked_bytes`."""
+    found = vocab.get(text.replace(" ", WORD_START))
+    if found is None and len(text) == 1 and text.isascii():
+        return vocab.get(f"<0x{ord(text):02X}>")
+    return found
+
+
+def _not_nfc(text: str) -> bool:
+    return not unicodedata.is_normalized("NFC", text)
+
+
+def _prefix_of(step: Json) -> Prefix:
+    if step["type"] not in ("Metaspace", "ByteLevel") or not step.get("add_prefix_space", True):
+        return "never"
+    scheme: Prefix = step.get("prepend_scheme", "always")
+    return scheme
+
+
+def _model_type(settings: Json, vocab: bytes, merges: bytes | None) -> str:
+    """Early files do not name their model."""
+    if merges is not None:
+        return "BPE"
+    if vocab.startswith(b"["):
+        return "Unigram"
+    return "WordPiece" if "continuing_subword_prefix" in settings else "WordLevel"
+
+
+def _steps(stage: Any, key: str) -> list[Json]:
+    if stage is None:
+        return []
+    if stage["type"] == "Sequence":
+        return [step for inner in stage[key] for step in _steps(inner, key)]
+    return [stage]
+
+
+def _joined(steps: tuple[Json, ...], key: str) -> Json | None:
+    return {"type": "Sequence", key: steps} if len(steps) > 1 else next(iter(steps), None)

@@ -1,0 +1,219 @@
+"""A tokenizer as plain data: a model for ordinary text, and the tokens and settings around it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentint.pieces import Json
+from tokentint.tokenize.located import Located
+
+if TYPE_CHECKING:
+    from tokentint.tokenize.pipeline import Pipeline
+
+Prefix = Literal["never", "first", "always"]
+"""Where a model puts a space before text: `first` at the start alone, `always` after added tokens too."""
+
+NAMES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+
+
+@dataclass(frozen=True)
+class Added:
+    """A token that is matched by its spelling before the model sees the text."""
+
+    id: int
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = True
+
+
+class Reference(Protocol):
+    """The library whose ids are right by definition. It sees only text between added tokens."""
+
+    def ids(self, text: str, prefixed: bool) -> list[int]: ...
+
+    def locate(self, texts: list[str], prefixed: list[bool]) -> Located: ...
+
+    def decode(self, ids: list[int]) -> str: ...
+
+
+class NoFastPath(Exception):
+    """fastokens cannot stand in for the reference. The message says why."""
+
+
+@dataclass(frozen=True)
+class Native:
+    """A fastokens tokenizer, and what its caller must do to get the reference's ids from it."""
+
+    tokenizer: Any
+    lengths: NDArray[np.int32]
+    """The bytes of text that each of the model's ids stands for."""
+    unsafe: Callable[[str], bool] | None = None
+    """Says which non-ASCII texts must go to the reference."""
+    no_prefix_before: tuple[str, ...] = ()
+    """A text that starts with one of these gets no further prefix space."""
+
+
+class Model(Protocol):
+    """Turns ordinary text into ids: a `tokenizer.json`, a rank file or a SentencePiece model."""
+
+    @property
+    def engine(self) -> str:
+        """The name of the reference library."""
+
+    @property
+    def content(self) -> tuple[bytes, ...]:
+        """Everything that its ids depend on."""
+
+    @property
+    def pieces(self) -> list[str]:
+        """The vocabulary's spelling of each id; empty for an id that has none."""
+
+    @property
+    def size(self) -> int:
+        """One more than its largest id."""
+
+    @property
+    def unknown(self) -> int | None:
+        """The id given to text that the vocabulary lacks."""
+
+    @property
+    def prefix(self) -> Prefix: ...
+
+    @property
+    def normalizes(self) -> bool:
+        """Whether added tokens that are flagged `normalized` are matched in other text than the input."""
+
+    @property
+    def longest_run(self) -> int:
+        """The characters that the reference can take at once where there is no safe place to cut."""
+
+    def find(self, piece: str) -> int | None:
+        """The id of a vocabulary entry."""
+
+    def find_text(self, text: str) -> int | None:
+        """The id of the entry that stands for exactly this text."""
+
+    def piece_bytes(self, id: int) -> bytes: ...
+
+    def reference(self, added: Sequence[Added]) -> Reference:
+        """Of `added`, it matches those that are not flagged special."""
+
+    def native(self, added: Sequence[Added]) -> Native:
+        """Raises `NoFastPath` where fastokens cannot do the job."""
+
+    def as_pipeline(self, added: Sequence[Added]) -> "Pipeline":
+        """The same model as a `tokenizer.json`, in which `added` keep their ids."""
+
+
+class FieldsOnly:
+    """Pickles a dataclass without its cached properties, which are large or cannot be pickled."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Spec(FieldsOnly):
+    """Everything that a tokenizer is, apart from its name."""
+
+    model: Model
+    added: tuple[Added, ...] = ()
+    named: dict[str, str] = field(default_factory=dict)
+    post_processor: Json | None = None
+    """What the reference's default `encode` puts around a text, as `tokenizer.json` states it."""
+    stops: tuple[str, ...] = ()
+    chat_templates: dict[str, str] = field(default_factory=dict)
+    max_length: int | None = None
+    warnings: tuple[str, ...] = ()
+
+    @cached_property
+    def added_ids(self) -> dict[str, int]:
+        return {token.content: token.id for token in self.added}
+
+    @cached_property
+    def added_by_id(self) -> dict[int, Added]:
+        return {token.id: token for token in self.added}
+
+    @cached_property
+    def size(self) -> int:
+        return max(self.model.size, max(self.added_by_id, default=-1) + 1)
+
+    @cached_property
+    def backends(self) -> dict[tuple[str, frozenset[str]], Any]:
+        """Libraries' objects built so far in this process, by kind and by the tokens left to them."""
+        return {}
+
+    def token_id(self, spelling: str) -> int | None:
+        for find in (self.added_ids.get, self.model.find_text, self.model.find):
+            if (found := find(spelling)) is not None:
+                return found
+        return None
+
+    def spelling(self, id: int) -> str | None:
+        """A string for which `token_id` gives `id`."""
+        if id in self.added_by_id:
+            return self.added_by_id[id].content
+        if not 0 <= id < self.model.size:
+            return None
+        options = (self.model.piece_bytes(id).decode(errors="replace"), self.model.pieces[id])
+        return next((option for option in options if self.token_id(option) == id), None)
+
+    def named_id(self, name: str) -> int | None:
+        return self.token_id(self.named[name]) if name in self.named else None
+
+    @property
+    def adds_bos(self) -> bool:
+        first = leading_id(self.post_processor)
+        return first is not None and first == self.named_id("bos_token")
+
+
+def add_tokens(model: Model, added: Iterable[Added], new: Iterable[Added]) -> tuple[Added, ...]:
+    """Number `new` as tokenizers does: a known spelling keeps its id, others follow the largest."""
+    tokens = {token.content: token for token in added}
+    free = max(model.size, max((token.id + 1 for token in tokens.values()), default=0))
+    for token in new:
+        if not token.content:
+            continue
+        id = tokens[token.content].id if token.content in tokens else model.find(token.content)
+        if id is None:
+            id, free = free, free + 1
+        tokens[token.content] = replace(token, id=id)
+    return tuple(sorted(tokens.values(), key=lambda token: token.id))
+
+
+def leading_id(post_processor: Json | None) -> int | None:
+    """The id that a post-processor puts first, if any."""
+    match post_processor:
+        case {"type": "Sequence", "processors": steps}:
+            return next((id for id in map(leading_id, reversed(steps)) if id is not None), None)
+        case {"cls": [_, int(id)]}:
+            return id
+        case {"single": [{"SpecialToken": {"id": name}}, *_], "special_tokens": tokens}:
+            return int(tokens[name]["ids"][0])
+    return None
+
+
+def wrapping(before: Sequence[tuple[str, int]], after: Sequence[tuple[str, int]] = ()) -> Json:
+    """A post-processor that puts tokens, given as spelling and id, around each text."""
+
+    def around(text: str, type_id: int) -> list[Json]:
+        head, tail = (
+            [{"SpecialToken": {"id": name, "type_id": type_id}} for name, _ in side]
+            for side in (before, after)
+        )
+        return [*head, {"Sequence": {"id": text, "type_id": type_id}}, *tail]
+
+    tokens = {name: {"id": name, "ids": [id], "tokens": [name]} for name, id in (*before, *after)}
+    return {
+        "type": "TemplateProcessing",
+        "single": around("A", 0),
+        "pair": around("A", 0) + around("B", 1),
+        "special_tokens": tokens,
+    }

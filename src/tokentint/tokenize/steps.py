@@ -1,0 +1,31 @@
+"""Steps of a `tokenizer.json` that several kinds of tokenizer share."""
+
+from tokentint.pieces import Json
+
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+QWEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def byte_level(prefix: bool = False, regex: bool = True) -> Json:
+    return {"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": True, "use_regex": regex}
+
+
+def split(pattern: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def metaspace(scheme: str, split: bool) -> Json:
+    return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
+
+
+def marked_decoder(strip: bool) -> tuple[Json, ...]:
+    """Undoes word-start markers and byte fallback, and with `strip` the prefix space."""
+    steps: tuple[Json, ...] = (
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    )
+    return (*steps, {"type": "Strip", "content": " ", "start": 1, "stop": 0}) if strip else steps
