@@ -7,11 +7,11 @@ from tokentint.render.recipe import Recipe
 from tokentint.spans import GENERATED
 
 
-def serving_template(recipe: Recipe, variants: list[Variant], after_bos: str) -> str | None:
+def serving_template(recipe: Recipe, variants: list[Variant], spaced_bos: str | None) -> str | None:
     """A user message's content fills the first required field, and its other keys the rest, by name.
 
-    `after_bos` is a space for tokenizers that put one before a whole text but not after a special token:
-    the ids are then those of training, where BOS was added apart from the text.
+    Some tokenizers put a space before a whole text, but not after a special token. Their BOS is given as
+    `spaced_bos`, and gets that space here: in training it was added apart from the text.
     """
     prompts = [tuple(part for part in variant if not part.flags & GENERATED) for variant in variants]
     names = [name for name in recipe.fields if any(name in fields_of(prompt) for prompt in prompts)]
@@ -41,7 +41,7 @@ def serving_template(recipe: Recipe, variants: list[Variant], after_bos: str) ->
         suits = " and ".join(f"not {value(name)}" for name in names if name not in fields_of(prompt))
         start = ""
         if prompt and prompt[0].token >= 0:
-            start = written((Part(prompt[0].text + after_bos),))
+            start = written((Part(prompt[0].text + " " * (prompt[0].text == spaced_bos)),))
             prompt = prompt[1:]
         end = max((place + 1 for place, part in enumerate(prompt) if part.field), default=0)
         branches += (

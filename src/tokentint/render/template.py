@@ -32,9 +32,9 @@ class TemplateRenderer:
         *,
         prompt_only: bool = False,
         allow_special: bool = False,
-        after_bos: str = "",
+        space_after_bos: bool = False,
     ) -> None:
-        """`serving_template` explains `after_bos`."""
+        """`serving_template` explains `space_after_bos`."""
         self.recipe, self.name, self._prompt_only = recipe, recipe.name, prompt_only
         self._whole = take_apart(recipe, facts)
         self._answers = [name for name, field in recipe.fields.items() if field.generated]
@@ -61,12 +61,13 @@ class TemplateRenderer:
         }
         first = next(iter(self._whole.values()))
         servable = self.layout.task in ("generate", "prompt") and not recipe.slots
-        served = serving_template(recipe, first, after_bos) if servable else None
+        spaced = facts.named.get("bos_token") if space_after_bos else None
+        served = serving_template(recipe, first, spaced) if servable else None
         self.serving_templates = {"default": served} if served else {}
         self.warnings: tuple[str, ...] = ()
         if any(_prompt_end(variant).text.endswith(" ") for variant in first):
             self.warnings = (
-                f"The {recipe.name} recipe's prompt ends in a space. Most tokenizers join a space to the next "
+                f"The {recipe.name} recipe's prompt ends in a space. Most tokenizers join one to the next "
                 "word, so the answer starts with unusual tokens. Put {generate} before that space.",
             )
 

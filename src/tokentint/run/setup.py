@@ -111,7 +111,13 @@ def make_job(
 def template_renderer(
     recipe: Recipe, tokenizer: Tokenizer, *, prompt_only: bool, allow_special: bool
 ) -> TemplateRenderer:
-    renderer = TemplateRenderer(recipe, tokenizer.facts, prompt_only=prompt_only, allow_special=allow_special)
+    renderer = TemplateRenderer(
+        recipe,
+        tokenizer.facts,
+        prompt_only=prompt_only,
+        allow_special=allow_special,
+        space_after_bos=tokenizer.spec.model.prefix == "first",
+    )
     if recipe.label and recipe.label.tokens:
         tokens = [recipe.label.tokens[name] for name in recipe.label.names]
         ids = tuple(tuple(_label_token(token, tokenizer) for token in own) for own in tokens)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
 import xxhash
 
 from tokentint.cache import cache_folder
 from tokentint.errors import StoreError, TokentintError
-from tokentint.filesystems import advice_for, open_filesystem
+from tokentint.filesystems import advice_for, open_filesystem, version_of
 from tokentint.store import disk, writing
 from tokentint.store.manifest import (
     BUILDS,
@@ -20,7 +21,6 @@ from tokentint.store.manifest import (
     build_folder,
     decode_manifest,
     encode_manifest,
-    shard_name,
 )
 from tokentint.store.opening import checksums, damage
 from tokentint.store.store import Store
@@ -55,12 +55,13 @@ class RemoteStore:
         writing.refuse_foreign(self.url, names, data)
         try:
             manifest = decode_manifest(data, self.url)
-            if manifest.key != key or not self._complete(manifest):
+            if manifest.key != key:
                 return False
             self._cached(manifest)
         except StoreError:
             return False
-        return True
+        path, looks = self._stamp(manifest)
+        return path.exists() and path.read_bytes() == looks
 
     def upload(self, manifest: Manifest) -> None:
         """Copy the cached build, then the manifest, then remove older builds."""
@@ -74,6 +75,7 @@ class RemoteStore:
                 lambda name: files.put_file(str(folder / name), self._path(manifest, name)),
                 folder,
             )
+            self._note_copied(manifest)
             partial = f"{root}/{MANIFEST}.{os.getpid()}{disk.PARTIAL}"
             previous = self._published_key()
             files.pipe_file(partial, encode_manifest(manifest))
@@ -98,6 +100,7 @@ class RemoteStore:
                         f"{self.url} is damaged: {name}: {problem}.\n"
                         "Run the same tokentint prepare command again to mend the store."
                     )
+                self._note_copied(manifest)
                 writing.publish(self.cache, manifest)
             return Store(self.cache, manifest, url=self.url)
 
@@ -122,12 +125,17 @@ class RemoteStore:
                 done += (folder / name).stat().st_size if (folder / name).exists() else 0
                 self._progress(label, done, None)
 
-    def _complete(self, manifest: Manifest) -> bool:
+    def _stamp(self, manifest: Manifest) -> tuple[Path, bytes]:
+        """Where to note how the remote build looked when it was copied, and how it looks now."""
         with self._explained():
+            self._files.invalidate_cache()
             found = self._files.find(f"{self._root}/{BUILDS}/{manifest.key}", detail=True)
-        sizes = {path.rpartition(f"{manifest.key}/")[2]: info["size"] for path, info in found.items()}
-        shards = all(sizes.get(shard_name(n)) == entry.size for n, entry in enumerate(manifest.shards))
-        return shards and all(name in sizes for name in manifest.files)
+        looks = sorted((path, info.get("size"), version_of(info)) for path, info in found.items())
+        return build_folder(self.cache, manifest.key) / "remote.json", msgspec.json.encode(looks)
+
+    def _note_copied(self, manifest: Manifest) -> None:
+        path, looks = self._stamp(manifest)
+        disk.write_atomically(path, [looks])
 
     def _manifest(self) -> Manifest:
         with self._explained():

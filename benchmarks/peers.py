@@ -1,0 +1,109 @@
+"""What people use instead of tokentint, each on all cores. benchmarks/prepare.py runs this file.
+
+    peers.py {map,trl,encoder} FILE TOKENIZER_FOLDER CORES
+
+It prints the seconds that the work took. Imports, loading the tokenizer and building a model are left out.
+"""
+
+import csv
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+PREAMBLE = "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."  # noqa: E501
+
+
+def prompt_and_completion(row, tokenizer=None):
+    if "messages" in row:
+        prompt = tokenizer.apply_chat_template(
+            row["messages"][:-1], tokenize=False, add_generation_prompt=True
+        )
+        return {"prompt": prompt, "completion": row["messages"][-1]["content"]}
+    if "article" in row:
+        return {"prompt": f"{row['article']}\nSummary:\n", "completion": row["highlights"]}
+    preamble = PREAMBLE.format(", paired with an input that provides further context" if row["input"] else "")
+    given = f"### Input:\n{row['input']}\n\n" if row["input"] else ""
+    prompt = f"{preamble}\n\n### Instruction:\n{row['instruction']}\n\n{given}### Response:\n"
+    return {"prompt": prompt, "completion": row["output"]}
+
+
+def load(datasets, path, scratch):
+    kind = "csv" if path.endswith(".csv") else "json"
+    return datasets.load_dataset(kind, data_files=path, split="train", cache_dir=scratch)
+
+
+def batched_map(path, tokenizer, cores, scratch):
+    """Each text is encoded once. In a chat only the last answer is trained, which is the cheap way."""
+    import datasets
+
+    def encode(batch):
+        rows = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+        pairs = [prompt_and_completion(row, tokenizer) for row in rows]
+        prompts = tokenizer([pair["prompt"] for pair in pairs]).input_ids
+        answers = tokenizer([pair["completion"] for pair in pairs], add_special_tokens=False).input_ids
+        both, eos = list(zip(prompts, answers, strict=True)), [tokenizer.eos_token_id]
+        return {
+            "input_ids": [prompt + answer + eos for prompt, answer in both],
+            "labels": [[-100] * len(prompt) + answer + eos for prompt, answer in both],
+        }
+
+    started = time.perf_counter()
+    table = load(datasets, path, scratch)
+    table.map(encode, batched=True, num_proc=cores, remove_columns=table.column_names)
+    return time.perf_counter() - started
+
+
+def sft_trainer(path, tokenizer, cores, scratch):
+    """A chat is trained whole: `assistant_only_loss` needs a patched template, and is no faster."""
+    import datasets
+    from transformers import GPT2Config, GPT2LMHeadModel
+    from trl import SFTConfig, SFTTrainer
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), n_layer=1, n_embd=8, n_head=1))
+    settings = SFTConfig(scratch, dataset_num_proc=cores, max_length=None, use_cpu=True, report_to="none")
+    started = time.perf_counter()
+    table = load(datasets, path, scratch)
+    if "messages" not in table.column_names:
+        table = table.map(prompt_and_completion, num_proc=cores, remove_columns=table.column_names)
+    SFTTrainer(model, settings, train_dataset=table, processing_class=tokenizer)
+    return time.perf_counter() - started
+
+
+def bare_encoder(path, tokenizer, cores, scratch):
+    """Only fastokens' `encode_batch_flat`, on text that is rendered and in memory, a thread to a process."""
+    with open(path, newline="", encoding="utf-8") as file:
+        rows = csv.DictReader(file) if path.endswith(".csv") else map(json.loads, file)
+        texts = ["".join(prompt_and_completion(row, tokenizer).values()) for row in rows]
+    description = tokenizer.backend_tokenizer.to_str()
+    os.environ["RAYON_NUM_THREADS"] = "1"
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, context.Pool(cores) as pool:
+        start = manager.Barrier(cores)
+        return max(pool.starmap(_encode, [(description, texts[n::cores], start) for n in range(cores)], 1))
+
+
+def _encode(description, texts, start):
+    import fastokens
+
+    encoder = fastokens.Tokenizer.from_json_str(description)
+    encoder.encode_batch_flat(["Tables that are built on first use are no part of the speed."])
+    start.wait()
+    started = time.perf_counter()
+    for at in range(0, len(texts), 4096):
+        encoder.encode_batch_flat(texts[at : at + 4096])
+    return time.perf_counter() - started
+
+
+PEERS = {"map": batched_map, "trl": sft_trainer, "encoder": bare_encoder}
+
+if __name__ == "__main__":
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    from transformers import AutoTokenizer
+
+    name, path, folder, cores = sys.argv[1:]
+    with tempfile.TemporaryDirectory() as scratch:
+        print(PEERS[name](path, AutoTokenizer.from_pretrained(Path(folder)), int(cores), scratch))

@@ -1,0 +1,104 @@
+"""Time `tokentint prepare` as a whole process, beside batched datasets.map, TRL and the bare encoder.
+
+    python benchmarks/prepare.py alpaca.jsonl chat.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
+
+A file is JSON Lines of Alpaca rows or of OpenAI messages, or CSV with `article` and `highlights`.
+Each file is run with each tokenizer, and gives one row of a Markdown table.
+"""
+
+import argparse
+import csv
+import json
+import os
+import shlex
+import shutil
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from measure import run, tokentint
+
+PEERS = {"map": "datasets.map", "trl": "TRL", "encoder": "bare encoder"}
+
+
+def first_megabytes(path: Path, megabytes: float, folder: Path) -> Path:
+    part, room = folder / f"{megabytes}{path.suffix}", megabytes * 1e6
+    with (
+        path.open(newline="", encoding="utf-8") as whole,
+        part.open("w", newline="", encoding="utf-8") as out,
+    ):
+        is_table = path.suffix == ".csv"
+        write = csv.writer(out).writerow if is_table else out.write
+        for row in csv.reader(whole) if is_table else whole:
+            write(row)
+            room -= len((",".join(row) if is_table else row).encode())
+            if room <= 0:
+                break
+    return part
+
+
+def compare(path: Path, tokenizer: list[str], args: argparse.Namespace, folder: Path) -> list[str]:
+    store, megabytes = folder / "store", path.stat().st_size / 1e6
+    command = tokentint(
+        "prepare", path, "--tokenizer", *tokenizer, "--out", store, "--workers", args.workers, "--json"
+    )
+    watched = run(command, watch_every=0.01)  # It also brings the file and the tokenizer into the caches.
+    times = []
+    for _ in range(args.repeat):
+        shutil.rmtree(store)
+        times.append(run(command).seconds)
+    reuse = run(command)
+    assert json.loads(reuse.output)["reused"]
+    seconds = statistics.median(times)
+    speed = megabytes / seconds
+    row = [
+        f"{path.name}, {megabytes:,.0f} MB",
+        Path(tokenizer[0]).name,
+        json.loads(watched.output)["engine"],
+        f"{seconds:.2f} ({min(times):.2f} to {max(times):.2f})",
+        f"{speed:.1f}",
+        f"{watched.peak_mb:,.0f}",
+        f"{reuse.seconds:.2f}",
+    ]
+    for name in args.peers:
+        part = first_megabytes(
+            path, args.encoder_megabytes if name == "encoder" else args.peer_megabytes, folder
+        )
+        script = [sys.executable, Path(__file__).with_name("peers.py"), name, part, store / "tokenizer"]
+        peer = run([*map(str, script), str(args.workers)], watch_every=0.25)
+        theirs = part.stat().st_size / 1e6 / float(peer.output.split()[-1])
+        if name == "encoder":
+            row.append(f"{theirs:.0f} ({speed / theirs:.0%})")
+        else:
+            row.append(f"{theirs:.2f} (x{speed / theirs:.0f}; {peer.peak_mb:,.0f} MB)")
+    return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument(
+        "--tokenizer",
+        action="append",
+        type=shlex.split,
+        help="may be repeated, and may carry flags: 'qwen.tiktoken --tokenizer-preset qwen' (default: GPT-2)",
+    )
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--peer-megabytes", type=float, default=20, help="for datasets.map and TRL")
+    parser.add_argument("--encoder-megabytes", type=float, default=100, help="for the bare encoder")
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--repeat", type=int, default=3, help="timed runs of tokentint; the median counts")
+    args = parser.parse_args()
+
+    heads = ["file", "tokenizer", "engine", "seconds", "MB/s", "peak MB", "reuse, s"]
+    heads += [f"{PEERS[name]}, MB/s" for name in args.peers]
+    print(f"| {' | '.join(heads)} |\n|{'---|' * len(heads)}", flush=True)
+    for path in args.files:
+        for tokenizer in args.tokenizer or [["openai-community/gpt2"]]:
+            with tempfile.TemporaryDirectory() as folder:
+                print(f"| {' | '.join(compare(path, tokenizer, args, Path(folder)))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
