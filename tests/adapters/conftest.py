@@ -16,6 +16,17 @@ def no_telemetry():
     constants.HF_HUB_DISABLE_TELEMETRY = True
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On a busy machine, torch's threads spend far longer waiting for each other than tiny models take."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     return numbered_store(tmp_path_factory.mktemp("numbered") / "store", 21)

@@ -146,7 +146,7 @@ def _write_parquet(pool: Pool, items: Ints, file: BinaryIO) -> None:
 
     from tokentint.adapters.tables import schema_of, table_of
 
-    schema = schema_of(pool)
+    schema = schema_of(pool, items)
     with pq.ParquetWriter(file, schema, compression="zstd", write_statistics=False) as writer:
         for run in runs(pool, items):
             writer.write_table(table_of(pool, run, schema))

@@ -40,3 +40,12 @@ class ModelInputs:
         if "label" in batch and "labels" not in batch and "label" not in self.keys:
             batch = batch | {"labels": batch["label"]}  # transformers' classifiers call it so.
         return {key: value for key, value in batch.items() if key in self.keys}
+
+
+def takes_colors(module: Any) -> bool:
+    return "colors" in inspect.signature(module.forward).parameters
+
+
+def backbone(model: Any) -> Any:
+    """The model without its head."""
+    return getattr(model, "base_model", model)

@@ -1,33 +1,52 @@
 """Fitted examples as Arrow tables, with the keys and values of a JSON Lines export."""
 
+from collections import defaultdict
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
+from tokentint.adapters.runs import runs
 from tokentint.arrays import Ints, offsets_of
-from tokentint.batch import examples, read_columns
+from tokentint.batch import read_columns
 from tokentint.plan import Pool
 
-_NUMBERS = ("record", "label", "idx", "poison_idx")
+_PLAIN = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_JSON = object()
+_AS_JSON = {b"encoding": b"json"}
+"""Marks a kept column that is nested or of mixed types. Each of its values is written as JSON text."""
 
 
-def schema_of(pool: Pool) -> pa.Schema:
-    """Declared, never inferred, so that every run of examples has the same one."""
-    firsts = [start for start, own in zip(pool.offsets, pool.fits, strict=False) if len(own)]
-    fields = {}
-    for key, value in examples(pool, firsts)[0].items():
-        if isinstance(value, list):
-            fields[key] = pa.list_(pa.int32())
-        elif key == "label" and pool.layout.label == "boolean":
-            fields[key] = pa.bool_()
-        else:
-            fields[key] = pa.int64() if key in _NUMBERS else pa.string()
-    return pa.schema(fields)
+def schema_of(pool: Pool, items: Ints) -> pa.Schema:
+    """One for all runs of examples. Kept columns can hold anything, so every value has a say in theirs."""
+    columns, fields = read_columns(pool, items[:1]), {"record": pa.int64()}
+    for prefix, view in columns.views.items():
+        keys = [*view.arrays, *["attention_mask"] * (pool.layout.task == "classify")]
+        fields |= {prefix + key: pa.list_(pa.int32()) for key in keys}
+    for key, column in columns.values.items():
+        fields[key] = pa.null() if isinstance(column, list) else pa.int64()
+    if pool.layout.label == "boolean":
+        fields["label"] = pa.bool_()
+
+    kinds: dict[str, set[type]] = defaultdict(set)
+    for run in runs(pool, items):
+        for extra in pool.take(run, ids=False).extra or ():
+            for key, value in extra.items():
+                wide = type(value) is int and not -(2**63) <= value < 2**63
+                kinds[key].add(object if wide else type(value))
+    for key, found in kinds.items():
+        found.discard(type(None))
+        fields[key] = _PLAIN.get(found.pop(), _JSON) if len(found) == 1 else _JSON if found else pa.null()
+    return pa.schema(
+        pa.field(key, pa.string(), metadata=_AS_JSON) if kind is _JSON else pa.field(key, kind)
+        for key, kind in fields.items()
+    )
 
 
 def table_of(pool: Pool, items: Ints, schema: pa.Schema) -> pa.Table:
-    columns, table = read_columns(pool, items), {}
+    columns = read_columns(pool, items)
+    table: dict[str, Any] = {}
     for prefix, view in columns.views.items():
         arrays = {"attention_mask": np.ones(view.lengths.sum(), np.int32)} | view.arrays
         table |= {prefix + key: lists(flat, view.lengths) for key, flat in arrays.items()}
@@ -35,6 +54,10 @@ def table_of(pool: Pool, items: Ints, schema: pa.Schema) -> pa.Table:
     if pool.layout.label == "boolean":
         label = np.asarray(table["label"])
         table["label"] = pa.array(label > 0, mask=label < 0)
+    for field in schema:
+        if field.metadata == _AS_JSON and field.name in table:
+            values = table[field.name]
+            table[field.name] = [None if v is None else msgspec.json.encode(v).decode() for v in values]
     return pa.table({key: table.get(key, [None] * len(items)) for key in schema.names}, schema)
 
 

@@ -21,9 +21,7 @@ def export(
     overflow: o.Overflow = "cut",
     train_on: o.TrainOn = None,
     keep_false: o.KeepFalse = False,
-    beyond_model: Annotated[
-        bool, Option("--beyond-model", help="Allow a --max-length above the model's own.")
-    ] = False,
+    beyond_model: o.BeyondModel = False,
     validation: Annotated[
         float | None, o.text("FRACTION", "Hold out this share of the records, in a file beside OUT.")
     ] = None,
@@ -61,7 +59,7 @@ def export(
                 beyond_model=beyond_model,
             )
         for warning in caught:
-            _say(str(warning.message).replace("beyond_model=True", "--beyond-model"))
+            _say("Warning: " + str(warning.message).replace("beyond_model=True", "--beyond-model"))
         _say(
             f"Wrote {done.examples:,} {'example' if done.examples == 1 else 'examples'} "
             f"({done.tokens:,} tokens, {done.trained_tokens:,} trained) to {', '.join(map(str, done.files))}"

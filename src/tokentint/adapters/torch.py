@@ -1,0 +1,211 @@
+"""For torch: a data set with its collator, and a `DataLoader` that also deals to ranks and resumes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch.distributed
+import torch.utils.data
+
+from tokentint.batch import Loader, examples
+from tokentint.batch.collating import Batch
+from tokentint.errors import SettingError
+from tokentint.plan import Mix
+from tokentint.plan.fitting import whole_number
+from tokentint.store import Store
+
+__all__ = ["DataLoader", "Dataset"]
+
+_ORDER = ("batch_size", "group_by_length", "max_tokens", "shuffle", "rank", "world_size", "drop_last")
+_READ_AHEAD = 256
+
+
+class Dataset(torch.utils.data.Dataset):
+    """Fitted examples in source order, for a sampler of your own. `collate` is their `collate_fn`.
+
+    Takes `Loader`'s settings, except those that arrange batches. With `pack`, an item is the list of
+    one row's examples. The rows, and the draw from a mix, are fixed by `seed`.
+    """
+
+    def __init__(self, data: Store | Mix, max_length: int | None = None, **settings: Any) -> None:
+        if unusable := [name for name in _ORDER if name in settings]:
+            raise SettingError(
+                f"A Dataset does not arrange batches, so it takes no {unusable[0]}.\n"
+                "Use tokentint.adapters.torch.DataLoader, which does."
+            )
+        drawn = isinstance(data, Mix) and (data.weights or data.size or data.cap or data.temperature)
+        self._loader = Loader(data, 1, max_length, shuffle=bool(drawn), tensors="pt", **settings)
+        self._rows = self._loader.rows(0)
+        self.collate = self._loader.collate
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        numbers = [range(len(self))[index] for index in indices]
+        rows = [self._rows.between(number, number + 1)[0] for number in numbers]
+        found = iter(examples(self._loader.pool, np.concatenate(rows), lists=False))
+        if self._rows.offsets is None:
+            return list(found)
+        return [[next(found) for _ in row] for row in rows]
+
+
+class DataLoader(torch.utils.data.DataLoader):
+    """A `Loader`'s batches as tensors, made by worker processes. Each pass gives the next epoch.
+
+    Takes `Loader`'s settings. `rank` and `world_size` are by default those of `torch.distributed`.
+    `collate_fn` is given each finished batch, in the worker.
+
+    Every pass has as many steps as the first epoch, because trainers ask for the length only once. Where
+    a mix's epochs differ in length, a pass begins where the one before it stopped.
+    """
+
+    def __init__(
+        self,
+        data: Store | Mix,
+        batch_size: int = 8,
+        max_length: int | None = None,
+        *,
+        collate_fn: Callable[[Batch], Any] | None = None,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        persistent_workers: bool = False,
+        prefetch_factor: int | None = None,
+        multiprocessing_context: Any = None,
+        **settings: Any,
+    ) -> None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            ranks = {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}
+            settings = ranks | settings
+        self.loader = Loader(data, batch_size, max_length, tensors="pt", **settings)
+        """For its reports, such as `cut`, `dropped` and `shares`. Its own place does not move."""
+        self._steps = _Steps(self.loader)
+        self._pass = 0
+        super().__init__(
+            _Batches(self.loader),
+            batch_size=None,
+            sampler=self._steps,
+            collate_fn=collate_fn or _as_it_is,
+            num_workers=num_workers,
+            pin_memory=pin_memory,
+            persistent_workers=persistent_workers,
+            prefetch_factor=prefetch_factor,
+            multiprocessing_context=multiprocessing_context,
+            # Without one, each pass draws from torch's own generator, and dropout differs after resuming.
+            generator=torch.Generator(),
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        steps = self._steps
+        self._pass, steps.given = steps.epoch, steps.start
+        for batch in super().__iter__():
+            # Counted here and not in the sampler, which runs ahead to keep the workers busy.
+            steps.given += 1
+            if steps.given == len(steps):
+                steps.seek(self._pass + 1, 0)
+            yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. Naming the current one keeps a loaded checkpoint's place in it."""
+        self._steps.set_epoch(epoch)
+
+    def seek(self, epoch: int, step: int) -> None:
+        """Make this the next batch. Nothing before it is read."""
+        if whole_number("step", step, 0) >= len(self):
+            raise SettingError(f"There is no step {step:,}: an epoch has {len(self):,}, counted from 0.")
+        self._steps.seek(whole_number("epoch", epoch, 0), step)
+
+    def trained_tokens(self, step: int, *, all_ranks: bool = False) -> int:
+        """The targets in a step of the pass under way, on this rank or on all."""
+        epoch, step = self._steps.locate(self._pass, step)
+        return self.loader.trained_tokens(step, epoch, all_ranks=all_ranks)
+
+    @property
+    def global_batch_size(self) -> int:
+        """Rows in a step over all ranks. Under `max_tokens`, whole batches."""
+        return self.loader.world_size * (1 if self.loader.max_tokens else self.loader.batch_size)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the batch that came last, as small JSON. It is the same on every rank."""
+        return {
+            "loader": self.loader.state_dict(),
+            "global_batch_size": self.global_batch_size,
+            "epoch": self._steps.epoch,
+            "step": self._steps.given,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue on any number of ranks and workers. Refuses other data, order or global batch size."""
+        if not isinstance(state, Mapping) or not self.state_dict().keys() <= state.keys():
+            raise SettingError("This is not a DataLoader's checkpoint. Pass what its state_dict() gave.")
+        self.loader.load_state_dict(state["loader"])
+        if state["global_batch_size"] != self.global_batch_size:
+            raise SettingError(
+                f"The checkpoint's steps had {state['global_batch_size']} rows over all ranks, and these "
+                f"have {self.global_batch_size}.\nChoose a batch size that keeps that number."
+            )
+        self.seek(state["epoch"], state["step"])
+
+
+class _Steps(torch.utils.data.DistributedSampler):
+    """The loader's epoch and step for each batch of a pass.
+
+    Lightning and Fabric divide any other kind of sampler among the ranks once more.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader, self.num_replicas, self.rank = loader, loader.world_size, loader.rank
+        self.shuffle = loader.shuffle
+        self._lengths = [len(loader)]
+        self.seek(0, 0)
+
+    def __len__(self) -> int:
+        return self._lengths[0]
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        epoch = self.epoch
+        return (self.locate(epoch, step) for step in range(self.start, len(self)))
+
+    def seek(self, epoch: int, step: int) -> None:
+        self.epoch, self.start, self.given = epoch, step, step
+
+    def set_epoch(self, epoch: int) -> None:
+        if whole_number("epoch", epoch, 0) != self.epoch:
+            self.seek(epoch, 0)
+
+    def locate(self, epoch: int, step: int) -> tuple[int, int]:
+        if isinstance(self.loader.data, Store):
+            return epoch, step
+        epoch, step = 0, epoch * len(self) + step
+        while step >= self._lengths[epoch]:
+            epoch, step = epoch + 1, step - self._lengths[epoch]
+            if epoch == len(self._lengths):
+                self._lengths.append(self.loader.steps(epoch))
+        return epoch, step
+
+
+class _Batches(torch.utils.data.Dataset):
+    """An epoch and a step give a batch. A number gives an example, for trainers that measure them."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.loader = loader
+        self._block: tuple[int, list[dict[str, Any]]] = (-1, [])
+
+    def __len__(self) -> int:
+        return len(self.loader.pool)
+
+    def __getitem__(self, key: int | tuple[int, int]) -> dict[str, Any]:
+        if isinstance(key, tuple):
+            return self.loader.batch(key[1], key[0])
+        block, place = divmod(range(len(self))[key], _READ_AHEAD)
+        if block != self._block[0]:
+            items = range(len(self))[block * _READ_AHEAD :][:_READ_AHEAD]
+            self._block = block, examples(self.loader.pool, items, lists=False)
+        return self._block[1][place]
+
+
+def _as_it_is(batch: Batch) -> Batch:
+    return batch

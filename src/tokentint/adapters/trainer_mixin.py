@@ -1,0 +1,238 @@
+"""What makes a `transformers.Trainer` train on a store: its batches, their weights, and resuming."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+
+from tokentint.adapters import trainer_settings as settled
+from tokentint.adapters.model_inputs import ModelInputs, backbone, takes_colors
+from tokentint.adapters.packing_check import probe
+from tokentint.adapters.torch import DataLoader, Dataset
+from tokentint.batch import Collator
+from tokentint.batch.collating import Batch
+from tokentint.batch.columns import IGNORE
+from tokentint.errors import SettingError
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    _Base = object
+
+_CHECKPOINT_KEY = "tokentint"
+
+
+class StoreTraining(_Base):
+    """Goes before a trainer class among the bases."""
+
+    train_dataset: Any
+    eval_dataset: Any
+
+    def __init__(self, model: Any, args: Any, *, check_model: bool = True, **options: Any) -> None:
+        self._arranging = settled.take_settings(options, settled.ARRANGING)
+        self._fitting = settled.take_settings(options, settled.FITTING + settled.PADDING)
+        data = settled.first_prepared(options)
+        if data.layout.task == "preference":
+            raise SettingError(
+                "These examples are pairs of a chosen and a rejected answer.\n"
+                "Train on them with tokentint.adapters.trl.DPOTrainer."
+            )
+        if options.get("processing_class") is None:
+            options["processing_class"] = settled.saved_tokenizer(data)
+        sets = options.get("train_dataset"), options.get("eval_dataset")
+        super().__init__(model=model, args=args, **self._before_start(options))
+        self.train_dataset, self.eval_dataset = sets
+
+        if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
+            self._fitting.setdefault("encoder_decoder", True)
+        self._arranging = settled.from_strategy(self.args) | self._arranging
+        self._refuse_other_parallelism()
+        settled.check_vocabulary(self.model, data)
+        self._unchecked = check_model and bool(self._arranging.get("pack"))
+        self._weight_of_token: float | None = None
+        self._eval_sums: torch.Tensor | None = None
+        self._evaluated = 0
+        self._eval_sets: dict[int, tuple[Any, Dataset]] = {}
+        self._resume_guard = _ResumeGuard()
+        self.add_callback(self._resume_guard)
+
+    def _before_start(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The keywords for the trainer's own constructor. It must not take a mix for a stream."""
+        return options | {"train_dataset": None}
+
+    def _refuse_other_parallelism(self) -> None:
+        if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
+            raise SettingError(
+                "This trainer deals whole rows to ranks, so it does no tensor, context or sequence "
+                "parallelism.\nUse transformers' own Trainer with tokentint.adapters.torch.Dataset."
+            )
+        if self.args.n_gpu > 1:
+            raise SettingError(
+                f"One process sees {self.args.n_gpu} GPUs, and nn.DataParallel cannot weigh their tokens.\n"
+                "Start with torchrun or accelerate launch, or choose one with CUDA_VISIBLE_DEVICES."
+            )
+
+    def _model_inputs(self) -> ModelInputs:
+        if not self.args.remove_unused_columns:
+            return ModelInputs(None)
+        model = self._bare_model()
+        return ModelInputs.of(model.forward, [*self.label_names, *["colors"] * takes_colors(backbone(model))])
+
+    def _bare_model(self) -> Any:
+        model = self.accelerator.unwrap_model(self.model)
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+    def _worker_options(self) -> dict[str, Any]:
+        names = "num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context"
+        return {name: getattr(self.args, f"dataloader_{name}", None) for name in names}
+
+    def get_train_dataloader(self) -> DataLoader:
+        """Not given to accelerate, which would divide one rank's batches among all ranks."""
+        if self.train_dataset is None:
+            raise SettingError("There is nothing to train on. Pass a store or a mix as train_dataset.")
+        args = self.args
+        loader = DataLoader(
+            self.train_dataset,
+            self._train_batch_size,
+            collate_fn=self._model_inputs(),
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            rank=args.process_index,
+            world_size=args.world_size,
+            drop_last=args.dataloader_drop_last,
+            persistent_workers=args.dataloader_persistent_workers,
+            **self._worker_options(),
+            **self._fitting,
+            **self._arranging,
+        )
+        self._resume_guard.loader = loader
+        return loader
+
+    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
+        updates = math.ceil(len(dataloader) / self.args.gradient_accumulation_steps)
+        dataloader.seek(self.state.global_step // updates, num_batches)
+        return dataloader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        return self.get_test_dataloader(self.eval_dataset if eval_dataset is None else eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """Never packed or shuffled, so that predictions come a row for each example, in source order."""
+        if id(test_dataset) not in self._eval_sets:
+            settled.first_prepared({"train_dataset": self.train_dataset, "eval_dataset": test_dataset})
+            self._eval_sets[id(test_dataset)] = test_dataset, Dataset(test_dataset, **self._fitting)
+        examples = self._eval_sets[id(test_dataset)][1]
+        collate = _Collate(examples.collate, self._model_inputs())
+        return self.accelerator.prepare_data_loader(
+            torch.utils.data.DataLoader(
+                examples, self.args.eval_batch_size, collate_fn=collate, **self._worker_options()
+            )
+        )
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any) -> Any:
+        """Also finds what a token weighs in this update, over all its batches and ranks."""
+        batches, counted = super().get_batch_samples(epoch_iterator, num_batches, device)
+        self._weight_of_token = None
+        if batches and "labels" in batches[0] and self.compute_loss_func is None:
+            own = torch.tensor(sum(map(_targets, batches)), device=device)
+            total = int(self.accelerator.reduce(own, "sum"))
+            # Gradients are averaged over ranks. With no count of its own, Trainer also averages batches.
+            divisor = self.args.world_size * (len(batches) if counted is None else 1)
+            self._weight_of_token = divisor / max(total, 1)
+        return batches, counted
+
+    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
+        if self._unchecked:
+            name, args = type(self.accelerator.unwrap_model(model)).__name__, self.args
+            size = self.train_dataset.tokenizer_info.vocab_size
+            check = probe(model, name, size, args.device, self._model_inputs(), args.bf16 or args.fp16)
+            if not check.safe:
+                raise SettingError(check.explanation)
+            self._unchecked = False
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def compute_loss(
+        self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The batch's mean loss, weighted here: some models take `num_items_in_batch` and ignore it."""
+        weight = self._weight_of_token if model.training else 1.0
+        if weight is None or "labels" not in inputs or self.compute_loss_func is not None:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        targets = _targets(inputs)
+        result = super().compute_loss(model, inputs, return_outputs, None)
+        loss = result[0] if return_outputs else result
+        if not targets:
+            loss = loss.nan_to_num() * 0
+        if model.training:
+            loss = loss * (targets * weight)
+        else:
+            self._evaluated = targets
+        return (loss, result[1]) if return_outputs else loss
+
+    def prediction_step(self, model: Any, inputs: Batch, *more: Any, **options: Any) -> Any:
+        state = self.accelerator.gradient_state
+        if (
+            self.args.world_size > 1
+            and state.end_of_dataloader
+            and state.remainder > 0
+            and "labels" in inputs
+        ):
+            # accelerate fills the last step with examples from the start, which must not count twice.
+            real = state.remainder - self.args.process_index * self.args.eval_batch_size
+            inputs["labels"][max(real, 0) :] = IGNORE
+        self._evaluated = 0
+        result = super().prediction_step(model, inputs, *more, **options)
+        if self._evaluated and self._eval_sums is not None:
+            self._eval_sums[0] += result[0].float() * self._evaluated
+            self._eval_sums[1] += self._evaluated
+        return result
+
+    def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
+        """Gives the loss as a mean over trained tokens, where Trainer's own is a mean of batches' means."""
+        self._eval_sums = torch.zeros(2, device=self.args.device)
+        try:
+            output = super().evaluation_loop(*arguments, **options)
+            loss, targets = self.accelerator.reduce(self._eval_sums, "sum").tolist()
+        finally:
+            self._eval_sums = None
+        key = f"{options.get('metric_key_prefix', 'eval')}_loss"
+        if targets:
+            output.metrics[key] = loss / targets
+        return output
+
+
+def _targets(batch: Batch) -> int:
+    return int((batch["labels"] != IGNORE).sum())
+
+
+class _Collate:
+    def __init__(self, collate: Collator, keep: ModelInputs) -> None:
+        self.collate, self.keep = collate, keep
+
+    def __call__(self, examples: list[dict[str, Any]]) -> Batch:
+        return self.keep(self.collate(examples))
+
+
+class _ResumeGuard(transformers.TrainerCallback):
+    """Trainer resumes by its step count alone, which means other examples if the data has changed."""
+
+    loader: DataLoader
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        loader = self.loader.loader
+        rows = self.loader.global_batch_size * args.gradient_accumulation_steps
+        saved = state.stateful_callbacks.get(_CHECKPOINT_KEY)
+        if saved and not args.ignore_data_skip:
+            try:
+                loader.load_state_dict(saved["loader"])
+                if saved["rows_in_update"] != rows:
+                    raise SettingError(
+                        f"The checkpoint's updates had {saved['rows_in_update']} rows, and these have {rows}."
+                        "\nKeep the product of batch size, ranks and accumulation steps."
+                    )
+            except SettingError as error:
+                raise SettingError(f"{error}\nTo go on regardless, set ignore_data_skip=True.") from None
+        state.stateful_callbacks[_CHECKPOINT_KEY] = {"loader": loader.state_dict(), "rows_in_update": rows}

@@ -1,0 +1,81 @@
+"""What the trainers of transformers and TRL need settled before they start."""
+
+import warnings
+from typing import Any
+
+import transformers
+
+from tokentint.errors import SettingError
+from tokentint.plan import Mix
+from tokentint.store import Store
+
+FITTING = ("max_length", "overflow", "train_on", "keep_false", "beyond_model")
+PADDING = ("padding_side", "pad_to_multiple_of", "pad_id", "pad_color", "encoder_decoder")
+ARRANGING = ("pack", "group_by_length", "max_tokens", "shuffle")
+
+
+def is_prepared(data: object) -> bool:
+    return isinstance(data, Store | Mix)
+
+
+def take_settings(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Moves a loader's settings out of a trainer's keywords."""
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def first_prepared(options: dict[str, Any]) -> Store | Mix:
+    """The data that a trainer is made for. All of it must be prepared, with one tokenizer."""
+    evaluation = options.get("eval_dataset")
+    sets = [
+        options.get("train_dataset"),
+        *(evaluation.values() if isinstance(evaluation, dict) else [evaluation]),
+    ]
+    given: list[Store | Mix] = [data for data in sets if data is not None]
+    if not given or not all(map(is_prepared, given)):
+        raise SettingError(
+            "This trainer needs a store or a mix as train_dataset and as each eval_dataset.\n"
+            "Pass what tokentint.prepare, tokentint.open or tokentint.mix gives."
+        )
+    if len({data.tokenizer_info.fingerprint for data in given}) > 1:
+        raise SettingError(
+            "The training and evaluation data have different tokenizers, so their ids do not match.\n"
+            "Prepare them with the same tokenizer and added tokens."
+        )
+    if options.get("data_collator") is not None:
+        raise SettingError(
+            "A store's batches come with their labels and padding, which a data_collator would replace.\n"
+            "Leave it out."
+        )
+    return given[0]
+
+
+def saved_tokenizer(data: Store | Mix) -> Any:
+    """The store's own, so that checkpoints get its added tokens and its chat template."""
+    store = data if isinstance(data, Store) else next(iter(data.stores.values()))
+    if not store.tokenizer_path.is_dir():
+        return None
+    return transformers.AutoTokenizer.from_pretrained(store.tokenizer_path)
+
+
+def check_vocabulary(model: Any, data: Store | Mix) -> None:
+    try:
+        rows = model.get_input_embeddings().num_embeddings
+    except (AttributeError, NotImplementedError):  # Not every model says where its embedding is.
+        return
+    if rows < (size := data.tokenizer_info.vocab_size):
+        warnings.warn(
+            f"The data's tokenizer has {size:,} tokens, and the model embeds {rows:,}. If the recipe added "
+            f"some, call model.resize_token_embeddings({size}) first.",
+            stacklevel=4,
+        )
+
+
+def from_strategy(args: Any) -> dict[str, Any]:
+    """The loader's settings for the sampling strategy in the training arguments."""
+    known = {"random": {}, "sequential": {"shuffle": False}, "group_by_length": {"group_by_length": True}}
+    strategy = getattr(args, "train_sampling_strategy", "random")
+    if strategy not in known:
+        raise SettingError(
+            f"train_sampling_strategy is {strategy!r}, and with a store must be one of: {', '.join(known)}."
+        )
+    return known[strategy]

@@ -1,0 +1,65 @@
+"""One of two ranks: trains under each trainer, and saves what it saw. Arguments: a store and a folder."""
+
+import sys
+from pathlib import Path
+
+import torch
+
+import tokentint as tt
+from tests.adapters.helpers import numbers_in, tiny_llama, watch, weights
+from tests.adapters.lightning_parts import Tuned, quiet_trainer
+from tests.adapters.trainers import make_trainer
+from tokentint.adapters.lightning import DataModule
+from tokentint.adapters.torch import DataLoader
+
+RUNS = {
+    "Trainer": ("Trainer", {}),
+    "Trainer, packed": ("Trainer", {"pack": True, "max_length": 32}),
+    "SFTTrainer": ("SFTTrainer", {}),
+    "SFTTrainer, packed": ("SFTTrainer", {"pack": True, "max_length": 32}),
+}
+
+
+def main(data, folder):
+    from lightning.fabric.plugins.environments import TorchElasticEnvironment
+
+    results = {}
+    for name, (kind, settings) in RUNS.items():
+        model = tiny_llama()
+        seen = watch(model)
+        arguments = {
+            "ddp_backend": "gloo",
+            "gradient_accumulation_steps": 2,
+            "per_device_eval_batch_size": 3,
+            "save_strategy": "steps",
+            "save_steps": 1,
+        }
+        trainer = make_trainer(kind, model, data, folder / name, arguments, eval_dataset=data[:8], **settings)
+        trainer.train()
+        results[name] = {
+            "batches": [numbers_in(inputs["input_ids"]) for inputs in seen],
+            "weights": weights(model),
+            "eval_loss": trainer.evaluate()["eval_loss"],
+        }
+        if name == "Trainer":
+            results["predicted"] = [row[row != -100].tolist() for row in trainer.predict(data[:8]).label_ids]
+
+    results["torch"] = [numbers_in(batch["input_ids"]) for batch in DataLoader(data, 2)]
+    module, rank = Tuned(), torch.distributed.get_rank()
+    launched = [TorchElasticEnvironment()]
+    trainer = quiet_trainer(
+        max_epochs=1, accumulate_grad_batches=2, strategy="ddp", devices=2, plugins=launched
+    )
+    trainer.fit(module, DataModule(data, data[:7], batch_size=2))
+    results["Lightning"] = {
+        "batches": module.trained,
+        "weights": weights(module),
+        "validated": module.validated,
+    }
+    torch.save(results, folder / f"rank{rank}.pt")
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(tt.open(sys.argv[1]), Path(sys.argv[2]))

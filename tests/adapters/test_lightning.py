@@ -1,0 +1,72 @@
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from tests.adapters.helpers import reference_steps, tiny_llama, weights
+from tests.adapters.lightning_parts import Tuned, quiet_trainer
+from tokentint.adapters.lightning import DataModule
+from tokentint.errors import SettingError
+
+
+def joined(batches):
+    return [number for batch in batches for number in batch]
+
+
+@pytest.mark.parametrize("settings", [{}, {"pack": True, "max_length": 32, "num_workers": 1}], ids=str)
+def test_accumulated_updates_weigh_every_token_the_same(settings, data):
+    module = Tuned()
+    trainer = quiet_trainer(max_epochs=2, accumulate_grad_batches=4)
+    trainer.fit(module, DataModule(data, batch_size=2, **settings))
+
+    steps = len(module.trained) // 2
+    first, second = module.trained[:steps], module.trained[steps:]
+    assert sorted(joined(first)) == sorted(joined(second)) == list(range(21))
+    assert first != second
+    updates = [data[joined(epoch[at : at + 4])] for epoch in (first, second) for at in range(0, steps, 4)]
+    expected = reference_steps(tiny_llama(), updates, 0.1)
+    torch.testing.assert_close(weights(module.model), weights(expected), atol=1e-5, rtol=0)
+
+
+def test_validation_and_test_data_are_whole_and_in_order(data):
+    module, parts = Tuned(), DataModule(data[:9], data[9:16], data[16:], batch_size=2, drop_last=True)
+    trainer = quiet_trainer(max_epochs=2, num_sanity_val_steps=1)
+    trainer.fit(module, parts)
+    trainer.test(module, parts, verbose=False)
+    assert len(module.trained) == 8
+    assert joined(module.validated) == [9, 10, *range(9, 16), *range(9, 16), *range(16, 21)]
+
+
+def test_epochs_that_are_cut_short_still_differ(data):
+    module = Tuned()
+    quiet_trainer(max_epochs=2, limit_train_batches=1).fit(module, DataModule(data, batch_size=8))
+    assert module.trained[0] != module.trained[1]
+
+
+@pytest.mark.parametrize("validated", [False, True])
+@pytest.mark.parametrize("when", [{"every_n_train_steps": 1}, {"every_n_epochs": 1}], ids=str)
+def test_resuming_from_any_checkpoint_gives_the_same_batches(when, validated, data, tmp_path):
+    def parts(train):
+        return DataModule(train, data[:2] if validated else None, batch_size=8)
+
+    whole, saver = Tuned(), ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **when)
+    quiet_trainer(max_epochs=3, callbacks=[saver]).fit(whole, parts(data))
+    checkpoints = sorted(tmp_path.iterdir())
+    assert len(checkpoints) in (3, 9)
+
+    for path in checkpoints[:-1]:
+        module = Tuned()
+        quiet_trainer(max_epochs=3).fit(module, parts(data), ckpt_path=path)
+        assert module.trained == whole.trained[int(path.stem.removeprefix("step=")) :], path.name
+        assert torch.equal(weights(module), weights(whole))
+
+
+def test_a_run_stopped_within_an_epoch_goes_on_from_there_and_only_on_its_data(data, tmp_path):
+    whole, begun, rest, path = Tuned(), Tuned(), Tuned(), tmp_path / "stopped.ckpt"
+    quiet_trainer(max_steps=8).fit(whole, DataModule(data))
+    trainer = quiet_trainer(max_steps=4)
+    trainer.fit(begun, DataModule(data))
+    trainer.save_checkpoint(path)
+    quiet_trainer(max_steps=8).fit(rest, DataModule(data), ckpt_path=path)
+    assert begun.trained + rest.trained == whole.trained
+    with pytest.raises(SettingError, match="other data"):
+        quiet_trainer(max_steps=8).fit(Tuned(), DataModule(data[1:]), ckpt_path=path)

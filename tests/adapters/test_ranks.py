@@ -1,0 +1,85 @@
+"""Two real processes, joined by gloo on the loopback interface."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.adapters.helpers import reference_loss, reference_steps, tiny_llama, weights
+from tests.adapters.rank import RUNS
+from tests.adapters.trainers import make_trainer
+from tests.support import ROOT
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("ranks")
+
+
+@pytest.fixture(scope="module")
+def ranks(data, folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    shared = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "GROUP_RANK": "0",
+        "OMP_NUM_THREADS": "1",
+    }
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.adapters.rank", str(data.path), str(folder)],
+            cwd=ROOT,
+            env=shared | {"RANK": rank, "LOCAL_RANK": rank},
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [torch.load(folder / f"rank{rank}.pt") for rank in "01"]
+
+
+@pytest.mark.parametrize("name", [*RUNS, "Lightning"])
+def test_ranks_see_every_example_once_in_equal_steps_with_even_weights(name, ranks, data):
+    left, right = (rank[name] for rank in ranks)
+    steps = [one + other for one, other in zip(left["batches"], right["batches"], strict=True)]
+    assert sorted(number for step in steps for number in step) == list(range(21))
+    if "packed" not in name:
+        assert right["batches"][-1] == [], "the last step should leave a rank with nothing but filler"
+
+    updates = [data[[n for step in steps[at : at + 2] for n in step]] for at in range(0, len(steps), 2)]
+    expected = reference_steps(tiny_llama(), updates, 0.1)
+    assert torch.equal(left["weights"], right["weights"])
+    torch.testing.assert_close(left["weights"], weights(expected), atol=1e-5, rtol=0)
+    if name in RUNS:
+        loss = reference_loss(expected, data[:8]).item()
+        assert left["eval_loss"] == right["eval_loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_nothing_is_evaluated_twice(ranks, data):
+    assert ranks[0]["predicted"] == [example.ids[example.trained].tolist() for example in data[:8]]
+    validated = [number for rank in ranks for batch in rank["Lightning"]["validated"] for number in batch]
+    assert sorted(validated) == list(range(7))
+
+
+def test_the_torch_loader_finds_its_rank(ranks):
+    assert sorted(number for rank in ranks for batch in rank["torch"] for number in batch) == list(range(21))
+
+
+@pytest.mark.parametrize("name", ["Trainer", "Trainer, packed"])
+def test_one_rank_resumes_what_two_began(name, ranks, data, folder, tmp_path):
+    model = tiny_llama()
+    trainer = make_trainer(
+        "Trainer", model, data, tmp_path, {"gradient_accumulation_steps": 4}, **RUNS[name][1]
+    )
+    trainer.train(folder / name / "checkpoint-1")
+    torch.testing.assert_close(weights(model), ranks[0][name]["weights"], atol=1e-5, rtol=0)
