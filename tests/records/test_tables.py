@@ -66,6 +66,15 @@ def test_a_title_with_a_common_name_and_a_header_with_a_gap(write):
     assert read(write("b.csv", "q,a,\n" + "Is it?,It is.,seen\n" * 2), ["q"]).rows == [{"q": "Is it?"}] * 2
 
 
+def test_commas_in_every_cell_do_not_outvote_the_headers_semicolon(write):
+    found = read(write("a.csv", "q;a\nOne, two;Three, four\nFive, six;Seven, eight\n"), ["a"])
+    assert found.rows == [{"a": "Three, four"}, {"a": "Seven, eight"}]
+
+
+def test_a_space_inside_a_quoted_name_strips_no_cell(write):
+    assert texts(write("a.csv", 'n," text"\n1, moss\n')) == [" moss"]
+
+
 def test_backslash_escapes_are_read_and_that_is_said(write):
     found = read(write("a.csv", table(doublequote=False, escapechar="\\", quoting=csv.QUOTE_ALL)))
     assert found.rows == ROWS

@@ -136,14 +136,21 @@ def _refined(dialect: Dialect, text: str) -> Dialect:
     return dialect
 
 
+def _is_spaced(header: Header) -> bool:
+    return {cell[0] for cell in header.cells[1:] if cell} == {" "}
+
+
 def _with_header(dialect: Dialect, text: str, given: Sequence[str] | None) -> tuple[Dialect, Header, float]:
     """The refined dialect, the header that it finds, and the share of rows that are as wide as that."""
     dialect = _refined(dialect, text)
     _, rows, broken = head_rows(dialect, text)
     header = find_header(rows, given)
-    after_first = [cell for cell in header.cells[1:] if cell]
-    if after_first and dialect.quoted and dialect.delimiter != " " and all(c[0] == " " for c in after_first):
-        return _with_header(replace(dialect, spaced=True), text, given)
+    if dialect.quoted and dialect.delimiter != " " and _is_spaced(header):
+        spaced = replace(dialect, spaced=True)
+        _, spaced_rows, spaced_broken = head_rows(spaced, text)
+        # Spaces that are still there were inside quotes.
+        if not _is_spaced(spaced_header := find_header(spaced_rows, given)):
+            dialect, rows, broken, header = spaced, spaced_rows, spaced_broken, spaced_header
     body = [row for row in rows[header.body :] if not is_blank(row)]
     fitting = sum(header.fewest <= len(row) <= len(header.names) for row in body)
     return dialect, header, (fitting + bool(header.cells)) / max(len(body) + broken + bool(header.cells), 1)
@@ -159,7 +166,8 @@ def find_dialect(text: str, delimiters: str, given: Sequence[str] | None) -> tup
     def merit(trial: tuple[Dialect, Header, float]) -> tuple[int, bool, float]:
         _, header, share = trial
         table = len(header.names) > 1 and share >= 0.6
-        return header.common, table, share + bool(header.cells) / 10 if table else len(header.names) > 1
+        fit = share + 0.1 * bool(header.cells) - 0.04 * min(max(header.body - 1, 0), 2)
+        return header.common, table, fit if table else len(header.names) > 1
 
     dialect, header, _ = max((_with_header(Dialect(each), text, given) for each in delimiters), key=merit)
     if len(header.names) == 1 and len(delimiters) > 1:

@@ -20,6 +20,8 @@ from tokentint.rows import MISSING
 _VERSION = 1
 """Raise this when the same bytes come to be read or cut in another way, so that no old store is reused."""
 
+_SAMPLE_FIELDS = 500
+
 
 class Source:
     """Made by `open_source`. Close it, or use it in a `with` block, to free its temporary files."""
@@ -82,7 +84,7 @@ def _dicts(chunk: Chunk) -> list[dict[str, Any]]:
     """A chunk's first readable records, each without any field that cannot be read."""
     bare = chunk.read(())
     rows = list(itertools.islice((row for row in range(bare.count) if row not in bare.problems), SAMPLE_ROWS))
-    names = {row: bare.names(row) for row in rows}
+    names = {row: bare.names(row)[:_SAMPLE_FIELDS] for row in rows}
     every = list(dict.fromkeys(itertools.chain(*names.values())))
     columns: dict[str, list[Any]] = {}
     with contextlib.suppress(DataError):
