@@ -43,7 +43,7 @@ def check_template(facts: TokenizerFacts, options: ChatOptions) -> TemplateRepor
 
     def cause(messages: list[Any], tools: bool = False) -> str | None:
         problem = attempt(messages, tools).problems.get(0)
-        return problem and problem.message.partition(", wholly or in part")[0]
+        return problem.message.partition(", wholly or in part")[0] if problem else None
 
     thinking = {**ANSWER, "reasoning_content": THOUGHT}
     no_system = cause([SYSTEM, QUESTION, ANSWER])
@@ -61,7 +61,7 @@ def check_template(facts: TokenizerFacts, options: ChatOptions) -> TemplateRepor
     answer = ANSWER if features["reasoning"] else thinking
     cause([*start, ANSWER, *FOLLOW_UP])
     cause([*start, answer, *FOLLOW_UP])
-    samples = [
+    samples: list[tuple[list[Any], bool]] = [
         ([*start, CALL, RESULT, answer], not no_tools),
         ([*start, answer] if answer is thinking else [*start, answer, *FOLLOW_UP], False),
     ]

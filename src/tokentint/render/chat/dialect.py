@@ -3,9 +3,8 @@
 import datetime
 import itertools
 import json
-import os.path
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +13,7 @@ from tokentint.errors import RecipeError, TokenizerError
 from tokentint.pieces import TokenizerFacts
 from tokentint.render.chat.messages import Conversation, parse_messages
 from tokentint.render.chat.sandbox import RefusedError, compile_template
-from tokentint.render.chat.script import Draft, Form, Script, Written
+from tokentint.render.chat.script import Draft, Form, Null, Script, Written
 from tokentint.render.chat.trace import UntraceableError
 
 SYSTEM = {"role": "system", "content": "Answer in a few words."}
@@ -84,13 +83,13 @@ def _tail(draft: Draft | None, message: int) -> str:
     """The template's text between a message and the next that is written, or the end."""
     if draft is None or message not in draft.firsts:
         return ""
-    index, seen = draft.firsts[message], set()
-    while index < len(draft.slots) and draft.slots[index][1].source.message == message:
-        seen.add(draft.slots[index][1].source)
+    index, has_arguments = draft.firsts[message], False
+    for _, slot in draft.slots[index:]:
+        # A name after the arguments is in the header of the result.
+        if slot.source.message != message or (has_arguments and slot.source.kind == "call"):
+            break
+        has_arguments |= slot.source.kind == "arguments"
         index += 1
-        if index < len(draft.slots) and draft.slots[index][1].source.kind == "call":
-            if draft.slots[index][1].source in seen and any(source.kind == "arguments" for source in seen):
-                break  # The header of the result names the call again.
     return draft.text[draft.after(index - 1) : draft.before(index)]
 
 
@@ -100,28 +99,92 @@ def _lead(draft: Draft | None, message: int) -> str:
     return draft.text[draft.after(draft.firsts[message] - 1) : draft.before(draft.firsts[message])]
 
 
+def _written(draft: Draft | None, message: int) -> str:
+    """The text from the end of the message before `message`."""
+    return draft.trace.fill(draft.text[draft.after(draft.firsts[message] - 1) :]) if draft else ""
+
+
 def _find_form(form: Form) -> Form:
     if not _probe(form, [QUESTION, ANSWER]) and _probe(replace(form, parts=True), [QUESTION, ANSWER]):
         form = replace(form, parts=True)
-    for as_text, null in itertools.product((False, True), ("absent", "empty", "none")):
-        trial = replace(form, text_arguments=as_text, null_content=null)  # type: ignore[arg-type]
-        draft = _probe(trial, [QUESTION, CALL], tools=True)
-        # A template that expects text would print an object as Python does, and a null as a word.
-        if draft and not re.search(
-            r"\{'city': 'Oslo'\}|None", draft.trace.fill(draft.text[draft.after(0) :])[-200:]
-        ):
-            form = replace(
-                trial, empty_as_null=not _probe(trial, [QUESTION, {**CALL, "content": ""}], tools=True)
-            )
+    nulls: tuple[Null, ...] = ("absent", "empty", "none")
+    for as_text, null in itertools.product((False, True), nulls):
+        trial = replace(form, text_arguments=as_text, null_content=null)
+        written = _written(_probe(trial, [QUESTION, CALL], tools=True), 1)
+        # A template that expects text prints an object as Python does, and a null as a word.
+        if written and "{'city': 'Oslo'}" not in written and "None" not in written:
+            takes_empty = _probe(trial, [QUESTION, {**CALL, "content": ""}], tools=True)
+            form = replace(trial, empty_as_null=not takes_empty)
             break
     thinking = [QUESTION, {**ANSWER, "reasoning_content": THOUGHT}]
     if not _probe(form, thinking):
-        if "thinking" not in form.source or not _probe(replace(form, reasoning="part"), thinking):
+        written = _written(_probe(replace(form, reasoning="part"), thinking), 1)
+        if not written or re.search("""["']type["']""", written):  # It may merely print the part.
             return form
         form = replace(form, reasoning="part")
     inline = _probe(form, [QUESTION, {**ANSWER, "content": f"<think>\n{THOUGHT}\n</think>\n\nYes."}])
-    written = _lead(inline, 1) + inline.text[inline.before(inline.firsts[1]) :] if inline else ""
-    return replace(form, keep_inline="</think>" in form.source and written.count("</think>") == 1)
+    return replace(form, keep_inline="</think>" in form.source and _written(inline, 1).count("</think>") == 1)
+
+
+class _Study:
+    """A template's own text around the messages of the made-up conversations."""
+
+    def __init__(self, form: Form, facts: TokenizerFacts) -> None:
+        start = [QUESTION] if _probe(form, [QUESTION, ANSWER]) else [SYSTEM, QUESTION]
+        one, two = _probe(form, [*start, ANSWER]), _probe(form, [*start, ANSWER, *FOLLOW_UP])
+        if one is None:
+            raise _unusable(form)
+        at = len(start)
+        called = _probe(form, [*start, CALL, RESULT], prompt=True, tools=True)
+        twice = _probe(form, [*start, {**CALL, "tool_calls": [_CALL, _CALL]}], tools=True)
+        instructed = _probe(form, [SYSTEM, QUESTION, ANSWER])
+        self.prompt = _tail(_probe(form, start, prompt=True), at - 1)
+        self.has_prompt = self.prompt != _tail(_probe(form, start), at - 1)
+        self.before_last, self.after_last = _lead(one, at), _tail(one, at)
+        self.before_past, self.after_past = _lead(two or one, at), _tail(two, at)
+        self.around_system = _lead(instructed, 0) + "\n" + _tail(instructed, 0)
+        self.after_last_call = _tail(_probe(form, [*start, CALL], tools=True), at)
+        self.after_spoken_call = _tail(_probe(form, [*start, {**ANSWER, **CALL}], tools=True), at)
+        self.after_past_call, self.after_result = _tail(called, at), _tail(called, at + 1)
+        self.between_calls = twice.text[twice.before(twice.firsts[at]) : twice.slots[-1][0]] if twice else ""
+
+        texts = [form.source, *facts.named.values(), *(d.text for d in (one, two, called, instructed) if d)]
+        written = "\n".join(texts)
+        self.tokens = tuple(token for token in facts.added if token.strip() and token in written)
+        self.controls: Callable[[str], list[str]] = _any_of(self.tokens, _TAG).findall
+        self.known = [*facts.generation_stops, *filter(None, [facts.named.get("eos_token")])]
+
+    def _pick(self, found: list[str], last: bool) -> str | None:
+        """The token that most likely stops a turn. One that the tokenizer has is preferred."""
+        real = [token for token in found if token in self.tokens] or found
+        return next((token for token in real if token in self.known), real[-last] if real else None)
+
+    def closers(self) -> tuple[str | None, str | None]:
+        """The token that stops an answer, and the one that stops tool calls if that is another."""
+        last, past = self.controls(self.after_last), self.controls(self.after_past)
+        after_call = self.controls(self.after_last_call)
+        # What follows the last answer only, such as a further EOS, is not the turn's. Without a
+        # generation prompt, even what both have may end in the next header.
+        shared = [
+            one for one, _ in itertools.takewhile(lambda p: p[0] == p[1], zip(last, past, strict=False))
+        ]
+        closer = self._pick(shared, last=self.has_prompt) or self._pick(last, last=False)
+        if closer is None:
+            # Nothing closes an answer, so the model stops on the header of the next message.
+            if not past or not (past[0] in self.tokens or "|" in past[0]):
+                return next(iter(self.known), None), None
+            return past[0], next(iter(self.controls(self.after_past_call)[len(after_call) :]), None)
+        if any(token in self.after_last_call + self.after_spoken_call for token in [closer, *self.known]):
+            return closer, None
+        # A token that also stands between two calls ends a call, not the turn.
+        return closer, next((token for token in after_call[-1:] if token not in self.between_calls), None)
+
+    def markers(self) -> set[str]:
+        """The tokens that open or close a message. Plain tags around a tool's result are not among them."""
+        headers = (self.around_system, self.prompt, self.before_past, self.after_past, self.after_last)
+        results = self.controls(self.after_past_call + "\n" + self.after_result)
+        found = self.controls("\n".join(headers)) + [t for t in results if not re.fullmatch(r"</?\w+>", t)]
+        return {token for token in found if not is_thinking_tag(token)}
 
 
 def learn(
@@ -129,49 +192,10 @@ def learn(
 ) -> Dialect:
     """Study a template. `stops`, if any, are the user's and replace those found."""
     form = _find_form(Form(source, {**facts.named, **variables}, date))
-    system = [SYSTEM] if not _probe(form, [QUESTION, ANSWER]) else []
-    one, two = (
-        _probe(form, [*system, QUESTION, ANSWER]),
-        _probe(form, [*system, QUESTION, ANSWER, *FOLLOW_UP]),
-    )
-    if one is None:
-        raise _unusable(form)
-    first = len(system)
-    calling = _probe(form, [*system, QUESTION, CALL], tools=True)
-    called = _probe(form, [*system, QUESTION, CALL, RESULT], prompt=True, tools=True)
-    twice = _probe(form, [*system, QUESTION, {**CALL, "tool_calls": [_CALL, _CALL]}], tools=True)
-    asked = [_probe(form, [*system, QUESTION], prompt) for prompt in (False, True)]
-    instructed = _probe(form, [SYSTEM, QUESTION, ANSWER])
-
-    texts = [source, *facts.named.values(), *(d.text for d in (one, two, called, instructed) if d)]
-    written = "\n".join(texts)
-    tokens = tuple(token for token in facts.added if token in written and not token.isspace())
-    control = _any_of(tokens, _TAG)
-    known = [*facts.generation_stops, *filter(None, [facts.named.get("eos_token")])]
-    has_prompt = _tail(asked[0], first) != _tail(asked[1], first)
-
-    def pick(text: str, last: bool) -> str | None:
-        """The token in `text` that most likely stops a turn. One that the tokenizer has is preferred."""
-        found: list[str] = control.findall(text)
-        real = [token for token in found if token in facts.added] or found
-        return next((t for t in real if t in known), real[-1 if last else 0] if real else None)
-
-    ending, between = _tail(one, first + 1), _tail(two, first + 1)
-    shared = "".join(os.path.commonprefix([control.findall(ending), control.findall(between)]))
-    closer = pick(shared, last=has_prompt) or pick(ending, last=False)
-    call_ending, call_closer = _tail(calling, first + 1), None
-    if closer is None:
-        # Nothing closes an answer, so the model stops on the header of the next message.
-        closer = next((t for t in control.findall(between)[:1] if t in facts.added or "|" in t), None)
-        after_call = control.findall(_tail(called, first + 1))[len(control.findall(call_ending)) :]
-        call_closer = after_call[0] if closer and after_call else None
-    elif calling and not any(token in call_ending for token in [closer, *known]):
-        # A token that also stands between two calls ends a call, not the turn.
-        inner = twice.text[twice.before(twice.firsts[first + 1]) : twice.slots[-1][0]] if twice else ""
-        call_closer = next((t for t in control.findall(call_ending)[-1:] if t not in inner), None)
-    closer = closer or next(iter(known), None)
+    study = _Study(form, facts)
+    closer, call_closer = study.closers()
     if stops:
-        closer = closer if closer in stops else stops[0]
+        closer = closer if closer is not None and closer in stops else stops[0]
         call_closer = call_closer if call_closer in stops else None
     elif closer is None:
         raise TokenizerError(
@@ -179,33 +203,28 @@ def learn(
             "Name the token that ends a turn with --eos-token or --stop-token."
         )
     else:
-        seen = [t for t in known if t in facts.generation_stops or t in call_ending]
-        stops = tuple(dict.fromkeys([closer, call_closer or closer, *seen]))
-
-    headers = [_lead(instructed, 0), _tail(instructed, 0), _tail(two or one, first), between, ending]
-    headers.append(_tail(asked[1], first))
-    markers = {t for t in control.findall("\n".join(headers)) if not is_thinking_tag(t)}
-    around_result = control.findall(_tail(called, first + 1) + _tail(called, first + 2))
-    markers |= {t for t in around_result if not re.fullmatch(r"</?\w+>", t) and not is_thinking_tag(t)}
+        after_call = "" if closer in study.after_last_call else study.after_last_call
+        others = [token for token in study.known if token in facts.generation_stops or token in after_call]
+        stops = tuple(dict.fromkeys([closer, call_closer or closer, *others]))
     warnings = [
-        f"The chat template ends a turn with {stop}, which this tokenizer does not have as a token. It is "
-        "trained as ordinary text, so stop generation on that string, or use the template's own tokenizer."
+        f"A turn ends with {stop}, which this tokenizer does not have as a token. It is trained as "
+        "ordinary text, so stop generation on that string, or use the chat template's own tokenizer."
         for stop in dict.fromkeys([closer, call_closer or closer])
         if stop not in facts.added
     ]
-    if not has_prompt and _lead(one, first + 1).removeprefix(_tail(asked[1], first)).strip():
+    if not study.has_prompt and study.before_last.removeprefix(study.prompt).strip():
         warnings.append(
             "The chat template has no generation prompt, so the assistant's header is trained: "
             "at inference the model must write it."
         )
     return Dialect(
         form,
-        tokens,
+        study.tokens,
         closer,
         call_closer or closer,
         stops,
-        frozenset(token for token in (*markers, *stops) if token in facts.added),
-        dresses_last=two is not None and _lead(two, first + 1) != _lead(one, first + 1),
+        frozenset(token for token in (*study.markers(), *stops) if token in facts.added),
+        dresses_last=study.before_past != study.before_last,
         warnings=tuple(warnings),
     )
 

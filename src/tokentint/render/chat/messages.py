@@ -208,7 +208,8 @@ def _content(value: Any, where: str) -> tuple[str | None, str, list[Any]]:
     texts, thoughts, calls = [], [], []
     for part in value if isinstance(value, list) else [value]:
         part = part if isinstance(part, dict) else {"text": part}
-        kind = str(part.get("type") or "text")
+        untyped = "text" if part.keys() & {"text", "value"} else next(iter(part), "text")
+        kind = str(part.get("type") or untyped)
         body = next(
             (part[key] for key in ("text", "value", kind, "content") if part.get(key) is not None), None
         )
@@ -244,7 +245,7 @@ def _calls(value: Any, where: str) -> list[Any]:
         ):
             raise RowError("bad tool call", f'a tool call in {where} has no "name".')
         keys = ("arguments", "parameters", "input", "args")
-        arguments = next((function[key] for key in keys if function.get(key) not in (None, "")), {})
+        arguments: Any = next((function[key] for key in keys if function.get(key) not in (None, "")), {})
         for _ in range(2):  # Some exports encode them twice.
             arguments = load_json(arguments, f'"arguments" of the tool call in {where}')
         if not isinstance(arguments, dict):

@@ -41,13 +41,19 @@ def _check_losses(script: Script, examples: list[Example]) -> set[str]:
     """Refuse a conversation if part of it is in no example. Give notes for what may be left out."""
     written = Written(slot for example in examples for _, slot in example.draft.slots)
     trained = [at for at, m in enumerate(script.messages) if (m.role, m.use) == ("assistant", "train")]
+    unfinished = {example.count - 1: example.lost for example in examples}
     notes, lost = set(), []
     for at in range(-1, len(script.messages)):
-        missing = script.lost(at, written)
+        missing = unfinished.get(at) or script.lost(at, written)
         if missing and trained and at > trained[-1]:
             notes.add(LEFT_OUT)
             continue
-        if missing and at >= 0 and script.messages[at].role == "assistant" and at not in trained:
+        if (
+            missing
+            and at >= 0
+            and script.messages[at].role == "assistant"
+            and script.messages[at].use != "train"
+        ):
             missing = script.lost(at, (slot for _, slot in script.draft(range(at + 1)).slots))
             notes.add(HISTORY_LOST)
         calls = {source.number for source in missing if source.kind == "call"}

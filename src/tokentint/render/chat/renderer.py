@@ -22,6 +22,7 @@ from tokentint.rows import Problem, Records
 from tokentint.spans import Layout, View
 
 IDENTICAL = "the chosen and rejected answers are the same"
+ODD_LABEL = "the label is neither true nor false, and is ignored"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
 
@@ -191,8 +192,8 @@ class _Base:
         has = ", ".join(f'"{name}"' for name in records.names(at)) or "no fields"
         return Problem(
             "missing field",
-            f'there is no "{next(iter(columns), field)}", which the {self.name} recipe needs. The record has {has}. '
-            f"Name the column with --field {field}=COLUMN.",
+            f'there is no "{next(iter(columns), field)}", which the {self.name} recipe needs. '
+            f"The record has {has}. Name the column with --field {field}=COLUMN.",
         )
 
 
@@ -216,7 +217,11 @@ class ChatRenderer(_Base):
             if self._options.prompt_only
             else None
         )
-        return replace(rendered, label=[label for label, _ in besides], extra=extra)
+        labels = [label for label, _ in besides]
+        if "" in labels:
+            rows = {int(row) for row, label in zip(rendered.record, labels, strict=True) if label == ""}
+            rendered.notes[ODD_LABEL] = sorted(rows)
+        return replace(rendered, label=[label or None for label in labels], extra=extra)
 
     def _render_row(self, row: shapes.Row) -> tuple[list[tuple[Plan, Any]], Any]:
         options, reference = self._options, None

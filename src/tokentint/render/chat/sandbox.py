@@ -4,17 +4,19 @@ import datetime
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, MappingView
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.filters import make_attrgetter
 from jinja2.parser import Parser
 from jinja2.runtime import Context, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from tokentint.errors import RecipeError
@@ -28,6 +30,7 @@ _budget: ContextVar[Budget] = ContextVar("budget")
 _BLIND_FILTERS = "attr count d default first items last length list map reject rejectattr reverse select"
 _BLIND_FILTERS += " selectattr"
 _READING_TESTS = ("lower", "upper", "filter", "test", "odd", "even", "divisibleby")
+_LAZY: Any = (Iterator, MappingView)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _COMPARISONS = {"eq": "eq", "ne": "ne", "gt": "gt", "gteq": "ge", "lt": "lt", "lteq": "le"}
 
@@ -133,15 +136,15 @@ def _searched(value: Any) -> Any:
 
 
 def _method(text: str, name: str, *args: Any, **kwargs: Any) -> Any:
-    if name == "join":
+    if name == "join" and type(text) in (str, Traced):
         return _join(text, *args)
-    if name in ("replace", "center", "ljust", "rjust", "zfill", "expandtabs"):
+    if name == "replace" or kwargs or not all(arg is None or isinstance(arg, str) for arg in args):
         _budget.get().allow_call(name, (text, *args), kwargs)
     if type(text) is Traced:
         return strings.call_method(text, name, args, kwargs)
-    if name == "replace" and len(args) == 2 and type(args[0]) is str and args[0]:
+    if name == "replace" and len(args) == 2 and type(text) is type(args[0]) is str and args[0]:
         return strings.join(args[1], text.split(args[0]))
-    return strings.follow(name, getattr(str, name), text, *args, **kwargs)
+    return strings.follow(name, getattr(type(text), name), text, *args, **kwargs)
 
 
 @jinja2.pass_environment
@@ -151,13 +154,14 @@ def _join_filter(environment: jinja2.Environment, value: Any, d: Any = "", attri
 
 
 def _replace(s: Any, old: Any, new: Any, count: int | None = None) -> Any:
-    return _method(_show(s), "replace", _show(old), _show(new), *(() if count is None else (count,)))
+    text, old, new = (strings.concat([_show(value)]) for value in (s, old, new))
+    return _method(text, "replace", old, new, *(() if count is None else (count,)))
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, *args: Any, **kwargs: Any) -> str:
-    first = next(strings.traced_in(value), None) if isinstance(value, dict) and len(value) < 8 else None
-    if indent or first is None or id(value) not in first._trace.containers:
-        _budget.get().allow(size_of(value, indent if isinstance(indent, int) else size_of(indent or "")))
+    width = indent if isinstance(indent, int) else size_of(indent or "")
+    if width > 8 or not strings.owner(value):
+        _budget.get().allow(size_of(value, width))
     return strings.to_json(value, ensure_ascii, indent, *args, **kwargs)
 
 
@@ -167,7 +171,7 @@ def _followed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        values = tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in args[skip:])
+        values = tuple(list(arg) if isinstance(arg, _LAZY) else arg for arg in args[skip:])
         _budget.get().allow_call(name, values, kwargs)
         return strings.follow(name, functools.partial(function, *args[:skip]), *values, **kwargs)
 
@@ -178,9 +182,30 @@ def _raise(message: Any) -> NoReturn:
     raise RefusedError(strings.plain(_show(message)))
 
 
+class _Namespace(Namespace):
+    """Takes no name with a leading underscore, which could pass for one of Python's hooks."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        Namespace.__init__(self)
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"it sets {name!r} in a namespace.")
+        Namespace.__setitem__(self, name, value)
+
+
+class _Dict:
+    """`dict`, without the methods of the class, which would change the messages."""
+
+    __call__: Any = staticmethod(dict)
+    fromkeys = staticmethod(dict.fromkeys)
+
+
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(_concat)  # type: ignore[assignment]
+    concat = staticmethod(_concat)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
@@ -191,16 +216,19 @@ class _Environment(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "+" and isinstance(left, str) and isinstance(right, str):
+            _budget.get().allow(str.__len__(left) + str.__len__(right))
+            return strings.add(left, right)
         if operator == "%" and isinstance(left, str):
             _budget.get().allow_call("%", (left, right), {})
             return strings.follow("%", str.__mod__, left, right)
         _budget.get().allow_operator(operator, left, right)
         return self.binop_table[operator](left, right)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         budget.tick()
-        method = function if isinstance(function, Macro) else getattr(function, "__wrapped__", function)
+        method: Any = function if isinstance(function, Macro) else getattr(function, "__wrapped__", function)
         owner = getattr(method, "__self__", None)
         if not isinstance(owner, str | int | bytes):
             return super().call(context, function, *args, **kwargs)
@@ -232,7 +260,7 @@ def _environment() -> _Environment:
     filters.update(
         trim=lambda value, chars=None: _method(_show(value), "strip", chars),
         string=_show,
-        safe=_show,
+        safe=lambda value: strings.safe(_show(value)),
         join=_join_filter,
         replace=_replace,
         tojson=_to_json,
@@ -242,7 +270,7 @@ def _environment() -> _Environment:
         _length_is=_length_is,
         _searched=_searched,
     )
-    environment.globals["raise_exception"] = _raise
+    environment.globals.update(raise_exception=_raise, namespace=_Namespace, dict=_Dict())
     return environment
 
 
@@ -262,6 +290,7 @@ class Template:
             names = {node.name for node in tree.find_all(nodes.Name)}
             filters = {node.name for node in tree.find_all(nodes.Filter)}
             self.numbers = frozenset(n.value for n in tree.find_all(nodes.Const) if type(n.value) is int)
+            escapes = tree.find(nodes.EvalContextModifier) is not None
             tree = _Hooks().visit(tree).set_lineno(1).set_environment(environment)
             self._compiled = environment.from_string(tree)
         except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError, ValueError) as error:
@@ -275,6 +304,8 @@ class Template:
                 "The chat template writes random text, so training could not match inference. "
                 "Pass another with --chat-template."
             )
+        if escapes:
+            raise RecipeError("The chat template has an autoescape block, which is for HTML. Remove it.")
         if SLOT.search(source):
             raise RecipeError("The chat template holds a character that Unicode has not assigned. Remove it.")
 
@@ -288,7 +319,7 @@ class Template:
             raise refusal("nested its calls or values too deeply") from None
         except (MemoryError, OverflowError):
             raise refusal("asked for too large a range or value") from None
-        except jinja2.sandbox.SecurityError as error:
+        except SecurityError as error:
             raise RecipeError(
                 f"The chat template does what its sandbox forbids: {error} Pass another with --chat-template."
             ) from None

@@ -12,6 +12,11 @@ from tokentint.render.chat.sandbox import compile_template
 from tokentint.render.chat.strings import plain
 from tokentint.render.chat.trace import SLOT, Slot, Source, Trace, UntraceableError, skeleton_of
 
+Null = Literal["absent", "empty", "none"]
+"""How a message with tool calls and no content shows that."""
+
+_ALL_TOOLS = Source(-1, "tools")
+
 
 @dataclass(frozen=True)
 class Form:
@@ -23,7 +28,7 @@ class Form:
     parts: bool = False
     """Content goes as a list of typed parts, not as text."""
     text_arguments: bool = False
-    null_content: Literal["absent", "empty", "none"] = "absent"
+    null_content: Null = "absent"
     empty_as_null: bool = False
     """An empty content beside tool calls must be given as `null_content` too."""
     reasoning: Literal["field", "part"] = "field"
@@ -75,13 +80,15 @@ class Script:
                 self.needed[at].append(self.trace.variable(next(texts), Source(at, "reasoning")))
             self.needed[at].append(self.trace.variable(next(texts), Source(at, "content")))
         self._inputs = [self._message(at, message) for at, message in enumerate(self.messages)]
-        self._variables = {"documents": None, **form.variables, "tools": None}
+        self._variables: dict[str, Any] = {"documents": None, **form.variables, "tools": None}
         for name, value in json.loads(conversation.variables or "{}").items():
             self._variables[name] = self._data(value, Source(-1, "detail"))[0]
         if conversation.tools:
-            self._variables["tools"], slot = self._data(json.loads(conversation.tools), Source(-1, "tools"))
-            # Templates rightly leave out parts of a schema, so any trace of a tool will do.
-            self.needed[-1].append(slot)
+            definitions = enumerate(json.loads(conversation.tools), 1)
+            tools = [self._data(tool, Source(-1, "tools", number)) for number, tool in definitions]
+            self.needed[-1] = [slot for _, slot in tools]
+            self._variables["tools"] = listed = [tool for tool, _ in tools]
+            self.trace.containers[id(listed)] = self.trace.fixed("...", _ALL_TOOLS)
 
     def _data(self, value: Any, source: Source) -> tuple[Any, Slot]:
         """A JSON value with every string traced, and the slot that stands for all of it."""
@@ -106,7 +113,7 @@ class Script:
         if message.tags and form.keep_inline:
             content = message.tags[0] + thoughts[0] + message.tags[1] + content
         elif thoughts and form.reasoning == "part":
-            parts.append({"type": "thinking", "thinking": thoughts[0], "text": thoughts[0]})
+            parts.append({"type": "thinking", "thinking": thoughts[0]})
         elif thoughts:
             result.update(reasoning_content=thoughts[0], thinking=thoughts[0], reasoning=thoughts[0])
         if message.has_content and not (message.calls and form.empty_as_null and not content):
@@ -147,8 +154,10 @@ class Script:
         skeleton = skeleton_of(self._run(inputs, self._variables, prompt))
         if not self.trace.slots.keys() >= set(SLOT.findall(skeleton)):
             raise UntraceableError("it writes a character that Unicode has not assigned")
-        if verify and self.trace.fill(skeleton) != self._run(*_untraced([inputs, self._variables]), prompt):
-            raise UntraceableError("its output changes when the record's text is traced")
+        if verify:
+            untraced = self._run(_untraced(inputs), _untraced(self._variables), prompt)
+            if self.trace.fill(skeleton) != untraced:
+                raise UntraceableError("its output changes when the record's text is traced")
         return Draft(self.trace, skeleton)
 
     def lost(self, message: int, written: Iterable[Slot]) -> list[Source]:
@@ -158,9 +167,11 @@ class Script:
         return [slot.source for slot in self.needed[message] if not self._kept(slot, written)]
 
     def _kept(self, slot: Slot, written: "Written") -> bool:
-        if slot.source.kind in ("tools", "arguments") and slot.source not in written.sources:
+        if slot.source.kind == "tools":  # Templates rightly leave out parts of a schema.
+            return slot.source in written.sources or _ALL_TOOLS in written.sources
+        if slot.source.kind == "arguments" and slot.source not in written.sources:
             return False
-        return slot.source.kind == "tools" or self.trace.kept(slot, written.codes)
+        return self.trace.kept(slot, written.codes)
 
 
 class Written(list[Slot]):

@@ -41,7 +41,7 @@ PAIR_FIELDS = {
 }
 """The columns that each field is looked for in, in order."""
 
-_LABELS = {"true": "true", "1": "true", "false": "false", "0": "false"}
+_LABELS = {"true": "true", "1": "true", "false": "false", "0": "false", "1.0": "true", "0.0": "false"}
 
 Row = dict[str, tuple[str, Any]]
 """For each field that a record has, the column's name and its value."""
@@ -85,7 +85,7 @@ def rows_of(records: Records, columns: dict[str, tuple[str, ...]]) -> Iterator[R
         (name, column, records.columns[column])
         for name, candidates in columns.items()
         for column in reversed(candidates)
-        if any(value is not MISSING for value in records.columns[column])
+        if records.columns[column].count(MISSING) < records.count
     ]
     for at in range(records.count):
         row: Row = {}
@@ -205,9 +205,9 @@ def conversation_of(row: Row, system: str | None, words: Container[str], need_an
 
 
 def label_of(row: Row) -> str | None:
-    """A record's boolean label. Any other kind of label, such as a topic, is an unused column."""
-    value = row["label"][1] if "label" in row else None
-    return _LABELS.get(str(value).strip().lower()) if isinstance(value, bool | int | str) else None
+    """A record's boolean label; or "" for another kind, such as a topic; or None if it has none."""
+    value = row["label"][1] if "label" in row else ""
+    return None if value == "" else _LABELS.get(str(value).strip().lower(), "")
 
 
 def pair_of(row: Row, system: str | None, words: Container[str]) -> tuple[Conversation, Conversation]:

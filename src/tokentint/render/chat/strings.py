@@ -6,9 +6,12 @@ or else marks the trace as not reusable.
 
 import json
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MappingView
 from operator import methodcaller
 from typing import Any
+
+from jinja2 import Undefined
+from markupsafe import Markup, escape
 
 from tokentint.render.chat.trace import SLOT, Trace, Traced, UntraceableError, skeleton_of
 
@@ -16,7 +19,7 @@ _QUESTIONS = ("startswith", "endswith", "count", "find", "rfind")
 _SPLITS = ("split", "rsplit", "splitlines", "partition", "rpartition")
 _CASES = ("upper", "lower", "title", "capitalize", "casefold", "swapcase")
 _BETWEEN = "\ud800"
-"""Joins the items of a list, to compare it as one string. No record holds a lone surrogate."""
+"""Ends each item of a list, to compare it as one string. No record holds a lone surrogate."""
 
 
 def plain(text: str) -> str:
@@ -40,10 +43,14 @@ def traced_in(value: Any) -> Iterator[Traced]:
     """Every traced string in a value, at any depth."""
     if type(value) is Traced:
         yield value
+    elif isinstance(value, str):
+        return
     elif isinstance(value, Mapping):
-        yield from traced_in(list(value.items()))
-    elif isinstance(value, list | tuple):
-        for item in value:
+        for key, item in value.items():
+            yield from traced_in(key)
+            yield from traced_in(item)
+    elif isinstance(value, list | tuple | MappingView):
+        for item in value:  # type: ignore[union-attr]
             yield from traced_in(item)
 
 
@@ -103,6 +110,8 @@ def _by_line(text: str) -> str:
 def call_method(text: Traced, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`text.name(*args, **kwargs)`."""
     trace, skeleton = text._trace, text._skeleton
+    if text._markup:
+        trace.pin(skeleton)  # Markup's methods escape HTML: leave it to the check against a plain render.
     if next(traced_in((args, kwargs)), None) is not None:
         trace.pin("".join(map(skeleton_of, traced_in((text, args, kwargs)))))
         if name == "replace" and len(args) == 2 and args[0]:
@@ -144,10 +153,12 @@ def _leaves_slots_alone(
     trace: Trace, skeleton: str, key: Hashable, method: Callable[[str], Any], guess: Any
 ) -> bool:
     def flat(result: Any) -> str:
-        return result if isinstance(result, str) else _BETWEEN.join(result)
+        return result if isinstance(result, str) else "".join(item + _BETWEEN for item in result)
 
-    if skeleton in trace.slots and flat(guess) == skeleton:
-        return bool(trace.ask(skeleton, key, lambda text: flat(method(text)) == text))
+    if skeleton in trace.slots and guess == skeleton:
+        return bool(trace.ask(skeleton, key, lambda text: method(text) == text))
+    if skeleton in trace.slots and guess == [skeleton]:
+        return bool(trace.ask(skeleton, key, lambda text: method(text) == [text]))
     real = trace.derive(trace.subject(skeleton), ("flat", key), lambda text: flat(method(text)), whole=False)
     return trace.equal(real.code, flat(guess))
 
@@ -194,34 +205,74 @@ def _pieces(text: Traced, spans: list[tuple[int, int]]) -> list[str]:
     return [trace.revive(skeleton) for skeleton in skeletons]
 
 
+def safe(text: str) -> str:
+    """Jinja's `safe` filter."""
+    if type(text) is not Traced:
+        return Markup(text)
+    marked = Traced(plain(text))
+    marked._skeleton, marked._trace, marked._markup = text._skeleton, text._trace, True
+    return marked
+
+
+def add(left: str, right: str) -> str:
+    """`left + right`, which escapes HTML in one side if the other is `safe`."""
+    marks = [isinstance(side, Markup) or (type(side) is Traced and side._markup) for side in (left, right)]
+    if not any(marks):
+        return left + right
+    return safe(
+        concat(side if marked else _escape(side) for side, marked in zip((left, right), marks, strict=True))
+    )
+
+
+def _escape(text: str) -> str:
+    def html(value: str) -> str:
+        return str(escape(value))
+
+    if type(text) is not Traced:
+        return html(text)
+    trace = text._trace
+    return trace.revive(
+        SLOT.sub(lambda m: trace.derive(trace.slots[m[0]], "html", html).code, html(text._skeleton))
+    )
+
+
+def owner(value: Any) -> Trace | None:
+    """The trace, if `value` is one of the record's own lists or objects and starts with a string."""
+    first = value
+    while isinstance(first, list | dict) and first:
+        first = next(iter(first))
+    return first._trace if type(first) is Traced and id(value) in first._trace.containers else None
+
+
 def _whole(value: Any, key: Hashable, write: Callable[[Any], str]) -> str | None:
-    """One of the record's own lists or objects, written out as one slot."""
-    first = next(traced_in(value), None)
-    if first is None:
-        return write(value)
-    slot = first._trace.containers.get(id(value))
-    if slot is None:
-        return None
-    return first._trace.text(first._trace.derive(slot, key, lambda _: write(value)))
+    """A value written out at once, if all its strings are the record's or none is."""
+    if trace := owner(value):
+        return trace.text(trace.derive(trace.containers[id(value)], key, lambda _: write(value)))
+    return write(value) if next(traced_in(value), None) is None else None
 
 
 def show(value: Any) -> str:
     """`str(value)`."""
     if isinstance(value, str):
         return value
-    return _represent(value) if type(value) in (dict, list, tuple) else str(value)
+    return str(value) if isinstance(value, Undefined) else _represent(value)
 
 
 def _represent(value: Any) -> str:
     if type(value) is Traced:
-        return follow("repr", repr, value)
-    whole = _whole(value, "repr", repr)
-    if whole is not None:
-        return whole
+        return str(follow("repr", repr, value))
+    if value is None or isinstance(value, str | int | float | range | Undefined):
+        return repr(value)
+    if isinstance(value, MappingView):
+        return type(value).__name__ + "(" + _represent(list(value)) + ")"  # type: ignore[call-overload]
+    if not isinstance(value, dict | list | tuple):
+        raise UntraceableError(f"it prints a {type(value).__name__}")
+    if owner(value):
+        return _whole(value, "repr", repr) or ""
     if isinstance(value, dict):
         return "{" + join(", ", (_represent(k) + ": " + _represent(v) for k, v in value.items())) + "}"
     items = join(", ", map(_represent, value))
-    return "[" + items + "]" if isinstance(value, list) else "(" + items + ",)"[len(value) != 1 :]
+    return "[" + items + "]" if isinstance(value, list) else "(" + items + (",)" if len(value) == 1 else ")")
 
 
 def to_json(
@@ -232,7 +283,7 @@ def to_json(
     sort_keys: bool = False,
 ) -> str:
     """The `tojson` filter as transformers defines it: no HTML escapes, and keys in their own order."""
-    layout = {"indent": indent, "separators": separators}
+    layout: dict[str, Any] = {"indent": indent, "separators": separators}
     key = ("json", ensure_ascii, sort_keys, repr(layout))
     whole = _whole(
         value, key, lambda v: json.dumps(v, ensure_ascii=ensure_ascii, sort_keys=sort_keys, **layout)
@@ -241,14 +292,14 @@ def to_json(
         return whole
     trace = next(traced_in(value))._trace
 
-    def escape(text: str) -> str:
+    def quote(text: str) -> str:
         return json.dumps(text, ensure_ascii=ensure_ascii)[1:-1]
 
     def letter(match: re.Match[str]) -> str:
         slot = trace.slots.get(match[0])
         if slot is None:
-            return escape(match[0])
-        return trace.derive(slot, ("escape", ensure_ascii), escape).code
+            return quote(match[0])
+        return trace.derive(slot, ("quote", ensure_ascii), quote).code
 
     skeleton = json.dumps(_disguise(value, skeleton_of, sort_keys), ensure_ascii=False, **layout)
     return trace.revive(re.sub(r"[^\x00-\x7e]", letter, skeleton))

@@ -217,6 +217,8 @@ class Traced(str):
 
     _skeleton: str
     _trace: Trace
+    _markup = False
+    """It went through Jinja's `safe`, after which `+` escapes HTML in the other operand."""
 
     def __str__(self) -> str:
         return self

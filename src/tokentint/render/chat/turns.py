@@ -5,6 +5,7 @@ context that inference would. Working back from the end, a turn that does not fi
 the conversation up to and including that turn.
 """
 
+import bisect
 import os.path
 import re
 from dataclasses import dataclass, field
@@ -39,6 +40,8 @@ class Example:
     """How many messages were rendered."""
     regions: list[Region] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)
+    lost: list[Source] = field(default_factory=list)
+    """What the template left out of the last turn, which therefore has no region."""
 
 
 class _Opening(NamedTuple):
@@ -59,7 +62,7 @@ def _same(trace: Trace, left: str, right: str) -> bool:
 
 def _parting(dialect: Dialect, header: str, gap: str) -> int:
     """How much of `gap`, the text before a turn's first word, the generation prompt accounts for."""
-    at = len(os.path.commonprefix([header, gap]))
+    at = len(os.path.commonprefix([header, gap]))  # noqa: RUF071
     if at == len(header):
         return at
     for text in (header, gap):
@@ -78,6 +81,7 @@ class _Turns:
     def __init__(self, script: Script, dialect: Dialect) -> None:
         self.script, self.dialect = script, dialect
         self.answers = [at for at, message in enumerate(script.messages) if message.role == "assistant"]
+        self.askers = [at for at, message in enumerate(script.messages) if message.role == "user"]
         self.rank = {at: rank for rank, at in enumerate(self.answers)}
 
     def render(self, chosen: list[int], prompt: bool = False) -> Draft | None:
@@ -88,10 +92,10 @@ class _Turns:
 
     def window(self, message: int) -> tuple[list[int], int]:
         """A short history for a turn, and the message from which it is the same as the real one."""
-        messages, since = self.script.messages, self.answers[self.rank[message] - 2]
-        head = [at for at in range(min(self.answers[0], 4)) if messages[at].role in ("system", "developer")]
-        asker = next((at for at in range(since, -1, -1) if messages[at].role == "user"), None)
-        return [*head, *([] if asker is None else [asker]), *range(since, message)], since
+        since = self.answers[self.rank[message] - 2]
+        asker = self.askers[bisect.bisect(self.askers, since) - 1]
+        head = [*range(self.askers[0]), asker]
+        return [*head, *range(since, message)], asker if asker == since - 1 else since
 
     def opening(self, prompt: Draft, draft: Draft, message: int, since: int | None = None) -> _Opening:
         first = draft.firsts[message]
@@ -107,7 +111,15 @@ class _Turns:
         if since not in one.firsts or since not in other.firsts:
             return False
         left, right = one.before(one.firsts[since]), other.before(other.firsts[since])
-        return _same(self.script.trace, one.text[left:end], other.text[right:other_end])
+        return _same(self.script.trace, self.preamble(one), self.preamble(other)) and _same(
+            self.script.trace, one.text[left:end], other.text[right:other_end]
+        )
+
+    def preamble(self, draft: Draft) -> str:
+        """All that precedes the first question."""
+        return draft.text[
+            : next((at for at, slot in draft.slots if slot.source.message >= self.askers[0]), 0)
+        ]
 
     def ending(self, draft: Draft, message: int) -> int | None:
         """The end of the first stop token that follows all of a message, with nobody else's text before."""
@@ -156,15 +168,16 @@ class _Turns:
         script, dialect = self.script, self.dialect
         draft = script.draft(range(message + 1), verify=True)
         example = Example(draft, message + 1)
-        if script.lost(message, (slot for _, slot in draft.slots)):
+        example.lost = script.lost(message, (slot for _, slot in draft.slots))
+        if example.lost:
             return example  # Reported later, together with all else that is lost.
         end = self.ending(draft, message)
         if end is None:
             if any(slot.source.message != message for _, slot in draft.slots[draft.firsts[message] :]):
                 raise RowError(
                     "mixed turn",
-                    f"the chat template writes other text of the record within or after {name_of(script, message)}, "
-                    "with no stop token before it, so what the model generates cannot be told apart.",
+                    f"the chat template writes other text of the record inside {name_of(script, message)}, "
+                    "before any stop token, so what the model generates cannot be told apart.",
                 )
             draft.text += dialect.call_closer if script.messages[message].calls else dialect.closer
             end = len(draft.text)
@@ -198,7 +211,7 @@ def name_of(script: Script, message: int) -> str:
 
 def describe(script: Script, source: Source) -> str:
     if source.message < 0:
-        return "the tool definitions"
+        return f"the definition of tool {source.number}"
     what = {
         "call": f"tool call {source.number + 1}",
         "arguments": f"the arguments of call {source.number + 1}",
@@ -224,7 +237,7 @@ def find_examples(script: Script, dialect: Dialect) -> list[Example]:
 
     # Rendering every prompt takes quadratic time. So while no turn misfits, most turns of a long
     # conversation are checked on their nearest history only. One misfit, and all are checked in full.
-    if len(waiting) > _CHECKED_IN_FULL:
+    if len(waiting) > _CHECKED_IN_FULL and turns.askers and turns.askers[0] < trained[2]:
         sampled, first = turns.sampled(trained), examples[0]
         trial = Example(first.draft, first.count, list(first.regions), set(first.notes))
         if all(turns.fit(trial, at, whole=at in sampled) for at in reversed(waiting)):
