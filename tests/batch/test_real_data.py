@@ -1,6 +1,5 @@
 """Stores made by `prepare`, fitted and compared with what transformers gives."""
 
-
 import pytest
 import torch
 from transformers import (

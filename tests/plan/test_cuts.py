@@ -19,7 +19,7 @@ def test_later_turns_go_and_the_chat_ends_in_its_stop_token(make):
 def test_oldest_turns_go_when_only_the_last_is_trained(make):
     result, [row] = make.fitted([chat(*THREE)], CHAT, 15, train_on="last")
     assert row["input_ids"] == ids_of(chat(*THREE[1:]))[:-1]
-    assert reasons(result.cut)["oldest turns dropped"] == [0]
+    assert reasons(result.cut) == {"oldest turns dropped": [0]}
 
 
 def test_no_turn_goes_for_the_sake_of_a_closing_newline(make):

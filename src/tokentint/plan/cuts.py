@@ -15,6 +15,7 @@ from tokentint.spans import DATA, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, Seque
 
 LATER_TURNS = "later turns dropped"
 CLOSING_TEXT = "template text after the last answer dropped"
+"""Counted only where nothing else was cut."""
 OLDEST_TURNS = "oldest turns dropped"
 FIELD = "field shortened"
 
@@ -39,12 +40,13 @@ def plan_cuts(batch: Sequences, layout: Layout, train_on: TrainOn, limit: int) -
     if spans["turn"].any():
         later, oldest = _spare_turns(batch, owner, layout, span_trained(batch, layout, train_on), limit)
         kept = np.where(later | oldest, 0, lengths)
-        content = later & ((spans["flags"] & (DATA | GENERATED)) != 0)
-        closing = later & (row_sums(content, offsets) == 0)[owner]
-        cut = {LATER_TURNS: content, CLOSING_TEXT: closing, OLDEST_TURNS: oldest}
+        cut = {LATER_TURNS: later & ((spans["flags"] & (DATA | GENERATED)) != 0), OLDEST_TURNS: oldest}
     shortened = _shorten_fields(batch, owner, kept, views, limit)
     cut[FIELD] = shortened < kept
-    return Cuts(shortened, {reason: row_sums(mask, offsets[::views]) > 0 for reason, mask in cut.items()})
+    reasons = {reason: row_sums(mask, offsets[::views]) > 0 for reason, mask in cut.items()}
+    changed = row_sums(shortened < lengths, offsets[::views]) > 0
+    reasons[CLOSING_TEXT] = changed & ~np.any(list(reasons.values()), axis=0)
+    return Cuts(shortened, reasons)
 
 
 def _spare_turns(
