@@ -60,12 +60,14 @@ def test_resuming_from_any_checkpoint_gives_the_same_batches(when, validated, da
         assert torch.equal(weights(module), weights(whole))
 
 
-def test_a_run_stopped_within_an_epoch_goes_on_from_there_and_only_on_its_data(data, tmp_path):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_run_stopped_within_an_epoch_goes_on_from_there_and_only_on_its_data(by_hand, data, tmp_path):
     whole, begun, rest, path = Tuned(), Tuned(), Tuned(), tmp_path / "stopped.ckpt"
     quiet_trainer(max_steps=8).fit(whole, DataModule(data))
-    trainer = quiet_trainer(max_steps=4)
+    trainer = quiet_trainer(max_steps=4, callbacks=[ModelCheckpoint(tmp_path, "stopped")])
     trainer.fit(begun, DataModule(data))
-    trainer.save_checkpoint(path)
+    if by_hand:
+        trainer.save_checkpoint(path)
     quiet_trainer(max_steps=8).fit(rest, DataModule(data), ckpt_path=path)
     assert begun.trained + rest.trained == whole.trained
     with pytest.raises(SettingError, match="other data"):

@@ -143,9 +143,10 @@ def finetune(checkpoint, data, out, monkeypatch, capsys):
 
     flags = f"""--out_dir {out} --precision 32-true --train.epochs 3 --train.global_batch_size 4
         --train.micro_batch_size 2 --train.lr_warmup_steps 1 --eval.interval 4 --eval.max_new_tokens 2
-        --eval.initial_validation true --optimizer.class_path torch.optim.Adam --optimizer.init_args.lr 0.05
-        --data.num_workers 0"""
-    monkeypatch.setattr(sys, "argv", ["litgpt", "finetune_full", str(checkpoint), *data, *flags.split()])
+        --eval.initial_validation true --data.num_workers 0"""
+    optimizer = json.dumps({"class_path": "torch.optim.Adam", "init_args": {"lr": 0.05}})
+    arguments = [str(checkpoint), *data, *flags.split(), "--optimizer", optimizer]
+    monkeypatch.setattr(sys, "argv", ["litgpt", "finetune_full", *arguments])
     main()
     said = capsys.readouterr().out
     return float(said.split(" val: ")[1].split()[0]), float(

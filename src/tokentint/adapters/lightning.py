@@ -32,14 +32,15 @@ class DataModule(lightning.LightningDataModule):
         self._parts = {"train": train, "validation": validation, "test": test}
         self._settings = {"batch_size": batch_size, "max_length": max_length} | settings
         self._training: DataLoader | None = None
+        if validation is None:
+            # Lightning takes the method's presence to mean that there is validation data.
+            self.val_dataloader = None  # type: ignore[assignment]
 
     def train_dataloader(self) -> DataLoader:
         self._training = self._loader("train")
         return self._training
 
-    def val_dataloader(self) -> DataLoader | list[DataLoader]:
-        if self._parts["validation"] is None:
-            return []
+    def val_dataloader(self) -> DataLoader:
         return self._loader("validation", shuffle=False, drop_last=False)
 
     def test_dataloader(self) -> DataLoader:

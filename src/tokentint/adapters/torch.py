@@ -100,7 +100,7 @@ class DataLoader(torch.utils.data.DataLoader):
 
     def __iter__(self) -> Iterator[Any]:
         steps = self._steps
-        self._pass, steps.given = steps.epoch, steps.start
+        self._pass, steps.given, steps.renumber = steps.epoch, steps.start, False
         for batch in super().__iter__():
             # Counted here and not in the sampler, which runs ahead to keep the workers busy.
             steps.given += 1
@@ -110,7 +110,8 @@ class DataLoader(torch.utils.data.DataLoader):
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the current one keeps a loaded checkpoint's place in it."""
-        self._steps.set_epoch(epoch)
+        if whole_number("epoch", epoch, 0) != self._steps.epoch:
+            self._steps.seek(epoch, 0)
 
     def seek(self, epoch: int, step: int) -> None:
         """Make this the next batch. Nothing before it is read."""
@@ -148,6 +149,7 @@ class DataLoader(torch.utils.data.DataLoader):
                 f"have {self.global_batch_size}.\nChoose a batch size that keeps that number."
             )
         self.seek(state["epoch"], state["step"])
+        self._steps.renumber = bool(state["step"])
 
 
 class _Steps(torch.utils.data.DistributedSampler):
@@ -160,6 +162,7 @@ class _Steps(torch.utils.data.DistributedSampler):
         self.loader, self.num_replicas, self.rank = loader, loader.world_size, loader.rank
         self.shuffle = loader.shuffle
         self._lengths = [len(loader)]
+        self.renumber, self._ahead = False, 0
         self.seek(0, 0)
 
     def __len__(self) -> int:
@@ -173,8 +176,14 @@ class _Steps(torch.utils.data.DistributedSampler):
         self.epoch, self.start, self.given = epoch, step, step
 
     def set_epoch(self, epoch: int) -> None:
-        if whole_number("epoch", epoch, 0) != self.epoch:
-            self.seek(epoch, 0)
+        """Lightning's way in. It counts an epoch that `max_steps` stopped as over, yet resumes within it.
+
+        So whatever number it gives after a checkpoint from within an epoch stands for that epoch.
+        """
+        if self.renumber:
+            self._ahead, self.renumber = epoch - self.epoch, False
+        if epoch - self._ahead != self.epoch:
+            self.seek(epoch - self._ahead, 0)
 
     def locate(self, epoch: int, step: int) -> tuple[int, int]:
         if isinstance(self.loader.data, Store):
