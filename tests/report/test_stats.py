@@ -1,0 +1,151 @@
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tokentint as tt
+from tests.report.conftest import quietly_prepare
+from tests.stores import make_store
+from tokentint.errors import DataError, SettingError
+from tokentint.plan import Fitting
+from tokentint.report import stats
+from tokentint.report.findings import find
+from tokentint.report.stats import Spread, measure
+from tokentint.spans import GENERATED
+
+pytestmark = pytest.mark.filterwarnings("ignore:Of .* examples, fitting")
+
+KINDS = ["alpaca", "chat", "preference", "cloze", "text", "prompts"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("fitting", [{}, {"max_length": 56}, {"max_length": 64, "train_on": "all"}], ids=str)
+def test_counts_equal_those_of_the_loaders_tokens(stores, kind, fitting, monkeypatch):
+    monkeypatch.setattr(stats, "_BLOCK", 7)
+    store, loader = stores[kind], tt.Loader(stores[kind], **fitting)
+    found = measure(store, Fitting(**fitting)).as_json()
+    lengths, trained, longest = {}, Counter(), []
+    for example in loader.examples(range(len(loader.pool))):
+        longest.append(max(len(example[view.prefix + "input_ids"]) for view in store.layout.views))
+        for view in store.layout.views:
+            roles = [store.roles[color] for color in example[view.prefix + "colors"]]
+            labels = example[view.prefix + "labels"]
+            trained.update(role for role, label in zip(roles, labels, strict=True) if label != -100)
+            for role, count in Counter(roles).items():
+                lengths.setdefault(role, []).append(count)
+    assert {
+        role: (own["tokens"], own["trained_tokens"], own["lengths"]["max"])
+        for role, own in found["by_role"].items()
+    } == {role: (sum(own), trained[role], max(own)) for role, own in lengths.items()}
+    assert found["examples"] == len(longest)
+    assert found["trained_tokens"] == trained.total()
+    assert found["lengths"]["p90"] == np.percentile(longest, 90, method="inverted_cdf")
+    assert (found["cut_by_reason"], found["dropped_by_reason"]) == (loader.cut, loader.dropped)
+    assert found["tokens"] + found["tokens_cut"] + found["tokens_dropped"] == found["stored"]["tokens"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_padding_equals_that_of_the_loaders_batches(stores, kind):
+    store, ways = stores[kind], {"padded": {}, "grouped": {"group_by_length": True}, "packed": {"pack": True}}
+    found = measure(store, Fitting(96), batch_size=3).as_json()
+    assert ("packed" in found["batching"]) == (kind in ("alpaca", "chat", "text"))
+    for name, own in found["batching"].items():
+        batches = list(tt.Loader(store, 3, 96, **ways[name]))
+        cells = sum(batch[view.prefix + "input_ids"].size for batch in batches for view in store.layout.views)
+        assert own == {"steps": len(batches), "padding": cells - found["tokens"]}
+
+
+@pytest.mark.parametrize("kind", ["alpaca", "chat", "preference"])
+def test_each_maximum_length_does_what_the_table_says(stores, kind):
+    store = stores[kind]
+    choices = measure(store, Fitting()).choices
+    assert choices[0].whole < len(store) == choices[-1].whole
+    for choice in choices:
+        assert choice.whole == (store.lengths.max(axis=1) <= choice.max_length).sum()
+        own = measure(store, Fitting(choice.max_length)).as_json()
+        assert (choice.cut, choice.dropped, choice.tokens) == (own["cut"], own["dropped"], own["tokens"])
+
+
+@given(st.lists(st.integers(0, 10**6), min_size=1, max_size=200), st.integers(0, 200))
+def test_percentiles_of_blocks_equal_those_of_the_whole(lengths, split):
+    spread = Spread.of(np.array(lengths[:split], int)) + Spread.of(np.array(lengths[split:], int))
+    for percent in (0, 10, 50, 90, 99, 100):
+        enough = (n for n in sorted(lengths) if 100 * sum(m <= n for m in lengths) >= percent * len(lengths))
+        assert spread.percentile(percent) == next(enough)
+
+
+def test_json_is_the_summary_and_more(cli, stores):
+    store = tt.open(stores["alpaca"].path)
+    found = json.loads(cli("stats", store.path, "--json").stdout)
+    assert {key: found[key] for key in store.summary} == store.summary
+    assert (found["records"], found["kept"], found["skipped"]) == (120, 118, 2)
+    everything = json.loads(cli("stats", store.path, "--json", "--train-on", "all").stdout)
+    assert everything["trained_tokens"] == found["tokens"] - 118
+    assert everything["stored"]["trained_tokens"] == found["trained_tokens"]
+
+
+def test_text_adds_up(cli, stores):
+    output = cli("stats", stores["alpaca"].path, "--max-length", 64).stdout
+    loader = tt.Loader(stores["alpaca"], max_length=64)
+    cut, dropped = loader.cut["field shortened"], loader.dropped["too long"]
+    assert "120 read = 118 kept + 2 skipped" in output
+    assert f"118 stored = {118 - cut - dropped} whole + {cut} cut + {dropped} dropped" in output
+    assert f"too long ({dropped})" in output
+    assert "negative (12), positive (12)" in cli("stats", stores["cloze"].path).stdout
+
+
+def test_skipped_lists_every_record_behind_the_counts(cli, stores):
+    store = stores["alpaca"]
+    flags = ("stats", store.path, "--skipped", "--max-length", 64, "--overflow", "drop")
+    lines = [line.split("\t") for line in cli(*flags).stdout.splitlines()]
+    records = {
+        kind: [line[2] for line in lines if line[0] == kind] for kind in ("skipped", "warning", "dropped")
+    }
+    assert records == {
+        "skipped": ["record 5", "record 9"],
+        "warning": ["record 11"],
+        "dropped": [f"record {example.record}" for example in store if len(example) > 64],
+    }
+    assert "rows.jsonl, line 6" in lines[0][3]
+    listed = json.loads(cli(*flags, "--json").stdout)["listed"]
+    assert [f"record {own['record']}" for own in listed] == [line[2] for line in lines]
+    clean = cli("stats", stores["chat"].path, "--skipped")
+    assert (clean.stdout, clean.stderr) == ("", "No record was skipped, warned of, cut or dropped.\n")
+
+
+def test_a_length_that_leaves_nothing_is_reported(cli, stores, tmp_path):
+    done = cli("stats", stores["alpaca"].path, "--max-length", 4, "--html", tmp_path / "page.html")
+    assert "Problem: No example is left." in done.stdout
+    assert "No example is left." in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+def test_mistakes(cli, stores, tmp_path):
+    path = stores["alpaca"].path
+    with pytest.raises(DataError, match="maximum length is 40"):
+        cli("stats", path, "--max-length", 40, "--overflow", "error")
+    with pytest.raises(SettingError, match="--batch-size is 0"):
+        cli("stats", path, "--batch-size", 0)
+    with pytest.raises(SettingError, match="Cannot write the report"):
+        cli("stats", path, "--html", tmp_path)
+
+
+def test_findings(tmp_path, gpt2):
+    def example(prompt):
+        return [([7] * prompt, "template", 0), ([8], "response", GENERATED)]
+
+    even = make_store(tmp_path / "even", [example(7)] * 16, max_length=50)
+    assert find(measure(even, Fitting())) == []
+    uneven = make_store(tmp_path / "uneven", [example(30)] * 15 + [example(250)], max_length=50)
+    found = find(measure(uneven, Fitting()))
+    assert [finding.level for finding in found] == ["problem", "tip"]
+    assert found[0].text == "1 example over the 50 tokens that made takes."
+    # Rows that are wider than the model takes are no advice, unless the user says that it takes them.
+    assert "pack=True, max_length=256" in find(measure(uneven, Fitting(beyond_model=True)))[-1].advice
+    dropping = find(measure(uneven, Fitting(16)))[0]
+    assert dropping.advice == "Reason: too long. A maximum length of 32 would drop 1."
+
+    repeated = quietly_prepare([{"text": "same"}] * 5, gpt2, tmp_path / "repeated", dedupe=True)
+    assert "problem" not in {finding.level for finding in find(measure(repeated, Fitting()))}
