@@ -8,8 +8,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tokentint.adapters import export
     from tokentint.batch import Accuracy, Loader, fill_slots
     from tokentint.errors import TokentintError
+    from tokentint.plan import Mix, mix
     from tokentint.preparation import prepare
     from tokentint.render.recipe import Field, Label, Recipe, Slot, View, load_recipe
     from tokentint.store import Example, Store
@@ -24,22 +26,27 @@ __all__ = [
     "Field",
     "Label",
     "Loader",
+    "Mix",
     "Recipe",
     "Slot",
     "Store",
     "Tokenizer",
     "TokentintError",
     "View",
+    "export",
     "fill_slots",
     "load_recipe",
     "load_tokenizer",
+    "mix",
     "open",
     "prepare",
 ]
 
 _HOMES = {
+    "adapters": ("export",),
     "batch": ("Accuracy", "Loader", "fill_slots"),
     "errors": ("TokentintError",),
+    "plan": ("Mix", "mix"),
     "preparation": ("prepare",),
     "render.recipe": ("Field", "Label", "Recipe", "Slot", "View", "load_recipe"),
     "store": ("Example", "Store", "open"),

@@ -92,7 +92,7 @@ def fit(store: Store, fitting: Fitting | None = None, *, roles: Sequence[str] | 
     for first in range(0, max(len(store), 1), _BLOCK):
         examples = np.arange(first, min(first + _BLOCK, len(store)), dtype=np.uint32)
         _fit_block(store, fitting, examples, found)
-        store._shards.release()  # Or the spans of the whole store would stay resident.
+        store.release()  # Or the spans of the whole store would stay resident.
     return Fit(
         store,
         fitting,

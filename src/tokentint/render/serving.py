@@ -41,7 +41,8 @@ def serving_template(recipe: Recipe, variants: list[Variant], spaced_bos: str | 
         suits = " and ".join(f"not {value(name)}" for name in names if name not in fields_of(prompt))
         start = ""
         if prompt and prompt[0].token >= 0:
-            start = written((Part(prompt[0].text + " " * (prompt[0].text == spaced_bos)),))
+            spaced = prompt[0].text == spaced_bos and all(part.token < 0 for part in prompt[1:2])
+            start = written((Part(prompt[0].text + " " * spaced),))
             prompt = prompt[1:]
         end = max((place + 1 for place, part in enumerate(prompt) if part.field), default=0)
         branches += (

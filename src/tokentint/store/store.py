@@ -157,6 +157,10 @@ class Store:
             raise IndexError(f"An index is outside the store's {len(self):,} examples.")
         return self._shards.take(rows if self._rows is None else self._rows[rows], ids=ids)
 
+    def release(self) -> None:
+        """Give back the memory of the shards read so far. They are mapped again when needed."""
+        self._shards.release()
+
     def skipped(self) -> Iterator[SkippedRecord]:
         """The records that gave no example: bad rows in source order, then duplicates."""
         shards, sources = self._shards, self._manifest.sources
