@@ -14,6 +14,9 @@ from tokentint.tokenize.located import Located
 from tokentint.tokenize.runs import STAND_IN, Runs, Tokens
 from tokentint.tokenize.spec import Added, Native, NoFastPath, Reference, Spec
 
+_BLOCK = 2**15
+"""Ids that are looked up at once: few enough to stay in the processor's cache."""
+
 _BATCH_BYTES = 2**18
 """Text that the reference takes at once. Its offsets need some hundred times that memory."""
 
@@ -139,7 +142,7 @@ class ReferenceEngine:
         counts[list(spellings)] = [len(each) for each in spellings.values()]
         changed = np.zeros(len(found.ids), bool)
         changed[list(spellings)] = True
-        ids, starts, ends = (np.repeat(each, counts) for each in (found.ids, found.starts, found.ends))
+        ids, starts, ends = found.ids.repeat(counts), found.starts.repeat(counts), found.ends.repeat(counts)
         ids[np.repeat(changed, counts)] = [id for each in spellings.values() for id in each]
         spelt = Located(ids, offsets_of(counts)[found.offsets], starts, ends, found.dropped)
         return spelt, row_sums(changed, found.offsets) > 0
@@ -170,7 +173,7 @@ class FastEngine:
         """Added tokens that change the text around them, so that text must be cut at them beforehand."""
 
         # A negative length marks the few ids that need a second look.
-        self._lengths = np.zeros(spec.size, np.int32)
+        self._lengths = np.zeros(spec.size + 1, np.int32)
         self._lengths[: spec.model.size] = self._native.lengths
         self._guarded = np.zeros(spec.size, bool)
         self._doubtful = np.zeros(spec.size, bool)
@@ -191,11 +194,7 @@ class FastEngine:
             raw_ids, raw_offsets = self._native.tokenizer.encode_batch_flat(texts, False, is_data is None)
             ids = np.frombuffer(raw_ids, np.uint32).copy()
             offsets = np.frombuffer(raw_offsets, np.uint64).astype(np.int64)
-            edges = np.zeros(len(ids) + 1, np.int32 if runs.size.sum() < 2**30 else np.int64)
-            edges[1:] = self._lengths.take(ids)
-        added = np.flatnonzero(edges < 0) - 1
-        edges[added + 1] *= -1
-        np.cumsum(edges, out=edges)
+        edges, added = self._edges(ids, int(runs.size.sum()))
 
         base = edges[offsets]
         found = np.diff(base)
@@ -221,6 +220,20 @@ class FastEngine:
             raise NoFastPath(f"it has no token for the letter {STAND_IN}")
         ids[offsets[:-1][given]] = runs.token[given]
         return Tokens(ids, offsets, index - offsets[run], edges[index] < at), again & ~given
+
+    def _edges(self, ids: NDArray[np.uint32], size: int) -> tuple[Ints, Ints]:
+        """Where each token starts and the last one ends, in bytes; and which tokens are added ones."""
+        edges: Ints = np.empty(len(ids) + 1, np.int32) if size < 2**30 else np.empty(len(ids) + 1, np.int64)
+        edges[0] = 0
+        added = [np.zeros(0, np.int64)]
+        for start in range(0, len(ids), _BLOCK):
+            # The last length is 0, so a run with an id that is out of range is encoded again.
+            lengths = self._lengths.take(ids[start : start + _BLOCK], mode="clip")
+            added.append(np.flatnonzero(lengths < 0) + start)
+            block = edges[start : start + _BLOCK + 1]
+            np.abs(lengths, out=block[1:])
+            np.cumsum(block, out=block, dtype=edges.dtype)
+        return edges, np.concatenate(added)
 
     def _prefixed(self, runs: Runs) -> tuple[list[str], Bools]:
         if not self._has_prefix:

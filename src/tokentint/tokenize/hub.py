@@ -131,6 +131,8 @@ def _download(repo: str, revision: str, ranks: bool, cached: Path | None) -> Pat
     try:
         info = huggingface_hub.model_info(repo, revision=revision, timeout=60)
         files = _wanted((each.rfilename for each in info.siblings or ()), ranks)
+        # The vocabulary comes last, so that a download that breaks off is never taken for a whole one.
+        files.sort(key=lambda file: not any(fnmatch(file, pattern) for pattern in _SETTINGS))
         paths = [huggingface_hub.hf_hub_download(repo, file, revision=revision) for file in files]
     except errors.RevisionNotFoundError:
         fault = f"{repo} has no revision {revision!r} on the hub.\nCheck --tokenizer-revision."

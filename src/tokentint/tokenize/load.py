@@ -178,9 +178,8 @@ def _through_transformers(folder: Folder, name: str) -> Spec:
             f"transformers cannot load the tokenizer of {name}: {str(error).strip().partition(chr(10))[0]}\n"
             "Pass its tokenizer.json, SentencePiece model or rank file to --tokenizer."
         ) from None
-    if not any(
-        set(map(str, loaded.vocab_files_names.values())) & {file.name} for file in folder.path.iterdir()
-    ):
+    vocabularies = ("tokenizer.json", *map(str, loaded.vocab_files_names.values()))
+    if not any((folder.path / file).is_file() for file in vocabularies):
         # Given no vocabulary, transformers makes one of a few special tokens.
         raise TokenizerError(
             f"{name} has no tokenizer files.\nPass the model that it was made from to --tokenizer."

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokentint.errors import TokenizerError
 from tokentint.pieces import Json
-from tokentint.tokenize import alphabet
+from tokentint.tokenize import alphabet, digits
 from tokentint.tokenize.spec import Added, FieldsOnly, Native, NoFastPath, Prefix, Reference
 
 WORD_START = "▁"
@@ -164,11 +164,22 @@ class Pipeline(FieldsOnly):
                 raise NoFastPath("it has added tokens that are matched after normalising")
             no_prefix_before = self._marks_spaces_only()
             bare = replace(bare, normalizer=(MARK_SPACES,), pre_tokenizer=())
+        if skips_digits := self._can_skip_digits(added):
+            bare, unsafe = replace(bare, pre_tokenizer=bare.pre_tokenizer[1:]), digits.has_other_numerals
         try:
             tokenizer = fastokens.Tokenizer.from_json_str(bare.to_json(added).decode())
         except ValueError as error:
             raise NoFastPath(f"fastokens cannot load it: {error}") from None
+        if skips_digits:
+            tokenizer = digits.CutBeforeDigits(tokenizer)
         return Native(tokenizer, self.lengths, unsafe, no_prefix_before)
+
+    def _can_skip_digits(self, added: Sequence[Added]) -> bool:
+        match self.normalizer, self.pre_tokenizer:
+            case [], [{"type": "Digits"}, {"type": "ByteLevel", "use_regex": True}]:
+                spaced = any(char.isspace() for token in added for char in token.content)
+                return not spaced and digits.digits_stand_alone(self.pieces)
+        return False
 
     def _marks_spaces_only(self) -> tuple[str, ...]:
         """Check that all it does is mark spaces, and say which first characters get no prefix."""

@@ -85,13 +85,12 @@ def join_pieces(pieces: Pieces, split_at: SplitAt, prefix: Prefix, bos_id: int |
     prefixed = (starts_text | (~continues & (prefix == "always"))) & ~given & (prefix != "never")
 
     heads = np.flatnonzero(opens)
-    texts, join = pieces.text, "".join
-    text = [join(texts[a:b]) or STAND_IN for a, b in pairwise([*piece[heads].tolist(), len(texts)])]
+    bounds = np.append(heads, len(piece))
     edges = offsets_of(sizes)
-    run_edges = edges[np.append(heads, len(piece))]
+    run_edges = edges[bounds]
     mark_run = np.cumsum(opens) - 1
     return Runs(
-        text=text,
+        text=_run_texts(pieces.text, piece[heads], piece[bounds[1:] - 1] + 1, given[heads]),
         token=token[heads],
         size=np.diff(run_edges),
         prefixed=prefixed[heads],
@@ -100,6 +99,17 @@ def join_pieces(pieces: Pieces, split_at: SplitAt, prefix: Prefix, bos_id: int |
         mark_run=mark_run,
         mark_at=edges[:-1] - run_edges[mark_run],
     )
+
+
+def _run_texts(texts: list[str], starts: Ints, stops: Ints, given: Bools) -> list[str]:
+    """Join only the runs that have several pieces."""
+    joined = np.fromiter(texts, object, len(texts))[starts]
+    joined[given] = STAND_IN
+    several = np.flatnonzero(stops - starts > 1)
+    groups = map(texts.__getitem__, map(slice, starts[several].tolist(), stops[several].tolist()))
+    joined[several] = np.fromiter(map("".join, groups), object, len(several))
+    result: list[str] = joined.tolist()
+    return result
 
 
 def _previous(flags: Bools) -> Bools:
@@ -128,7 +138,8 @@ def cut_runs(
     for run, (whole, given, has_prefix, (first_mark, last_mark)) in enumerate(rows):
         base = len(text)
         firsts.append(base)
-        starts, data, at = [], [], 0
+        starts, at = [], 0
+        data: list[int] = []
         for mark in range(first_mark, last_mark):
             starts.append(at)
             if is_data[mark]:
@@ -215,7 +226,8 @@ def splice(
     >>> ids.tolist(), offsets.tolist()
     ([0, 9, 3], [0, 1, 2, 3])
     """
-    parts, done = [], 0
+    parts: list[NDArray[np.uint32]] = []
+    done = 0
     places = zip(
         offsets[rows].tolist(), offsets[rows + 1].tolist(), pairwise(new_offsets.tolist()), strict=True
     )
