@@ -149,7 +149,7 @@ def judge(result, record, write, stops, reported):
                 assert (word in trained) == (other == at), word
         if sequence.text[:start] != prompt:
             assert reported, "the context differs from the inference prompt, in silence"
-            agreed = os.path.commonprefix([prompt, sequence.text])
+            agreed = os.path.commonprefix([prompt, sequence.text])  # noqa: RUF071
             assert "Zuser" not in trained
             assert start >= len(agreed) - len("</think>"), "what the prompt supplies is trained"
         if end == sequence.runs(spans.GENERATED)[-1][1]:

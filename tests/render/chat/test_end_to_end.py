@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import tokentint as tt
 from tests.render.chat.helpers import CHATML, TEMPLATES, assistant, call, system, template, tool, user
 from tests.support import DATA, SMOLLM2, needs_shared
+from tokentint.errors import DataError
 
 START, END = 1, 2
 FILES = {
@@ -108,7 +109,7 @@ def test_a_bad_row_names_its_line(tmp_path):
     rows = [[user("a"), assistant("b")], [user("a"), assistant("b", tool_calls=[call("f", {})])]]
     path = tmp_path / "chat.jsonl"
     path.write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows))
-    with pytest.raises(tt.DataError, match=r"line 2.*tool call 1 of message 2"):
+    with pytest.raises(DataError, match=r"line 2.*tool call 1 of message 2"):
         tt.prepare(path, tokenizer=SMOLLM2, chat_template=CHATML)
 
 

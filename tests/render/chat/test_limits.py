@@ -41,11 +41,11 @@ RUNAWAYS = {
     "{% set s %}{% for a in range(99999) %}{{ a ~ 'x' * 99999 }}{% endfor %}{% endset %}": "wrote over",
     "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}": "ran for over",
     "{% for a in range(99999) %}{% for b in range(99999) if false %}{% endfor %}{% endfor %}": "ran for over",
-    "{% macro f(n) %}{% if n %}{% set _ = f(n - 1) ~ f(n - 1) %}{% endif %}{% endmacro %}{{ f(60) }}": "ran for",
+    "{% macro f(n) %}{% set _ = n and f(n - 1) ~ f(n - 1) %}{% endmacro %}{{ f(60) }}": "ran for",
     "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": "too deeply",
     "{% for a in range(10**10) %}{% endfor %}": "too large a range",
 }
-HOARDING = doubling("0", "[ns.v, 'x' * 16000000]").replace("60", "9999")
+HOARDING = doubling("0", "[ns.v, 'x' * 16000000]").replace("(60)", "(9999)")
 
 _CHILD = """
 import json, resource, sys, threading

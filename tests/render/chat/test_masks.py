@@ -264,7 +264,8 @@ def test_a_further_eos_is_kept_and_not_trained():
     assert sequence.trained == ["b<|end|>", "d<|end|>"]
 
 
-BARE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+BARE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+BARE += "{{ 'assistant:' if add_generation_prompt }}"
 
 
 def test_a_template_without_a_stop_token_gets_eos_after_each_turn():
@@ -276,6 +277,50 @@ def test_a_template_without_a_stop_token_gets_eos_after_each_turn():
 def test_a_header_that_is_always_written_is_not_the_stop_token():
     source = CHATML.replace("if add_generation_prompt", "if true")
     assert one(source, TWO).trained == ["b<|im_end|>", "d<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("turn", "end", "trained"),
+    [
+        (
+            "{{ bos_token + '[INST] ' + m.content + ' [/INST]' if m.role == 'user' }}"
+            "{{ ' ' + m.content + ' ' + eos_token if m.role != 'user' }}",
+            "",
+            " %s <EOS>",
+        ),
+        (
+            "### {{ m.role|title }}:\n{{ m.content }}{{ eos_token if m.role != 'user' }}\n\n",
+            "{{ '### Assistant:\\n' if add_generation_prompt }}",
+            "%s<EOS>",
+        ),
+        (
+            "{{ m.role }}<|sep|>{{ m.content }}<|stop|><|open|>",
+            "{{ 'assistant<|sep|>' if add_generation_prompt }}",
+            "%s<|stop|>",
+        ),
+        (
+            "{{ '<|turn|>%d {}: {}<|stop|>'.format(m.role, m.content) % loop.index }}",
+            "{{ '<|turn|>%d assistant:' % (messages|length + 1) if add_generation_prompt }}",
+            " %s<|stop|>",
+        ),
+        (
+            "<|turn|>{{ {'role': m.role, 'text': m.content}|tojson }}<|stop|>",
+            "{{ '<|turn|>' if add_generation_prompt }}",
+            '{"role": "assistant", "text": "%s"}<|stop|>',
+        ),
+    ],
+)
+def test_other_styles_of_template(turn, end, trained):
+    source = "{% for m in messages %}" + turn + "{% endfor %}" + end
+    result = render(source, exchanges(20))
+    assert [s.trained for s in result.sequences] == [[trained % f"tock {at}" for at in range(20)]]
+    assert result.sequences[0].text == oracle.reference(source, exchanges(20))
+    assert not result.notes
+
+
+def test_a_named_token_that_the_tokenizer_lacks_is_warned_of():
+    renderer = ChatRenderer(facts_for("{{ bos_token }}" + CHATML, named={}), ChatOptions())
+    assert "--bos-token" in renderer.warnings[0]
 
 
 def test_a_trained_header_is_warned_of():
@@ -339,7 +384,9 @@ def test_a_record_may_set_its_own_variables():
 
 
 def test_the_tool_use_template_serves_records_with_tools():
-    facts = facts_for(CHATML, chat_templates={"default": CHATML, "tool_use": "{{ tools|tojson }}" + CHATML})
+    facts = facts_for(
+        CHATML, chat_templates={"default": CHATML, "tool_use": "{{ tools|list|tojson }}" + CHATML}
+    )
     result = render(ChatRenderer(facts, ChatOptions()), TWO, {"messages": TWO, "tools": oracle.TOOLS})
     assert [s.text[0] for s in result.sequences] == ["<", "["]
 

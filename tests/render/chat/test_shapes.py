@@ -96,6 +96,7 @@ def test_sharegpt_tool_use():
     [
         assistant("so", thinking="why"),
         assistant("so", reasoning="why"),
+        {"from": "gpt", "value": "<think>why</think>so"},
         assistant([{"type": "reasoning", "value": "why"}, {"type": "text", "value": "so"}]),
         assistant([{"type": "thinking", "thinking": "why"}, {"type": "text", "text": "so"}]),
         assistant("<think>\nwhy\n</think>\n\nso"),
@@ -219,9 +220,21 @@ def test_looks_like():
     assert looks_like({"prompt": '{"role": "a job"}', "completion": "x"}) is None
 
 
-_KEYS = (
-    "role from content value type text name arguments function tool_calls weight thinking messages".split()
-)
+_KEYS = [
+    "role",
+    "from",
+    "content",
+    "value",
+    "type",
+    "text",
+    "name",
+    "arguments",
+    "function",
+    "tool_calls",
+    "weight",
+    "thinking",
+    "messages",
+]
 _WORDS = st.sampled_from(
     [*_KEYS, "user", "assistant", "tool", "function_call", "", "{}", "[]", "<think></think>"]
 )

@@ -49,7 +49,8 @@ EXPRESSIONS = [
     "c * 2 ~ c|list|join ~ c|first|default('«')",
     "[c, d]|sort|unique|map('trim')|select|join(',')",
     "[c == d, c != ',', c < d, c in ',\\n', ',' in c + d, c in [d], c is in(',,'), c is sequence]",
-    "[c|length > 1, c|length, c.startswith(','), (c + d).endswith(('Z', '\\n')), c.find(','), not c, c.isspace()]",
+    "[c|length > 1, c|length, c.find(','), not c, c.isspace()]",
+    "[c.startswith(','), (c + d).endswith(('Z', '\\n'))]",
 ]
 TEXT = st.text(st.sampled_from('ZZz,, \n\n<"%é\U00050000'), max_size=6)
 

@@ -71,7 +71,9 @@ def is_thinking_tag(token: str) -> bool:
 def _probe(form: Form, messages: list[Any], prompt: bool = False, tools: bool = False) -> Draft | None:
     """The render of some messages, unless the template refuses them or loses part of the last."""
     parsed, texts = parse_messages(messages, "", compile_template(form.source).words)
-    script = Script(form, Conversation(tuple(parsed), texts, json.dumps(TOOLS) if tools else ""))
+    script = Script(
+        form, Conversation(tuple(parsed), texts, json.dumps(TOOLS) if tools or form.needs_tools else "")
+    )
     try:
         draft = script.draft(range(len(parsed)), prompt)
     except (RefusedError, UntraceableError):
@@ -105,8 +107,9 @@ def _written(draft: Draft | None, message: int) -> str:
 
 
 def _find_form(form: Form) -> Form:
-    if not _probe(form, [QUESTION, ANSWER]) and _probe(replace(form, parts=True), [QUESTION, ANSWER]):
-        form = replace(form, parts=True)
+    trials = (replace(form, needs_tools=t, parts=p) for t, p in itertools.product((False, True), repeat=2))
+    starts = ([QUESTION], [SYSTEM, QUESTION])
+    form = next((trial for trial in trials if any(_probe(trial, [*s, ANSWER]) for s in starts)), form)
     nulls: tuple[Null, ...] = ("absent", "empty", "none")
     for as_text, null in itertools.product((False, True), nulls):
         trial = replace(form, text_arguments=as_text, null_content=null)
@@ -168,6 +171,8 @@ class _Study:
         shared = [
             one for one, _ in itertools.takewhile(lambda p: p[0] == p[1], zip(last, past, strict=False))
         ]
+        headers = set(self.controls(self.prompt)[1:]) - {*self.known, *shared[:1]}
+        shared = [token for token in shared if token not in headers]
         closer = self._pick(shared, last=self.has_prompt) or self._pick(last, last=False)
         if closer is None:
             # Nothing closes an answer, so the model stops on the header of the next message.
@@ -212,6 +217,12 @@ def learn(
         for stop in dict.fromkeys([closer, call_closer or closer])
         if stop not in facts.added
     ]
+    for name in ("bos_token", "eos_token"):
+        if name not in form.variables and name in compile_template(source).names:
+            warnings.append(
+                f"The chat template writes {name}, which this tokenizer does not name, so it is left out. "
+                f"Name it with --{name.replace('_', '-')}."
+            )
     if not study.has_prompt and study.before_last.removeprefix(study.prompt).strip():
         warnings.append(
             "The chat template has no generation prompt, so the assistant's header is trained: "

@@ -80,7 +80,7 @@ class Conversation(NamedTuple):
 
 Parsed = tuple[list[Message], list[str]]
 _PLAIN = {name: Message(role) for name, role in _ROLES.items() if name not in _CALL_ROLES}
-SYSTEM, _ASSISTANT = _PLAIN["system"], _PLAIN["assistant"]
+SYSTEM = _PLAIN["system"]
 
 
 def kind_of(value: Any) -> str:
@@ -131,7 +131,7 @@ def parse_messages(items: Any, column: str, words: Container[str]) -> Parsed:
                     (item["role"], item["content"]) if "role" in item else (item["from"], item["value"])
                 )
                 message = _PLAIN[role]
-                if type(text) is str and (message is not _ASSISTANT or "</think>" not in text):
+                if type(text) is str and (message.role != "assistant" or "</think>" not in text):
                     messages.append(message)
                     texts.append(text)
                     continue

@@ -14,7 +14,7 @@ from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.filters import make_attrgetter
 from jinja2.parser import Parser
-from jinja2.runtime import Context, Macro
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -213,6 +213,8 @@ class _Environment(ImmutableSandboxedEnvironment):
                 return obj[attribute]
             except KeyError:
                 return self.undefined(obj=obj, name=attribute)
+        if type(obj) in (LoopContext, _Namespace) and attribute[0] != "_" and hasattr(obj, attribute):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -287,7 +289,7 @@ class Template:
         environment = _environment()
         try:
             tree = environment.parse(source)
-            names = {node.name for node in tree.find_all(nodes.Name)}
+            self.names = names = {node.name for node in tree.find_all(nodes.Name)}
             filters = {node.name for node in tree.find_all(nodes.Filter)}
             self.numbers = frozenset(n.value for n in tree.find_all(nodes.Const) if type(n.value) is int)
             escapes = tree.find(nodes.EvalContextModifier) is not None

@@ -25,6 +25,8 @@ class Form:
     source: str
     variables: dict[str, Any]
     date: datetime.date
+    needs_tools: bool = False
+    """It renders nothing without tools, as some `tool_use` templates do."""
     parts: bool = False
     """Content goes as a list of typed parts, not as text."""
     text_arguments: bool = False

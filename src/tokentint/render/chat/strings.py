@@ -216,6 +216,8 @@ def safe(text: str) -> str:
 
 def add(left: str, right: str) -> str:
     """`left + right`, which escapes HTML in one side if the other is `safe`."""
+    if type(left) is str and type(right) is str:
+        return left + right
     marks = [isinstance(side, Markup) or (type(side) is Traced and side._markup) for side in (left, right)]
     if not any(marks):
         return left + right
