@@ -201,4 +201,5 @@ class _Tiktoken:
         chars = np.zeros(len(text), bool)
         for match in regex.finditer(self._model.pattern, text):
             chars[match.start() : match.end()] = True
-        return chars.take(np.cumsum(np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80) - 1)
+        char_of: NDArray[np.int64] = np.cumsum(np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80) - 1
+        return chars[char_of]
