@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tokentint.errors import DataError
-from tokentint.filesystems import advice_for, open_filesystem
+from tokentint.filesystems import advice_for, open_filesystem, version_of
 from tokentint.records.chunk import changed, digest_of
 from tokentint.records.columns import quoted
 from tokentint.records.download import Interrupted, fetch_once, shown, target_for, with_retries
@@ -17,17 +17,6 @@ from tokentint.records.folders import read_card, without_stores
 from tokentint.records.options import Progress, ReadOptions
 from tokentint.records.splits import choose_files
 
-_VERSION_KEYS = (
-    "ETag",
-    "etag",
-    "generation",
-    "md5Hash",
-    "blob_id",
-    "mtime",
-    "LastModified",
-    "last_modified",
-    "created",
-)
 _BLOCK = 8 * 2**20
 
 
@@ -84,14 +73,14 @@ def _copies(
     return copies, warnings, folder
 
 
-def _version(system: Any, path: str) -> tuple[int | None, list[str]]:
+def _version(system: Any, path: str) -> tuple[int | None, str]:
     system.invalidate_cache()
     info = system.info(path)
-    return info.get("size"), [str(info[key]) for key in _VERSION_KEYS if info.get(key)][:1]
+    return info.get("size"), version_of(info)
 
 
 def _copy(system: Any, path: str, url: str, options: ReadOptions, progress: Progress | None) -> Path:
-    name, (size, tags) = system.unstrip_protocol(path), _version(system, path)
+    name, (size, version) = system.unstrip_protocol(path), _version(system, path)
 
     def attempt(file: IO[bytes]) -> None:
         file.seek(0)
@@ -100,13 +89,13 @@ def _copy(system: Any, path: str, url: str, options: ReadOptions, progress: Prog
             file.write(data)
             if progress:
                 progress(posixpath.basename(path), file.tell(), size)
-        if _version(system, path) != (size, tags):
+        if _version(system, path) != (size, version):
             raise changed(name)
         if size is not None and file.tell() != size:
             raise Interrupted(f"{file.tell():,} of {size:,} bytes arrived")
 
     # A file system that tells no version gives no grounds to trust an earlier copy.
-    origin = (name, size, tags or os.urandom(8))
+    origin = (name, size, version or os.urandom(8))
     # The host is part of the address in some URLs, and no part of the path.
     target = target_for(f"{digest_of(shown(url).split('/')[:3])}/{name}", options)
     return fetch_once(target, origin, lambda file: with_retries(functools.partial(attempt, file), name))
