@@ -5,16 +5,16 @@ import datetime
 import functools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from tokentint.cache import cache_folder
-from tokentint.errors import SettingError
+from tokentint.errors import DataError, RecipeError, SettingError
 from tokentint.escapes import printable
 from tokentint.pieces import SplitAt
 from tokentint.progress import Bar
-from tokentint.records import ReadOptions, open_source
+from tokentint.records import ReadOptions, Source, open_source
 from tokentint.run.build import Build, build_store, stop_at_bad_row
 from tokentint.run.executor import start_executor
 from tokentint.run.setup import ChatSettings, RecipeLike, make_job, tokenizer_loader
@@ -112,8 +112,9 @@ def prepare(
         delimiter=delimiter,
         sheet=sheet,
         columns=None if columns is None else tuple(columns),
+        limit=limit if fraction is None else None,
     )
-    with Bar(progress) as bar, open_source(source, reading, bar.update) as opened:
+    with Bar(progress) as bar, open_source(source, reading, bar.update) as opened, _with_guesses(opened):
         job = make_job(
             opened.samples(),
             tokenizer_loader(
@@ -135,6 +136,16 @@ def prepare(
     for message in store.warnings:
         warnings.warn(printable(message), PreparationWarning, stacklevel=2)
     return store
+
+
+@contextlib.contextmanager
+def _with_guesses(source: Source) -> Iterator[None]:
+    """What the reader had to guess is often the cause of an error further on."""
+    try:
+        yield
+    except (DataError, RecipeError) as error:
+        error.args = ("\n".join([str(error), *(f"Note: {warning}" for warning in source.warnings)]),)
+        raise
 
 
 def _check_choice(name: str, value: object, choices: Any) -> None:

@@ -46,6 +46,20 @@ def test_a_mistake_gives_a_message_and_no_traceback(prepare, flags, message):
     assert "Traceback" not in done.stderr
 
 
+def test_a_table_without_a_header_points_to_columns(prepare, tmp_path):
+    (tmp_path / "plain.tsv").write_text("Is the sea wet, or is it not?\tyes\nIs a stone able to sing?\tno\n")
+    assert "--columns" in prepare("plain.tsv").stderr
+    assert (
+        json.loads(prepare("plain.tsv", "--columns", "prompt,completion", "--json").stdout)["examples"] == 2
+    )
+
+
+def test_an_unfinished_store_among_the_data_is_not_data(prepare, tmp_path):
+    assert prepare(".", "--out", "store").returncode == 1
+    (tmp_path / "store/builds/tokenizer.json").write_text('{"model": {}}')
+    assert json.loads(prepare(".", "--out", "store", "--on-error", "skip", "--json").stdout)["records"] == 4
+
+
 def test_one_exchange_in_two_shapes_is_one_example(tmp_path):
     write_jsonl(tmp_path / "alpaca.jsonl", [{"instruction": "Yo", "output": "Hello"}])
     turns = [{"from": "human", "value": "Yo"}, {"from": "gpt", "value": "Hello"}]
