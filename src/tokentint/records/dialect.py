@@ -163,11 +163,13 @@ def find_dialect(text: str, delimiters: str, given: Sequence[str] | None) -> tup
     ';'
     """
 
-    def merit(trial: tuple[Dialect, Header, float]) -> tuple[int, bool, float]:
-        _, header, share = trial
+    def merit(trial: tuple[Dialect, Header, float]) -> tuple[int, bool, bool, float]:
+        dialect, header, share = trial
         table = len(header.names) > 1 and share >= 0.6
         fit = share + 0.1 * bool(header.cells) - 0.04 * min(max(header.body - 1, 0), 2)
-        return header.common, table, fit if table else len(header.names) > 1
+        # Prose has commas by chance, and hardly ever the same number of tabs on every line.
+        tabbed = dialect.delimiter == "\t" and table and share == 1
+        return header.common, tabbed, table, fit if table else len(header.names) > 1
 
     dialect, header, _ = max((_with_header(Dialect(each), text, given) for each in delimiters), key=merit)
     if len(header.names) == 1 and len(delimiters) > 1:
