@@ -192,6 +192,11 @@ def test_a_turn_that_is_written_only_as_history_is_refused():
     assert "the reasoning of message 2" in problem(source, [*THINKING[:3], assistant("d")]).message
 
 
+def test_a_template_without_tool_calls_says_so_for_a_null_content():
+    found = problem(template("smollm2"), [user("q"), assistant(None, tool_calls=[call("f", {})])])
+    assert "leaves out tool call 1 of message 2" in found.message
+
+
 def test_a_tool_that_is_left_out_is_named():
     source = "{{ tools[0]|tojson if tools }}" + CHATML
     tools = [{"name": "one"}, {"name": "two"}]

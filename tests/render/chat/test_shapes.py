@@ -89,6 +89,7 @@ def test_sharegpt_tool_use():
     messages = [user("q"), assistant("Wait.", tool_calls=calls), tool("r"), tool('{"n": 2}'), assistant("a")]
     tools = [{"type": "function", "function": definition}]
     assert one(QWEN3, record) == one(QWEN3, {"messages": messages, "tools": tools})
+    assert render(template("gemma4_v5"), record).sequences[-1].text.count("<|tool_response>response:f{") == 2
 
 
 @pytest.mark.parametrize(

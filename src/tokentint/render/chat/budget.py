@@ -23,12 +23,18 @@ _WIDENING = frozenset(
 )
 
 
-def _peak_bytes() -> int:
+def _resident_bytes() -> int:
+    """The process's memory; or, without /proc, its peak so far, which shows growth later."""
     if sys.platform == "win32":
         return 0
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    try:
+        with open("/proc/self/statm", "rb") as file:
+            return int(file.read().split()[1]) * resource.getpagesize()
+    except OSError:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak * (1 if sys.platform == "darwin" else 1024)
 
 
 def size_of(value: Any, per_level: int = 0, seen: dict[int, int] | None = None) -> int:
@@ -61,8 +67,8 @@ class Budget:
         if time.monotonic() < self._next_check:
             return
         self._next_check = time.monotonic() + _CHECK_SECONDS
-        # Most renders end before the first check, and so never pay for these two system calls.
-        seconds, memory = time.thread_time(), _peak_bytes()
+        # Most renders end before the first check, and so never pay for these system calls.
+        seconds, memory = time.thread_time(), _resident_bytes()
         self._start = self._start or (seconds, memory)
         if seconds - self._start[0] > limits.TEMPLATE_SECONDS:
             raise refusal(f"ran for over {limits.TEMPLATE_SECONDS:g} seconds")

@@ -119,6 +119,9 @@ def _find_form(form: Form) -> Form:
             takes_empty = _probe(trial, [QUESTION, {**CALL, "content": ""}], tools=True)
             form = replace(trial, empty_as_null=not takes_empty)
             break
+    else:
+        # It knows no tool calls. Let it write such a message, so that the error says what is left out.
+        form = replace(form, null_content="empty")
     thinking = [QUESTION, {**ANSWER, "reasoning_content": THOUGHT}]
     if not _probe(form, thinking):
         written = _written(_probe(replace(form, reasoning="part"), thinking), 1)

@@ -79,7 +79,7 @@ class Conversation(NamedTuple):
 
 
 Parsed = tuple[list[Message], list[str]]
-_PLAIN = {name: Message(role) for name, role in _ROLES.items() if name not in _CALL_ROLES}
+_PLAIN = {name: Message(role) for name, role in _ROLES.items() if name not in (*_CALL_ROLES, "observation")}
 SYSTEM = _PLAIN["system"]
 
 
@@ -172,6 +172,8 @@ def _add(item: Any, where: str, words: Container[str], messages: list[Message], 
     if role == "assistant" and content and not reasoning and (inline := _INLINE.fullmatch(content)):
         reasoning, content = inline[2].rstrip(), inline[4]
         tags = (inline[1], f"{inline[2][len(reasoning) :]}</think>{inline[3]}")
+    if name == "observation":
+        item = {**_answered_call(messages), **item}
     details = {key: value for key, value in item.items() if key not in _READ_KEYS and key in words}
     message = Message(
         role,
@@ -189,6 +191,15 @@ def _add(item: Any, where: str, words: Container[str], messages: list[Message], 
         return
     messages.append(message)
     texts += [reasoning, content or ""] if message.has_reasoning else [content or ""]
+
+
+def _answered_call(messages: list[Message]) -> dict[str, str]:
+    """The name of the call that the next result answers: ShareGPT tells it only by their order."""
+    for results, message in enumerate(reversed(messages)):
+        if message.role != "tool":
+            calls = json.loads(message.calls or "[]")
+            return {"name": calls[results]["function"]["name"]} if results < len(calls) else {}
+    return {}
 
 
 def _is_result(value: Any) -> bool:
