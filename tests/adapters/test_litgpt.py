@@ -137,7 +137,7 @@ def test_training_order_follows_the_seed_and_a_limit_spares_the_answer(url, toke
     assert all(tokenizer.processor.decode(ids, False).endswith("no<|im_end|>") for ids in first)
 
 
-def finetune(checkpoint, data, out, monkeypatch, capsys):
+def finetune(command, checkpoint, data, out, monkeypatch, capsys):
     """Runs litgpt's command, and gives the validation loss before and after."""
     from litgpt.__main__ import main
 
@@ -146,7 +146,7 @@ def finetune(checkpoint, data, out, monkeypatch, capsys):
         --eval.initial_validation true --data.num_workers 0"""
     optimizer = json.dumps({"class_path": "torch.optim.Adam", "init_args": {"lr": 0.05}})
     arguments = [str(checkpoint), *data, *flags.split(), "--optimizer", optimizer]
-    monkeypatch.setattr(sys, "argv", ["litgpt", "finetune_full", *arguments])
+    monkeypatch.setattr(sys, "argv", ["litgpt", command, *arguments])
     main()
     said = capsys.readouterr().out
     return float(said.split(" val: ")[1].split()[0]), float(
@@ -157,7 +157,7 @@ def finetune(checkpoint, data, out, monkeypatch, capsys):
 def test_litgpts_command_fine_tunes_on_flan(url, checkpoint, tmp_path, monkeypatch, capsys):
     data = f"""--data tokentint.adapters.litgpt.FLAN --data.subsets rte,cb --data.url {url}
         --data.download_dir {tmp_path}"""
-    before, after = finetune(checkpoint, data.split(), tmp_path / "out", monkeypatch, capsys)
+    before, after = finetune("finetune_full", checkpoint, data.split(), tmp_path / "out", monkeypatch, capsys)
     assert after < before - 0.5
     assert "litgpt.prompts.FLAN" in (tmp_path / "out/final/prompt_style.yaml").read_text()
 
@@ -165,7 +165,8 @@ def test_litgpts_command_fine_tunes_on_flan(url, checkpoint, tmp_path, monkeypat
 def test_litgpts_command_fine_tunes_on_a_store(checkpoint, tmp_path, monkeypatch, capsys):
     store = tt.prepare(rows("a", "train") + rows("b", "train"), checkpoint, out=tmp_path / "store", workers=1)
     data = f"--data tokentint.adapters.litgpt.DataModule --data.store {store.path} --data.validation 0.2"
-    before, after = finetune(checkpoint, data.split(), tmp_path / "out", monkeypatch, capsys)
+    data += " --lora_head true"
+    before, after = finetune("finetune_lora", checkpoint, data.split(), tmp_path / "out", monkeypatch, capsys)
     assert after < before - 0.5
 
 

@@ -91,6 +91,12 @@ def test_a_model_that_leaks_is_refused_before_its_first_packed_step(kind, data, 
 
 
 @both
+def test_mixed_precision_is_not_taken_for_a_leak(kind, data, tmp_path):
+    arguments = {"bf16": True, "max_steps": 1, "gradient_checkpointing": True}
+    assert make_trainer(kind, tiny_llama(), data, tmp_path, arguments, **PACKED).train().training_loss > 0
+
+
+@both
 def test_each_epoch_has_every_example_in_a_new_order(kind, data, tmp_path):
     def order(**arguments):
         model = tiny_llama()
