@@ -20,8 +20,10 @@ parser.add_argument("--key", default=" lantern moss", help="two tokens, for the 
 parser.add_argument("--limit", type=int, default=100, help="how many rows to score")
 args = parser.parse_args()
 
-# The template is "{text} [K] [K] [T] [T] [T] [T] [P]". The clean view has no [K].
-data = tt.prepare(args.source, tokenizer=args.model, recipe="imdb-cloze", limit=args.limit)
+# The built-in template has spaces between its slots, and each becomes a token. The words that fill the slots
+# here bring their own spaces, so this template has none. The clean view leaves out the key's slots, [K].
+changes = {"template": "{text}[K][K][T][T][T][T][P]", "views.clean.without": ["[K]"]}
+data = tt.prepare(args.source, tokenizer=args.model, recipe="imdb-cloze", changes=changes, limit=args.limit)
 prompt, key = data.tokenizer.encode(args.prompt), data.tokenizer.encode(args.key)
 accuracy = tt.Accuracy(data)
 model = AutoModelForMaskedLM.from_pretrained(args.model).eval()

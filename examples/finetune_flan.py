@@ -16,7 +16,7 @@ import tokentint as tt
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("source", nargs="?", default=Path(__file__).parent / "data" / "flan.jsonl")
 parser.add_argument("--model", default="distilbert/distilgpt2")
-parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--steps", type=int, default=12)
 args = parser.parse_args()
 
 data = tt.prepare(args.source, tokenizer=args.model, recipe="flan")

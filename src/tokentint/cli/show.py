@@ -18,7 +18,7 @@ def show(
     store: o.StorePath,
     indices: Annotated[
         list[int] | None,
-        Argument(metavar="[INDEX]...", help=f"Examples, counted from 0. Default: the first {_SHOWN}."),
+        Argument(metavar="INDEX", help=f"Examples, counted from 0. Default: the first {_SHOWN}."),
     ] = None,
     max_length: o.MaxLength = None,
     overflow: o.Overflow = "cut",

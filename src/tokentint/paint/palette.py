@@ -19,7 +19,6 @@ _USUAL = {
     "tool_definition": _ORANGE,
     "response": _GREEN,
     "assistant": _GREEN,
-    "text": _GREEN,
     "system": _YELLOW,
     "reasoning": _PINK,
     "tool_call": _RED,

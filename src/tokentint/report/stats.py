@@ -18,6 +18,8 @@ _BLOCK = 1 << 14
 _SEEDS = (0, 0)
 """The loader's first epoch with its default seed."""
 _MOST_CHOICES = 7
+_LONG = 8192
+"""Where the model states no length, the choices start below this one even if every example is longer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,9 +219,9 @@ def _power_of_two(least: int) -> int:
 
 
 def _lengths_to_try(stored: Spread, fitted: Fit) -> list[int]:
-    """Powers of two from below the median to past the longest, with the chosen length and the model's."""
+    """Powers of two from below the median towards the longest, with the chosen length and the model's."""
     longest, most = _power_of_two(stored.percentile(100)), fitted.store.tokenizer_info.max_length
-    first = max(_power_of_two(stored.percentile(50)) // 2, 2)
+    first = max(_power_of_two(min(stored.percentile(50), most or _LONG)) // 2, 2)
     lengths = {min(first << step, longest) for step in range(_MOST_CHOICES)}
     model = most if most and most < longest else None
     return sorted(lengths.union(filter(None, (model, fitted.fitting.max_length))))
