@@ -123,6 +123,9 @@ def test_unknown_columns_are_listed(gpt2):
         (["2", 0, "2"], (), [2, 0, 2], ("0", "1", "2")),
         (["pos", "neg", "mid"], (), [2, 1, 0], ("mid", "neg", "pos")),
         (["pos", "neg", "1"], ("pos", "neg"), [0, 1, 1], ("pos", "neg")),
+        (["1.0", 2.0, "3"], ("1", "2", "3"), [0, 1, 2], ("1", "2", "3")),
+        ([-1, 1, "-1.0"], ("-1", "1"), [0, 1, 0], ("-1", "1")),
+        ([True, False, "True"], ("True", "False"), [0, 1, 0], ("True", "False")),
     ],
 )
 def test_class_labels(gpt2, monkeypatch, values, declared, labels, names):
@@ -130,6 +133,16 @@ def test_class_labels(gpt2, monkeypatch, values, declared, labels, names):
     recipe = tt.Recipe(template="{text}", fields={"text": tt.Field()}, label=tt.Label(names=declared))
     data = tt.prepare([{"text": "a film", "label": value} for value in values], gpt2, recipe=recipe)
     assert ([example.label for example in data], data.label_names) == (labels, names)
+
+
+@pytest.mark.parametrize(
+    ("value", "declared", "said"),
+    [(0, ("1", "2"), "classes of the custom recipe are 1, 2.\n"), (-1, (), "stands for no class")],
+)
+def test_a_label_outside_the_classes_is_a_bad_row(gpt2, value, declared, said):
+    recipe = tt.Recipe(template="{text}", fields={"text": tt.Field()}, label=tt.Label(names=declared))
+    with pytest.raises(DataError, match=said):
+        tt.prepare([{"text": "a film", "label": value}], gpt2, recipe=recipe)
 
 
 def test_clean_up_caps_and_kept_columns(gpt2):

@@ -10,6 +10,7 @@ from tokentint.rows import MISSING, Problem, Records
 
 _KINDS = {bool: "true or false", list: "a list", dict: "an object", bytes: "binary data"}
 _LARGEST_CLASS = 100_000
+_NO_CLASS = ("", "-1", "-1.0")
 
 
 @dataclass
@@ -92,15 +93,20 @@ def class_names(spec: Label, found: Findings) -> list[str | None]:
         if type(value) is float and value.is_integer():
             value = int(value)
         if isinstance(value, bool):
-            value = str(value).lower() if str(value).lower() in spec.names else int(value)
-        if isinstance(value, str | int) and str(value).strip() not in ("", "-1"):
-            name = _class_name(str(value).strip(), spec, row, found)
-        elif spec.optional and (isinstance(value, str | int) or value is MISSING or _is_null(value)):
+            value = next((own for own in spec.names if own.lower() == str(value).lower()), int(value))
+        written = str(value).strip() if isinstance(value, str | int) else None
+        if written is not None and (written not in _NO_CLASS or written.removesuffix(".0") in spec.names):
+            name = _class_name(written, spec, row, found)
+        elif spec.optional and (written is not None or value is MISSING or _is_null(value)):
             found.note(f'"{spec.column}" gives no class, so the label is -1', [row])
-        else:
-            found.absent(
-                row, "label", spec.column, None if isinstance(value, str | int) else value, "a class"
+        elif written is not None:
+            message = (
+                f'"{spec.column}" is {written!r}, which stands for no class. Under [label] in the '
+                f"{found.recipe} recipe, set `optional = true` or list it in `names`."
             )
+            found.problems.setdefault(row, Problem("no class", message))
+        else:
+            found.absent(row, "label", spec.column, value, "a class")
         names.append(name)
     return names
 
@@ -112,14 +118,20 @@ def class_number(name: str) -> int | None:
 
 
 def _class_name(written: str, spec: Label, row: int, found: Findings) -> str | None:
-    if written in spec.names:
-        return written
+    for name in (written, written.removesuffix(".0")):
+        if name in spec.names:
+            return name
     number = class_number(written)
-    if number is None and not spec.names:
-        return written
-    if number is not None and number < (len(spec.names) or _LARGEST_CLASS):
-        return spec.names[number] if spec.names else str(number)
-    known = f"{', '.join(spec.names)}, or their numbers from 0" if spec.names else f"below {_LARGEST_CLASS:,}"
+    if not spec.names:
+        if number is None or number < _LARGEST_CLASS:
+            return written if number is None else str(number)
+        known = f"below {_LARGEST_CLASS:,}"
+    elif any(class_number(name) is not None for name in spec.names):
+        known = ", ".join(spec.names)  # A number that is no name is not taken for a place among them.
+    elif number is not None and number < len(spec.names):
+        return spec.names[number]
+    else:
+        known = f"{', '.join(spec.names)}, or their numbers from 0"
     message = (
         f'"{spec.column}" is {written[:80]!r}, and the classes of the {found.recipe} recipe are {known}.'
     )
