@@ -41,6 +41,26 @@ def test_exactly_one_trained_eos(gpt2, template, answer):
     assert example.ids[example.trained].tolist() == [*gpt2.encode(" down"), EOS]
 
 
+def test_a_record_that_brings_its_own_bos_gets_no_second(gpt2):
+    rows = [{"text": "<|endoftext|>moss"}, {"text": "moss"}]
+    data = tt.prepare(rows, gpt2, changes={"bos": True}, allow_special=True)
+    assert [example.ids.tolist() for example in data] == [[EOS, *gpt2.encode("moss"), EOS]] * 2
+
+
+def test_an_answer_that_may_be_cut_loses_its_eos_with_its_end(gpt2):
+    rows = [{"prompt": "Count", "completion": text} for text in (" one two three four five six", " one")]
+    data = tt.prepare(rows, gpt2, changes={"fields.completion.cut": "head"})
+    with pytest.warns(UserWarning, match="cut 1 "):
+        fitted = tt.Loader(data, max_length=5).examples([0, 1])
+    texts = [gpt2.decode(example["input_ids"]) for example in fitted]
+    assert texts == ["Count one two three four", "Count one<|endoftext|>"]
+
+
+def test_a_kept_column_that_is_missing_is_counted(gpt2):
+    data = tt.prepare([{"text": "a", "id": None}, {"text": "b"}], gpt2, changes={"keep": ["id"]})
+    assert data.notes() == {'"id" is missing, and was kept as null': [1]}
+
+
 def test_a_special_spelling_stays_text_and_is_counted(gpt2):
     with pytest.warns(UserWarning, match="1 record: .*special"):
         data = tt.prepare([{"text": "a"}, {"text": "b <|endoftext|> c"}], gpt2)

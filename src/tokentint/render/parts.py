@@ -15,7 +15,8 @@ STANDARD_ROLES = ("template", "instruction", "input", "response")
 """These have the same colours in every recipe."""
 
 _RESERVED = ("bos", "eos", "generate")
-_BATCH_KEYS = ("record", "input_ids", "attention_mask", "labels", "colors", "label", "idx", "reference")
+_EXAMPLE_KEYS = ("record", "label", "idx", "reference", "poison_idx")
+_VIEW_KEYS = ("input_ids", "attention_mask", "labels", "colors")
 _KEEP = {None: 0, "head": KEEP_HEAD, "tail": KEEP_TAIL, "ends": KEEP_HEAD | KEEP_TAIL}
 
 
@@ -55,6 +56,13 @@ def take_apart(recipe: Recipe, facts: TokenizerFacts) -> dict[str, list[Variant]
         templates = (templates,) if isinstance(templates, str) else templates
         for unwanted in view.without:
             templates = tuple(template.replace(unwanted, "") for template in templates)
+        for unwanted in map(str.strip, view.without):
+            if unwanted in recipe.slots and any(unwanted in template for template in templates):
+                raise _wrong(
+                    recipe,
+                    f"leaves {unwanted} in its {name} view, which removes only {list(view.without)}",
+                    f"Write the slot with that spacing each time, or set views.{name}.template.",
+                )
         variants = [_variant(template, recipe, facts) for template in templates]
         used = set().union(*map(fields_of, variants))
         if not used:
@@ -80,12 +88,6 @@ def _check_names(recipe: Recipe) -> None:
     for name, field in recipe.fields.items():
         if name in _RESERVED or not name:
             raise _wrong(recipe, f'has a field named "{name}"', "Rename it, and give its `column`.")
-        if field.generated and field.cut:
-            raise _wrong(
-                recipe,
-                f'lets fitting cut "{name}", which is generated',
-                "The model would learn to stop midway. Remove `cut`, or state a cap with `max_tokens`.",
-            )
         if "" in field.replace:
             raise _wrong(recipe, f'replaces an empty string in "{name}"', "Remove that entry.")
     roles = roles_of(recipe)
@@ -99,14 +101,16 @@ def _check_names(recipe: Recipe) -> None:
             raise _wrong(recipe, f'has a slot "{spelling}" without a name or role of its own', "Rename it.")
     if len({view.prefix for view in recipe.views.values()}) < len(recipe.views):
         raise _wrong(recipe, "has two views with the same prefix", "Give each view its own `prefix`.")
-    if clashing := [column for column in recipe.keep if column in _BATCH_KEYS]:
-        raise _wrong(recipe, f'keeps "{clashing[0]}", which is a key of every batch', "Rename the column.")
+    if clashing := sorted(_batch_keys(recipe).intersection(recipe.keep)):
+        raise _wrong(recipe, f'keeps "{clashing[0]}", which batches use as a key', "Rename the column.")
     if not recipe.label and not any(field.generated for field in recipe.fields.values()):
         raise _wrong(
             recipe, "has nothing to train", "Set `generated = true` on the answer's field, or add a [label]."
         )
     if recipe.chunk and (len(recipe.views) > 1 or recipe.slots):
         raise _wrong(recipe, "has `chunk` with views or slots, which chunks would part", "Remove `chunk`.")
+    if recipe.chunk and not any(field.generated for field in recipe.fields.values()):
+        raise _wrong(recipe, "has `chunk`, and no generated text to chunk", "Give the field a `cut` instead.")
     if recipe.label:
         names, tokens = recipe.label.names, recipe.label.tokens
         if len(set(names)) < len(names) or (tokens and set(tokens) != set(names)) or () in tokens.values():
@@ -114,6 +118,30 @@ def _check_names(recipe: Recipe) -> None:
                 recipe,
                 "has label names that repeat, or that do not match its label tokens",
                 "List each class once in `names`, and give `tokens` for all of them or none.",
+            )
+
+
+def _batch_keys(recipe: Recipe) -> set[str]:
+    masks = [f"{slot.role}_mask" for slot in recipe.slots.values()]
+    return set(_EXAMPLE_KEYS) | {
+        view.prefix + key
+        for view in views_of(recipe).values()
+        for key in (*_VIEW_KEYS, *masks, *["text"] * view.keep_text)
+    }
+
+
+def _check_cut_answers(variant: Variant, recipe: Recipe, facts: TokenizerFacts) -> None:
+    """Fitting removes the EOS of an answer that lost its end, but no other text that follows it."""
+    eos = facts.added.get(facts.named.get("eos_token", ""))
+    last = len(variant) - 1 - (variant[-1].token == eos)
+    for place, part in enumerate(variant):
+        keeps = part.flags & _KEEP["ends"]
+        if part.flags & GENERATED and keeps and (keeps != KEEP_HEAD or place != last):
+            raise _wrong(
+                recipe,
+                f'lets fitting cut "{part.field}", which is generated',
+                "The model would learn to skip text or stop midway. Only an answer that ends the template "
+                'can have `cut`, and only "head". Remove it, or state a cap with `max_tokens`.',
             )
 
 
@@ -153,7 +181,9 @@ def _variant(template: str, recipe: Recipe, facts: TokenizerFacts) -> Variant:
         if parts[-1].text.endswith(eos.text):
             parts[-1] = replace(parts[-1], text=parts[-1].text.removesuffix(eos.text), token=-1)
         parts.append(replace(eos, role=answers[-1].role, flags=GENERATED | FINAL) if answers else eos)
-    return tuple(part for part in parts if part.field or part.text)
+    variant = tuple(part for part in parts if part.field or part.text)
+    _check_cut_answers(variant, recipe, facts)
+    return variant
 
 
 def _placeholders(template: str, recipe: Recipe) -> Iterator[tuple[str, str | None]]:

@@ -49,6 +49,13 @@ class TemplateRenderer:
 
         self.stop_tokens = (facts.named["eos_token"],) if recipe.eos and self._answers else ()
         self._own_stop = self.stop_tokens[0] if allow_special and self.stop_tokens else None
+        self._own_start = facts.named.get("bos_token", "") if allow_special else ""
+        self._after_bos = {
+            second.field
+            for variants in self._whole.values()
+            for first, second in (variant[:2] for variant in variants if len(variant) > 1)
+            if first.token >= 0 and first.text == self._own_start
+        }
         self.layout = self._layout()
         fields = [field.column or name for name, field in recipe.fields.items()]
         self.columns = tuple(
@@ -92,6 +99,9 @@ class TemplateRenderer:
         texts = {name: self._text(name, found) for name in recipe.fields}
         filled = {name: np.fromiter(map(bool, values), bool, records.count) for name, values in texts.items()}
         self._check_filled(texts, filled, found)
+        for column in recipe.keep:
+            absent = [row for row, value in enumerate(records.columns[column]) if value is MISSING]
+            found.note(f'"{column}" is missing, and was kept as null', absent)
         labels = class_names(recipe.label, found) if recipe.label else None
         kept = np.delete(np.arange(records.count), list(found.problems))
 
@@ -116,6 +126,9 @@ class TemplateRenderer:
         values = field_text(name, field, found, optional=field.optional or is_reference)
         if is_reference:
             return values
+        # With special tokens allowed, a record may bring the BOS or EOS that the recipe adds.
+        if name in self._after_bos:
+            values = [value.removeprefix(self._own_start) for value in values]
         if self._own_stop and name == self._answers[-1]:
             values = [value.removesuffix(self._own_stop) for value in values]
         return capped(name, field, values, found)
