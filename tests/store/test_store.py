@@ -92,6 +92,38 @@ def test_dedupe_keeps_an_example_out_of_one_side(gpt2, tmp_path):
     assert records(data.without(tt.prepare(rows[5:], gpt2))) == [0, 1, 2, 3, 4]
 
 
+def test_a_kept_id_hides_no_duplicate_but_a_reference_counts(gpt2):
+    rows = [{"prompt": "Up?", "completion": answer, "id": n} for n, answer in enumerate(["No", "No", "Yes"])]
+    for prompt_only in (False, True):
+        data = tt.prepare(rows, gpt2, changes={"keep": ["id"]}, dedupe=True, prompt_only=prompt_only)
+        assert records(data) == [0, 2]
+
+
+def test_without_finds_a_leak_or_says_that_it_cannot(gpt2):
+    def reviews(*rows):
+        return tt.prepare([{"text": text, "label": label} for text, label in rows], gpt2, recipe="imdb-cloze")
+
+    assert records(reviews(("Fun", 1), ("Dull", 0)).without(reviews(("Fun", 0)))) == [1]
+    rows = made_up_rows(3)
+    for other in ({"prompt_only": True}, {"split_at": "pieces"}):
+        with pytest.raises(SettingError, match="prepared in different ways"):
+            tt.prepare(rows, gpt2).without(tt.prepare(rows, gpt2, **other))
+
+
+def test_a_damaged_list_of_duplicates_does_not_open(gpt2, tmp_path):
+    tt.prepare(made_up_rows(2) * 2, gpt2, dedupe=True, out=tmp_path)
+    next(tmp_path.rglob("duplicates.i64")).write_bytes(b"")
+    with pytest.raises(StoreError, match=r"duplicates\.i64 is damaged"):
+        tt.open(tmp_path)
+
+
+def test_mistaken_selections_are_named(many):
+    assert len(many.split(np.int64(7))[1]) == 7
+    for mistake in (lambda: many.split("0.1"), lambda: many.mark(True), lambda: many["train"]):
+        with pytest.raises(SettingError):
+            mistake()
+
+
 def test_first_rows_and_a_fraction(gpt2, source):
     assert records(tt.prepare(source, gpt2, limit=13)) == list(range(13))
     assert records(tt.prepare(source, gpt2, fraction=0.25)) == list(range(10))
@@ -134,6 +166,13 @@ def test_a_store_can_be_moved(gpt2, source, tmp_path):
     shutil.move(tmp_path / "here", tmp_path / "there")
     assert tt.open(tmp_path / "there")[3].text == text
     assert tt.prepare(source, gpt2, out=tmp_path / "there").summary["reused"]
+
+
+def test_a_rebuild_of_a_copy_leaves_no_old_tokenizer(gpt2, tmp_path):
+    tt.prepare(made_up_rows(2), gpt2, out=tmp_path / "here")
+    copy = shutil.copytree(tmp_path / "here", tmp_path / "copy")  # It follows the link.
+    data = tt.prepare([{"article": "Rain fell.", "highlights": "Rain"}], gpt2, out=copy)
+    assert (copy / "tokenizer").resolve() == data.tokenizer_path.resolve()
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "manifest.json"])

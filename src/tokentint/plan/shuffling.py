@@ -5,6 +5,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokentint.arrays import Ints
+from tokentint.store.choosing import splitmix
 
 Items = NDArray[np.uint32]
 
@@ -25,10 +26,7 @@ def permutation(count: int, *seeds: int | str) -> Items:
     keys = np.arange(count, dtype=np.uint64)
     for first in range(0, count, _BLOCK):
         numbers = keys[first : first + _BLOCK]
-        mixed = (numbers + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(state)
-        mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        numbers |= (mixed ^ (mixed >> np.uint64(31))) & ~low
+        numbers |= splitmix(numbers + np.uint64(1), state) & ~low
     keys.sort()
     keys &= low
     return keys.astype(np.uint32)

@@ -1,4 +1,7 @@
-"""Exact duplicates: examples with the same ids, the same generated tokens, and the same label and extras."""
+"""Exact duplicates: examples with the same ids, generated tokens, label and reference.
+
+Kept columns do not count: an id would make every example unlike the others.
+"""
 
 from collections.abc import Iterator
 
@@ -23,8 +26,8 @@ def blocks(shards: Shards, rows: Ints) -> Iterator[Sequences]:
         shards.release()
 
 
-def digests(shards: Shards, rows: Ints) -> NDArray[np.void]:
-    """128 bits for each example."""
+def digests(shards: Shards, rows: Ints, *, tokens_only: bool = False) -> NDArray[np.void]:
+    """128 bits for each example. With `tokens_only`, its label and reference are left out."""
     views, names = len(shards.layout.views), (*shards.layout.label_names, None)
     found = bytearray()
     for batch in blocks(shards, rows):
@@ -35,8 +38,9 @@ def digests(shards: Shards, rows: Ints) -> NDArray[np.void]:
         for example, label in enumerate(labels):
             bounds = at[example * views : (example + 1) * views + 1]
             lengths = [end - bounds[0] for end in bounds]
-            beside = msgspec.json.encode((lengths, names[label], batch.extra[example] if batch.extra else {}))
-            seed = xxhash.xxh3_64_intdigest(beside)
+            reference = batch.extra[example].get("reference") if batch.extra else None
+            beside = lengths if tokens_only else (lengths, names[label], reference)
+            seed = xxhash.xxh3_64_intdigest(msgspec.json.encode(beside))
             found += xxhash.xxh3_128_digest(tokens[bounds[0] : bounds[-1]].data, seed)
     return np.frombuffer(found, _DIGEST)
 

@@ -13,9 +13,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokentint.arrays import Bools, Ints
-from tokentint.errors import SettingError
+from tokentint.errors import SettingError, StoreError
 from tokentint.spans import Layout, Sequences
 from tokentint.store.choosing import choose_records, share_of
+from tokentint.store.disk import checksum
 from tokentint.store.duplicates import digests
 from tokentint.store.example import Example, first_example
 from tokentint.store.manifest import DUPLICATES, TOKENIZER, Manifest, TokenizerInfo, build_folder
@@ -68,6 +69,11 @@ class Store:
     def __getitem__(self, index: Any) -> "Example | Store":
         if isinstance(index, slice) or np.ndim(index):
             return self._select(np.arange(len(self))[index])
+        if isinstance(index, str):
+            raise SettingError(
+                f"A store has no column or split {index!r}: it is indexed by number.\n"
+                "Choose a split with prepare(split=...), or make one with store.split(0.1)."
+            )
         number = operator.index(index)
         if not -len(self) <= number < len(self):
             raise IndexError(f"There is no example {number}: the store has {len(self):,}, counted from 0.")
@@ -192,7 +198,8 @@ class Store:
         """
         record = self._records()
         total = len(np.unique(record))
-        count = validation if isinstance(validation, int) else share_of(total, validation, "validation")
+        whole = isinstance(validation, int | np.integer)
+        count = int(validation) if whole else share_of(total, validation, "validation")
         if not 0 < count < total:
             raise SettingError(
                 f"A validation share of {validation} takes {count:,} of the {total:,} records, "
@@ -208,13 +215,18 @@ class Store:
         return self._with(self._rows, marked)
 
     def without(self, other: "Store") -> "Store":
-        """The examples that `other` does not have: `train.without(test)` removes what leaked."""
+        """The examples whose tokens `other` does not have: `train.without(test)` removes what leaked."""
         if other.tokenizer_info.fingerprint != self.tokenizer_info.fingerprint:
             raise SettingError(
                 f"{self.path} and {other.path} have different tokenizers, so their ids cannot be compared.\n"
                 "Prepare both with the same tokenizer and recipe."
             )
-        ours, theirs = (digests(store._shards, store._all_rows()) for store in (self, other))
+        if other._form() != self._form():
+            raise SettingError(
+                f"{self.path} and {other.path} were prepared in different ways, so equal records would not "
+                "be found.\nPrepare both with the same recipe and split_at, and both or neither prompt_only."
+            )
+        ours, theirs = (digests(own._shards, own._all_rows(), tokens_only=True) for own in (self, other))
         return self[~np.isin(ours, theirs)]
 
     def by_source(self) -> dict[str, "Store"]:
@@ -224,6 +236,9 @@ class Store:
         own = source[self._all_rows()]
         return {self._manifest.sources[number]: self[own == number] for number in np.unique(own)}
 
+    def _form(self) -> tuple[Any, ...]:
+        return self.layout.task, self.roles, len(self.layout.views), self._manifest.settings.get("split_at")
+
     def _all_rows(self) -> Ints:
         return np.arange(len(self)) if self._rows is None else self._rows
 
@@ -231,7 +246,12 @@ class Store:
         return self._shards.records()[self._all_rows()]
 
     def _duplicates(self) -> Ints:
-        return np.fromfile(self._shards.folder / DUPLICATES, "<i8")
+        path = self._shards.folder / DUPLICATES
+        if checksum(path) != self._manifest.files.get(DUPLICATES):
+            raise StoreError(
+                f"{path} is damaged.\nRun the same tokentint prepare command again to mend the store."
+            )
+        return np.fromfile(path, "<i8")
 
     def _select(self, indices: Ints) -> "Store":
         return self._with(self._all_rows()[indices], None if self.marked is None else self.marked[indices])

@@ -162,12 +162,26 @@ def publish(store: Path, manifest: Manifest) -> None:
     """Make the build the store's content, then remove the builds that nobody is reading."""
     disk.sync(build_folder(store, manifest.key))
     disk.sync(store / BUILDS)
+    _relink_copied_tokenizer(store)
     disk.write_atomically(store / MANIFEST, [encode_manifest(manifest)])
     disk.sync(store)
-    tidy(store, manifest.key)
+    _tidy(store, manifest.key)
 
 
-def tidy(store: Path, key: str) -> None:
+def _relink_copied_tokenizer(store: Path) -> None:
+    """Copying a store can turn `STORE/tokenizer` into a folder, which a rebuild would leave out of date."""
+    folder = store / TOKENIZER
+    if folder.is_symlink() or not folder.is_dir():
+        return
+    with contextlib.suppress(StoreError, OSError):
+        published = read_manifest(store)
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        if all(published.files.get(own.relative_to(store).as_posix()) == disk.checksum(own) for own in files):
+            shutil.rmtree(folder)
+            folder.symlink_to(Path(BUILDS, published.key, TOKENIZER), target_is_directory=True)
+
+
+def _tidy(store: Path, key: str) -> None:
     """Point `STORE/tokenizer` at the published build, and remove the others."""
     link, target = store / TOKENIZER, Path(BUILDS, key, TOKENIZER)
     with contextlib.suppress(OSError):  # Only a convenience, and some file systems have no links.
