@@ -10,7 +10,7 @@ from tests.plan.made import CHAT, CLOZE, EOS, PAIRS, chat, cloze, numbered, qa, 
 from tests.stores import LAYOUT
 from tokentint.batch import Loader, examples
 from tokentint.errors import DataError, SettingError
-from tokentint.plan import fit
+from tokentint.plan import fit, mix
 from tokentint.spans import DATA
 
 PROMPTS = replace(LAYOUT, task="prompt")
@@ -68,6 +68,18 @@ def test_shifted_targets_end_in_padding_and_sorted_rows_keep_their_own(make):
 def test_an_ignore_index_that_would_hide_eos_is_refused(make):
     with pytest.raises(SettingError, match="never learn to stop"):
         Loader(make([qa([7], [8])], pad_id=EOS), ignore_index="pad")
+
+
+def test_an_ignore_index_that_is_a_class_or_another_stores_stop_is_refused(make, reviews):
+    with pytest.raises(SettingError, match="also a class"):
+        Loader(reviews, ignore_index=1)
+    with pytest.raises(SettingError, match="never learn to stop"):
+        Loader(mix([make([qa([7], [8])]), make([qa([7], [8])], stop_ids=(9,))]), ignore_index=9)
+
+
+def test_packing_does_not_lose_the_marks(make):
+    with pytest.raises(SettingError, match="poison_idx"):
+        Loader(make(numbered([3, 5])).mark(0.5), max_length=8, pack=True)
 
 
 def test_prompts_are_left_padded_in_order_and_keep_their_references_when_sorted(make):

@@ -19,21 +19,29 @@ def check_collator(collator: Collator, pool: Pool) -> None:
     one_of("padding_side", collator.padding_side, ("left", "right"))
     if collator.tensors == "pt" and importlib.util.find_spec("torch") is None:
         raise SettingError('tensors="pt" needs torch. Install it with: pip install "tokentint[train]"')
-    info = pool.mix.tokenizer_info
-    if collator.ignore_index in (info.eos_id, *info.stop_ids):
+    infos = [store.tokenizer_info for store in pool.mix.stores.values()]
+    if any(collator.ignore_index in (info.eos_id, *info.stop_ids) for info in infos):
         raise SettingError(
             f"The ignore index {collator.ignore_index} is also a stop token, so the model would never learn "
             "to stop.\nKeep the ignore index at -100, or prepare with a padding token of its own."
         )
+    classes = 2 if collator.layout.label == "boolean" else len(collator.layout.label_names)
+    if "label" not in collator.omit and 0 <= collator.ignore_index < classes:
+        raise SettingError(
+            f"The ignore index {collator.ignore_index} is also a class, so rows without a label would get "
+            "that class.\nKeep the ignore index at -100."
+        )
     if collator.pack_width is not None:
-        _check_packing(collator, collator.pack_width)
+        _check_packing(collator, pool, collator.pack_width)
     if collator.encoder_eos is not None:
         _check_encoder_decoder(collator, pool)
 
 
-def _check_packing(collator: Collator, width: int) -> None:
+def _check_packing(collator: Collator, pool: Pool, width: int) -> None:
     layout = collator.layout
     why = _WHY_NOT_PACKED.get(layout.task)
+    if any(store.marked is not None for store in pool.mix.stores.values()):
+        why = why or "a packed row has no place for each example's poison_idx"
     if why or len(layout.views) > 1 or layout.label == "class" or "label" not in collator.omit:
         why = why or "each example has views or a label of its own"
         raise SettingError(

@@ -128,8 +128,8 @@ def _joint_layout(stores: dict[str, Store]) -> Layout:
         if store.tokenizer_info.fingerprint != first.tokenizer_info.fingerprint:
             raise SettingError(
                 f"{first_name} ({first.tokenizer_info.name}) and {name} ({store.tokenizer_info.name}) have "
-                "different tokenizers or added tokens, so one id would stand for two things.\n"
-                "Prepare both with the same tokenizer."
+                "different tokenizers, so one id could stand for two things.\n"
+                "Prepare both with the same tokenizer, added tokens, and BOS, EOS and padding tokens."
             )
         for (what, ours), theirs in zip(
             _kind(first.layout).items(), _kind(store.layout).values(), strict=True

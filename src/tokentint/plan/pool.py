@@ -46,10 +46,11 @@ class Shares(dict[str, Share]):
     def __str__(self) -> str:
         table = [("store", "has", "gives", "share", "tokens", "share", "repeats")]
         for name, own in self.items():
+            shown = str(name)
             examples = f"{own.available:,}", f"{own.examples:,}", f"{own.example_share:.1%}"
             tokens = f"{own.tokens:,}", f"{own.token_share:.1%}"
             table.append(
-                (name if name.isprintable() else repr(name), *examples, *tokens, f"{own.repeats:.2f}")
+                (shown if shown.isprintable() else repr(name), *examples, *tokens, f"{own.repeats:.2f}")
             )
         first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
         return "\n".join("  ".join([name.ljust(first), *map(str.rjust, row, widths)]) for name, *row in table)
