@@ -132,8 +132,7 @@ def _batch_keys(recipe: Recipe) -> set[str]:
 
 def _check_cut_answers(variant: Variant, recipe: Recipe, facts: TokenizerFacts) -> None:
     """Fitting removes the EOS of an answer that lost its end, but no other text that follows it."""
-    eos = facts.added.get(facts.named.get("eos_token", ""))
-    last = len(variant) - 1 - (variant[-1].token == eos)
+    last = len(variant) - 1 - (variant[-1].token >= 0 and variant[-1].text == facts.named.get("eos_token"))
     for place, part in enumerate(variant):
         keeps = part.flags & _KEEP["ends"]
         if part.flags & GENERATED and keeps and (keeps != KEEP_HEAD or place != last):
