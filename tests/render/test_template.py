@@ -135,6 +135,18 @@ def test_unknown_columns_are_listed(gpt2):
         tt.prepare([row], gpt2, fields={"input": "contxt"})
     with pytest.raises(RecipeError, match=r'"q", "r".\n.*--field'):
         tt.prepare([{"q": "a", "r": "b"}], gpt2)
+    with pytest.raises(RecipeError, match="with --field respnse=output"):
+        tt.prepare([row], gpt2, fields={"respnse": "output"})
+
+
+@pytest.mark.parametrize("fields", [{}, {"prompt": "q"}])
+@pytest.mark.parametrize(
+    ("content", "said"), [("", "train.jsonl: it has no records"), ('{"text": "a\n', "train.jsonl, line 1: ")]
+)
+def test_a_source_without_a_readable_record_is_not_blamed_on_recipes(gpt2, tmp_path, content, said, fields):
+    (tmp_path / "train.jsonl").write_text(content)
+    with pytest.raises(DataError, match=said):
+        tt.prepare(tmp_path / "train.jsonl", gpt2, fields=fields)
 
 
 @pytest.mark.parametrize(

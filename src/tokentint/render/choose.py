@@ -31,12 +31,17 @@ def choose_recipe(
             f"The files suit different recipes: {', '.join(sorted(map(str, kinds)))}.\n"
             "Prepare each kind apart and combine them with tokentint.mix, or name one with --recipe."
         )
+    if not records:
+        # No recipe can give an example, and the run with any names the first broken row or the empty file.
+        suited = (own.name for own in recipes if all(field_named(own, name) for name in columns))
+        return "chat" if as_chat else next(suited, "chat")
     present = list(dict.fromkeys(name for record in records for name in record))
     folded = set(map(fold, map(str, present)))
     if absent := [(name, column) for name, column in columns.items() if fold(column) not in folded]:
         raise no_such_column(*absent[0], present)
+    given = "".join(f" --field {name}={column}" for name, column in columns.items())
     raise RecipeError(
-        f"No built-in recipe suits the columns {_listed(present)}.\n"
+        f"No built-in recipe suits the columns {_listed(present)}{given and ' with' + given}.\n"
         "Say which is which, as in --field instruction=COLUMN --field response=COLUMN, or give a --recipe.\n"
         "`tokentint recipes` lists the recipes and their fields."
     )
