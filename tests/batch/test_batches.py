@@ -11,7 +11,7 @@ from tests.stores import LAYOUT
 from tokentint.batch import Loader, examples
 from tokentint.errors import DataError, SettingError
 from tokentint.plan import fit, mix
-from tokentint.spans import DATA
+from tokentint.spans import DATA, View
 
 PROMPTS = replace(LAYOUT, task="prompt")
 X = -100
@@ -179,6 +179,15 @@ def test_no_position_in_a_wide_row_is_beyond_the_model(make):
     with pytest.warns(UserWarning, match="takes at most 4 tokens|cut 1"):
         batch = first_batch(make([qa(run(10, 9), [30])], max_length=4), 1, 14, pack=True)
     assert batch["position_ids"] == [[0, 1, 2, 3] * 3 + [0, 1]]
+
+
+def test_a_single_views_prefix_holds_for_an_encoder_too(make):
+    store = make([qa([10], [30])], replace(LAYOUT, views=(View("only", "x_"),)))
+    assert first_batch(store, encoder_decoder=True)["x_labels"] == [[30, EOS]]
+
+
+def test_a_token_budget_may_be_beyond_32_bits(make):
+    assert len(first_batch(make(numbered([3, 5])), max_tokens=2**40)["input_ids"]) == 2
 
 
 def test_encoder_decoder_batches(make):

@@ -55,5 +55,7 @@ def test_accuracy_says_what_it_lacks(store, make):
         Accuracy([[20], []])
     with pytest.raises(SettingError, match="predict_mask"):
         Accuracy(store).score(np.zeros((1, 3, 40)), [0])
+    with pytest.raises(SettingError, match="has no slot"):
+        Accuracy(store).score(np.zeros((1, 3, 40)), [0], np.zeros((1, 3)))
     with pytest.raises(SettingError, match="No row has a label"):
         Accuracy(store).score(np.zeros((1, 40)), [-100])

@@ -90,6 +90,8 @@ class Accuracy:
         known = (label >= 0) & (label < len(self.label_tokens))
         if not known.any():
             raise SettingError("No row has a label, so there is no accuracy. Score a labelled split.")
+        if logits.ndim == 3 and not _array(predict_mask)[known].any(axis=-1).all():
+            raise SettingError("A labelled row has no slot in predict_mask. Pass the mask of this view.")
         return float((predicted == label)[known].mean())
 
     def __call__(self, prediction: Any) -> Mapping[str, float]:

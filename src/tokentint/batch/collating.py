@@ -62,7 +62,9 @@ class Collator:
 
     def _padded(self, columns: Columns, filler: int) -> Batch:
         if self.encoder_eos is not None:
-            return self._encoder_decoder(columns.views[""], filler, self.encoder_eos)
+            [(prefix, view)] = columns.views.items()
+            split = self._encoder_decoder(view, filler, self.encoder_eos)
+            return {prefix + key: value for key, value in split.items()}
         width = self._width(max(int(view.lengths.max(initial=1)) for view in columns.views.values()))
         batch: Batch = {}
         for prefix, view in columns.views.items():

@@ -76,7 +76,7 @@ def budgeted(items: Items, widths: Ints, budget: int, seeds: Seeds) -> Rows:
     ([1, 3, 4, 0, 2], [0, 2, 5])
     """
     own = widths[items]
-    items = items[sorted_by(budget - own)]
+    items = items[sorted_by(own.max(initial=0) - own)]
     histogram, runs, start, passed = np.bincount(own), [], 0, 0
     for width in np.flatnonzero(histogram)[::-1].tolist():
         passed += int(histogram[width])

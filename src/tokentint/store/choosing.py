@@ -41,4 +41,4 @@ def splitmix(steps: NDArray[np.uint64], state: int) -> NDArray[np.uint64]:
     mixed = steps * np.uint64(0x9E3779B97F4A7C15) + np.uint64(state)
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ (mixed >> np.uint64(31))
+    return np.asarray(mixed ^ (mixed >> np.uint64(31)), np.uint64)
