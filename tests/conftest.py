@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 import tokentint as tt
 from tests.support import GPT2
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

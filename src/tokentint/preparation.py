@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import functools
+import numbers
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -99,9 +100,16 @@ def prepare(
     _check_choice("split_at", split_at, SplitAt)
     _check_choice("on_error", on_error, OnError)
     _check_choice("executor", executor, ExecutorName)
-    for name, count in (("limit", limit), ("workers", workers)):
-        if count is not None and (not isinstance(count, int) or count < 1):
-            raise SettingError(f"--{name} is {count}, and must be a whole number from 1 up.")
+    limit, workers = _count("--limit", limit), _count("--workers", workers)
+    if fraction == 0:
+        raise SettingError("--fraction is 0, which takes no record. Give one above 0, up to 1.")
+    _check_type("out", out, str | os.PathLike, "a folder or a URL")
+    for name, table in (("fields", fields), ("changes", changes), ("variables", variables)):
+        _check_type(name, table, Mapping, "a dict")
+        for text in [*(table or ()), *(table.values() if table and name == "fields" else ())]:
+            _check_type(f"An entry of {name}", text, str, "a string")
+    if isinstance(columns, str):
+        columns = [name.strip() for name in columns.split(",")]
     reading = ReadOptions(
         split=split,
         config=config,
@@ -148,6 +156,17 @@ def _with_guesses(source: Source) -> Iterator[None]:
         raise
 
 
+def _count(name: str, value: Any) -> int | None:
+    if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= 1):
+        raise SettingError(f"{name} is {value!r}, and must be a whole number from 1 up.")
+    return None if value is None else int(value)
+
+
+def _check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise SettingError(f"{name} is {value!r}, and must be {wanted}.")
+
+
 def _check_choice(name: str, value: object, choices: Any) -> None:
     if value not in get_args(choices):
         raise SettingError(f"{name} is {value!r}, and must be one of: {', '.join(get_args(choices))}.")
@@ -181,8 +200,10 @@ def _find_or_build(
         if manifest is None:
             start = functools.partial(start_executor, executor, build.job, workers)
             manifest, reused = build_store(folder, build, start, bar, stop=stop), False
-        elif stop:
-            stop_at_bad_row(folder, manifest)
+        else:
+            manifest = build.renamed(manifest)
+            if stop:
+                stop_at_bad_row(folder, manifest)
         if remote is None:
             return Store(folder, manifest, reused=reused)
         if not uploaded:

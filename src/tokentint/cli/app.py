@@ -1,7 +1,9 @@
 """The commands, and how a mistake is shown."""
 
+import contextlib
 import os
 import sys
+import threading
 
 import typer
 
@@ -44,9 +46,27 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    status = _run()
+    if any(thread.name == "head start" for thread in threading.enumerate()):
+        # After a reuse or an error, the encoder that is still being built is not worth waiting for.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def _run() -> int:
     try:
         app(prog_name="tokentint")
+    except SystemExit as leaving:
+        if not isinstance(leaving.code, str):
+            return leaving.code or 0
+        message = leaving.code
     except TokentintError as error:
-        sys.exit(printable(str(error)))
+        message = str(error)
     except MemoryError:
-        sys.exit("Out of memory.\nPass a smaller --workers, or free some memory, and run the command again.")
+        message = "Out of memory.\nPass a smaller --workers, or free some memory, and run the command again."
+    else:
+        return 0
+    print(printable(message), file=sys.stderr, flush=True)
+    return 1

@@ -71,7 +71,7 @@ def tokenizer_from(
     pattern: str | None,
     special_tokens: list[str] | None,
     revision: str | None,
-    **named: str | None,
+    **named: Any,
 ) -> "Tokenizer":
     from tokentint.tokenize import load_tokenizer
 

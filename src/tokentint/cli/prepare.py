@@ -64,8 +64,7 @@ def prepare(
 ) -> None:
     """Render and tokenize data into a store, or reuse the store if nothing has changed."""
     started = time.perf_counter()
-    from tokentint import preparation
-    from tokentint.report.summary import describe_run
+    from tokentint.run import head_start
 
     loaded = o.tokenizer_from(
         tokenizer,
@@ -76,6 +75,11 @@ def prepare(
         bos_token=bos_token,
         eos_token=eos_token,
     )
+    if executor == "local":
+        head_start.begin(loaded)
+    from tokentint import preparation
+    from tokentint.report.summary import describe_run
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", preparation.PreparationWarning)
         store = preparation.prepare(
@@ -100,7 +104,7 @@ def prepare(
             encoding=encoding,
             delimiter=delimiter,
             sheet=sheet,
-            columns=None if columns is None else [name.strip() for name in columns.split(",")],
+            columns=columns,
             chat_template=chat_template,
             system=system,
             variables=o.typed_pairs("--var", variables),

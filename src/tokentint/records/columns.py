@@ -134,8 +134,8 @@ def value_problem(field: str, value: object) -> Problem | None:
 
 def may_be_too_deep(values: list[Any]) -> bool:
     """A quick test of a whole column, which never misses: the collector lists each level at C speed."""
-    level = values
-    for _ in range(limits.NESTING):
+    level = gc.get_referents(*values)  # Nothing, for a column of text.
+    for _ in range(limits.NESTING - 1):
         if not (containers := [value for value in level if type(value) is dict or type(value) is list]):
             return False
         level = gc.get_referents(*containers)

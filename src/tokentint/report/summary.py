@@ -18,9 +18,8 @@ def describe_run(store: Store, seconds: float, *, chosen: bool) -> str:
         examples += f" ({facts['examples'] / kept:.2f} for each record)"
     if facts["duplicates"]:
         examples += f", after {facts['duplicates']:,} duplicates were left out"
-    stops = dict.fromkeys(facts["stop_tokens"], "not one token")
-    for token, id_ in zip(facts["stop_tokens"], facts["stop_ids"], strict=False):
-        stops[token] = f"id {id_}" if len(stops) == len(facts["stop_ids"]) else stops[token]
+    ids = (f"id {id_}" for id_ in facts["stop_ids"])
+    stops = dict(itertools.zip_longest(facts["stop_tokens"], ids, fillvalue="not one token"))
     share = facts["trained_tokens"] / max(facts["tokens"], 1)
     rows = [
         ("Recipe", facts["recipe"] + (" (chosen from the fields)" if chosen else "")),

@@ -48,6 +48,21 @@ class Build:
         }
 
     @property
+    def warnings(self) -> list[str]:
+        return [*self.source.warnings, *self.job.tokenizer.warnings, *self.job.renderer.warnings]
+
+    def renamed(self, manifest: Manifest) -> Manifest:
+        """A manifest of the same content, under the names that this run's inputs have."""
+        names = list(dict.fromkeys(self.source.names))
+        return msgspec.structs.replace(
+            manifest,
+            recipe=self.job.renderer.name,
+            tokenizer=msgspec.structs.replace(manifest.tokenizer, name=self.job.tokenizer.name),
+            sources=names if len(names) == len(manifest.sources) else manifest.sources,
+            warnings=self.warnings,
+        )
+
+    @property
     def key(self) -> str:
         inputs = (FORMAT, RULES, self.source.digest, self.job.tokenizer.fingerprint, self.settings)
         return xxhash.xxh3_128_hexdigest(msgspec.json.encode(inputs, order="deterministic"))
@@ -71,21 +86,21 @@ def build_store(
     """
     source, job, key = build.source, build.job, build.key
     folder = writing.start_build(store, key)
-    sources: dict[str, int] = {}
+    sources = {name: number for number, name in enumerate(dict.fromkeys(source.names))}
     entries, outcomes, done = [], [], 0
     first_problem = None
-    bar.update("Preparing", 0, source.size)
     chunks, size = source.chunks(build.limit), source.size
     if build.limit is not None:
         first = list(itertools.islice(chunks, 4))
         chunks, size = itertools.chain(first, chunks), size if len(first) == 4 else sum(c.size for c in first)
     with contextlib.closing(start(size)) as executor:
+        bar.update("Preparing", 0, source.size)  # Its thread must not start before a fork.
         for made in _shards(chunks, folder, executor):
             if made.shard.header.tally.skipped and first_problem is None:
                 first_problem = _first_problem(made.source, made.shard)
                 if stop:
                     raise _bad_row(first_problem)
-            number = sources.setdefault(made.source, len(sources))
+            number = sources[made.source]
             entries.append(ShardEntry(number, made.shard.size, made.shard.checksum, made.shard.header.tally))
             outcomes += [made.outcome] if made.outcome else []
             done += made.size
@@ -103,7 +118,7 @@ def build_store(
     files = writing.save_tokenizer(
         folder,
         lambda path: job.tokenizer.save(
-            path, chat_templates=renderer.serving_templates or None, stop_tokens=renderer.stop_tokens
+            path, chat_templates=renderer.serving_templates or None, stop_tokens=list(_stop_ids(job))
         ),
     )
     if build.dedupe:
@@ -118,7 +133,7 @@ def build_store(
         tokenizer=_tokenizer_info(job),
         engine=" and ".join(dict.fromkeys(outcome.engine for outcome in outcomes)) or "an earlier run",
         fallback=" ".join(fallbacks) or None,
-        warnings=[*source.warnings, *job.tokenizer.warnings, *renderer.warnings],
+        warnings=build.warnings,
         sources=list(sources),
         unused_columns=unused_columns(source.samples(), renderer),
         totals=totals,
@@ -187,16 +202,22 @@ def _with_classes(layout: Layout, entries: list[ShardEntry]) -> Layout:
     )
 
 
+def _stop_ids(job: Job) -> dict[str, int]:
+    """A chat template may close turns with a token that the tokenizer lacks. That one has no id."""
+    ids = {token: job.tokenizer.token_id(token) for token in job.renderer.stop_tokens}
+    return {token: id_ for token, id_ in ids.items() if id_ is not None}
+
+
 def _tokenizer_info(job: Job) -> TokenizerInfo:
-    tokenizer, stops = job.tokenizer, job.renderer.stop_tokens
+    tokenizer, stops = job.tokenizer, _stop_ids(job)
     return TokenizerInfo(
         name=tokenizer.name,
-        fingerprint=tokenizer.fingerprint,
+        fingerprint=tokenizer.spec.vocabulary_fingerprint,
         vocab_size=tokenizer.vocab_size,
         pad_id=tokenizer.pad_id,
         eos_id=tokenizer.eos_id,
         bos_id=tokenizer.bos_id,
-        stop_ids=tuple(id_ for id_ in map(tokenizer.token_id, stops) if id_ is not None),
-        stop_tokens=stops,
+        stop_ids=tuple(stops.values()),
+        stop_tokens=tuple(dict.fromkeys([*stops, *job.renderer.stop_tokens])),
         max_length=tokenizer.facts.max_length,
     )

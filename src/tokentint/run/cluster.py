@@ -11,8 +11,8 @@ from unittest import mock
 
 from tokentint.errors import SettingError, StoreError, TokentintError
 from tokentint.records import Chunk
+from tokentint.run.head_start import ONE_THREAD
 from tokentint.run.job import Job, Outcome, Task
-from tokentint.run.processes import ONE_THREAD
 from tokentint.store.disk import write_atomically
 
 _RETRIES = 5

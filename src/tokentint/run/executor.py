@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from tokentint.run import head_start
 from tokentint.run.job import Job, Outcome, Task
 from tokentint.run.processes import Processes, usable_cores
 
@@ -44,4 +45,7 @@ def start_executor(name: str, job: Job, workers: int | None, size: int) -> Execu
 
         return Cluster(job, workers)
     count = workers or min(usable_cores(), size // _BYTES_FOR_A_WORKER)
-    return Processes(job, count) if count > 1 else InProcess(job)
+    had_head_start = head_start.finish()
+    if count < 2:
+        return InProcess(job)
+    return Processes(job, count, fork=had_head_start and head_start.is_alone())

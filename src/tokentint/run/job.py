@@ -63,7 +63,7 @@ class Job:
             Skip(row, records.place(row)[1], problem.reason, problem.message)
             for row, problem in sorted(rendered.problems.items())
         ]
-        if len(np.unique(batch.record)) + len(skipped) != records.count:
+        if np.count_nonzero(np.diff(batch.record, prepend=-1)) + len(skipped) != records.count:
             raise AssertionError(f"The {self.renderer.name} renderer lost a record, or counted one twice.")
         kept = {note: sorted(set(rows) - rendered.problems.keys()) for note, rows in notes.items()}
         parts = encode_shard(

@@ -1,56 +1,83 @@
 """Worker processes on this machine.
 
 They are fresh interpreters, not `multiprocessing`'s: a fork can deadlock in a program that has threads,
-and a spawn runs the user's script again unless it has a `__main__` guard.
+and a spawn runs the user's script again unless it has a `__main__` guard. Only the command forks.
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import queue
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import IO, cast
 
 from tokentint.errors import StoreError
+from tokentint.run.head_start import KEEP_MEMORY, ONE_THREAD
 from tokentint.run.job import Job, Outcome, Task
-
-ONE_THREAD = {
-    "RAYON_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-}
-"""There is a worker for each core already."""
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _Fork:
+    """A forked worker, with as much of `Popen`'s interface as is used here."""
+
+    def __init__(self, job: Job) -> None:
+        from tokentint.run.worker import serve
+
+        (tasks, to_child), (from_child, answers), parent = os.pipe(), os.pipe(), os.getpid()
+        self._pid, self._status = os.fork(), cast(int | None, None)
+        if not self._pid:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            os.close(to_child)
+            os.close(from_child)
+            serve(lambda: job, os.fdopen(tasks, "rb"), os.fdopen(answers, "wb"), parent)
+        os.close(tasks)
+        os.close(answers)
+        self.stdin, self.stdout = os.fdopen(to_child, "wb"), os.fdopen(from_child, "rb")
+
+    def kill(self) -> None:
+        if self._status is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+
+    def wait(self) -> int:
+        if self._status is None:
+            self._status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        return self._status
+
+
+def _spawn() -> "subprocess.Popen[bytes]":
+    path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "tokentint.run.worker", str(os.getpid())],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=KEEP_MEMORY | dict(os.environ) | ONE_THREAD | path,
+        start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops the workers.
+    )
+
+
 class _Worker:
-    def __init__(self, job: bytes) -> None:
-        self._unsent = job
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tokentint.run.worker", str(os.getpid())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | ONE_THREAD | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops the workers.
-        )
+    def __init__(self, process: "_Fork | subprocess.Popen[bytes]", unsent: bytes = b"") -> None:
+        self.process, self._unsent = process, unsent
+        self._tasks, self._answers = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
 
     def run(self, task: Task) -> Outcome:
-        process = self.process
-        assert process.stdin is not None and process.stdout is not None  # noqa: PT018
         try:
-            process.stdin.write(self._unsent)
+            self._tasks.write(self._unsent)
             self._unsent = b""
-            pickle.dump(task, process.stdin, pickle.HIGHEST_PROTOCOL)
-            process.stdin.flush()
-            answer: Outcome | BaseException = pickle.load(process.stdout)
+            pickle.dump(task, self._tasks, pickle.HIGHEST_PROTOCOL)
+            self._tasks.flush()
+            answer: Outcome | BaseException = pickle.load(self._answers)
         except (EOFError, OSError, pickle.UnpicklingError):
-            status = process.wait()
+            status = self.process.wait()
             cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             raise StoreError(
                 f"A worker process {cause}. If memory ran out, pass a smaller --workers.\n"
@@ -60,14 +87,24 @@ class _Worker:
             raise answer
         return answer
 
+    def close(self) -> None:
+        self.process.wait()
+        self._answers.close()
+        with contextlib.suppress(OSError):
+            self._tasks.close()
+
 
 class Processes:
     """An `Executor` in which a thread waits on each worker process."""
 
-    def __init__(self, job: Job, count: int) -> None:
+    def __init__(self, job: Job, count: int, *, fork: bool) -> None:
         self.window = 4 * count
-        pickled = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
-        self._workers = [_Worker(pickled) for _ in range(count)]
+        if fork:
+            gc.freeze()  # Or each worker's collector would touch, and so copy, every shared object.
+            self._workers = [_Worker(_Fork(job)) for _ in range(count)]
+        else:
+            pickled = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
+            self._workers = [_Worker(_spawn(), pickled) for _ in range(count)]
         self._idle = queue.SimpleQueue[_Worker]()
         for worker in self._workers:
             self._idle.put(worker)
@@ -89,6 +126,4 @@ class Processes:
             worker.process.kill()
         self._threads.shutdown()
         for worker in self._workers:
-            with contextlib.suppress(OSError), worker.process:
-                pass  # Leaving the block closes its pipes.
-            worker.process.wait()
+            worker.close()

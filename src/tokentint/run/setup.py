@@ -121,6 +121,11 @@ def template_renderer(
     if recipe.label and recipe.label.tokens:
         tokens = [recipe.label.tokens[name] for name in recipe.label.names]
         ids = tuple(tuple(_label_token(token, tokenizer) for token in own) for own in tokens)
+        if len({id_ for own in ids for id_ in own}) < sum(len(set(own)) for own in ids):
+            raise RecipeError(
+                f"Two classes of the {recipe.name} recipe have the same label token, so they would tie.\n"
+                "Give each class tokens of its own."
+            )
         renderer.layout = dataclasses.replace(renderer.layout, label_tokens=ids)
     return renderer
 

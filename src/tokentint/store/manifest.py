@@ -28,12 +28,14 @@ class TokenizerInfo(msgspec.Struct, frozen=True):
 
     name: str
     fingerprint: str
+    """Of its vocabulary alone: stores that share it can be mixed."""
     vocab_size: int
     pad_id: int | None = None
     eos_id: int | None = None
     bos_id: int | None = None
     stop_ids: tuple[int, ...] = ()
     stop_tokens: tuple[str, ...] = ()
+    """The spelling of each of `stop_ids`, and then any stop that is several tokens."""
     max_length: int | None = None
 
 

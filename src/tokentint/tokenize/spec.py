@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from tokentint.pieces import Json
@@ -149,6 +150,14 @@ class Spec(FieldsOnly):
     def backends(self) -> dict[tuple[str, frozenset[str]], Any]:
         """Libraries' objects built so far in this process, by kind and by the tokens left to them."""
         return {}
+
+    @property
+    def vocabulary_fingerprint(self) -> str:
+        """A hash of what each id stands for. A saved copy, with its other templates and stops, shares it."""
+        pieces = self.model.pieces + [""] * (self.size - len(self.model.pieces))
+        for token in self.added:
+            pieces[token.id] = token.content
+        return xxhash.xxh3_128_hexdigest("\0".join(pieces).encode(errors="surrogatepass"))
 
     def token_id(self, spelling: str) -> int | None:
         for find in (self.added_ids.get, self.model.find_text, self.model.find):

@@ -1,0 +1,60 @@
+"""Savings at start-up that only the command may make, because the whole process is its own.
+
+It builds the encoder while the source is being hashed, and then forks workers that have it already.
+"""
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+import time
+
+from tokentint.tokenize import Encoder, Tokenizer
+
+ONE_THREAD = {
+    "RAYON_NUM_THREADS": "1",
+    "FASTOKENS_BPE_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+"""There is a worker for each core already."""
+
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**27), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+"""Or glibc gives each chunk's arrays back to the system, and the next chunk faults them in again."""
+
+_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
+_building: list[threading.Thread] = []
+
+
+def begin(tokenizer: Tokenizer) -> None:
+    """Make this process like a worker, and start building the tokenizer's backends, which it keeps."""
+
+    def build() -> None:
+        with contextlib.suppress(Exception):  # The job meets the same error, and reports it.
+            Encoder(tokenizer)
+
+    os.environ.update(ONE_THREAD)
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        for name, value in KEEP_MEMORY.items():
+            mallopt(_MALLOPT[name], int(value))
+    _building.append(threading.Thread(target=build, name="head start"))
+    _building[-1].start()
+
+
+def finish() -> bool:
+    """Wait for the backends. Gives whether there was a head start."""
+    for thread in _building:
+        thread.join()
+    return bool(_building)
+
+
+def is_alone() -> bool:
+    """Whether this process has one thread, native ones included, so that a fork inherits no held lock."""
+    for _ in range(5):
+        with contextlib.suppress(OSError):
+            if len(os.listdir("/proc/self/task")) == 1:
+                return True
+        time.sleep(0.002)  # A thread that was just joined takes a moment to go.
+    return False
