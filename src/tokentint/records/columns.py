@@ -134,11 +134,14 @@ def value_problem(field: str, value: object) -> Problem | None:
 
 def may_be_too_deep(values: list[Any]) -> bool:
     """A quick test of a whole column, which never misses: the collector lists each level at C speed."""
-    level = gc.get_referents(*values)  # Nothing, for a column of text.
-    for _ in range(limits.NESTING - 1):
-        if not (containers := [value for value in level if type(value) is dict or type(value) is list]):
+    level = values
+    for _ in range(limits.NESTING):
+        kinds = set(map(type, level))
+        if kinds.isdisjoint((dict, list)):
             return False
-        level = gc.get_referents(*containers)
+        if not kinds <= {dict, list, str, int, float, bool, type(None)}:  # Others refer to their classes.
+            level = [value for value in level if type(value) is dict or type(value) is list]
+        level = gc.get_referents(*level)
     return True
 
 

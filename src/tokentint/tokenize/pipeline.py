@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from tokentint.errors import TokenizerError
 from tokentint.pieces import Json
-from tokentint.tokenize import alphabet, digits
+from tokentint.tokenize import alphabet, digits, words
 from tokentint.tokenize.spec import Added, FieldsOnly, Native, NoFastPath, Prefix, Reference
+from tokentint.tokenize.steps import byte_level
 
 WORD_START = "▁"
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": WORD_START}
@@ -172,7 +173,29 @@ class Pipeline(FieldsOnly):
             raise NoFastPath(f"fastokens cannot load it: {error}") from None
         if skips_digits:
             tokenizer = digits.CutBeforeDigits(tokenizer)
+        elif self._can_go_by_words(added):
+            tokenizer = words.WordsFirst(tokenizer, self.pieces, lambda: self._byte_level_copy(added))
         return Native(tokenizer, self.lengths, unsafe, no_prefix_before)
+
+    def _can_go_by_words(self, added: Sequence[Added]) -> bool:
+        return (
+            bool(self.settings.get("byte_fallback"))
+            and not (self.byte_level or self.settings.get("ignore_merges"))
+            and all(piece in self.vocab for piece in (WORD_START, *(f"<0x{n:02X}>" for n in range(256))))
+            and not any(" " in token.content or WORD_START in token.content for token in added)
+        )
+
+    def _byte_level_copy(self, added: Sequence[Added]) -> Any:
+        import fastokens
+
+        vocab, merges = words.byte_level_tables(self.vocab, msgspec.json.decode(self.merges_json or b"[]"))
+        copy = Pipeline(
+            {"type": "BPE"},
+            msgspec.json.encode(vocab),
+            msgspec.json.encode(merges),
+            pre_tokenizer=(byte_level(),),
+        )
+        return fastokens.Tokenizer.from_json_str(copy.to_json(added).decode())
 
     def _can_skip_digits(self, added: Sequence[Added]) -> bool:
         match self.normalizer, self.pre_tokenizer:

@@ -1,0 +1,101 @@
+"""A way round fastokens' slow path for SentencePiece-style BPE (Llama 2, Mistral, Phi-3).
+
+Such a model merges over a whole text, so fastokens cannot cache words. But no merge crosses a place whose
+two characters stand together in no token. For most ASCII texts that is true of every place where GPT-2's
+pattern cuts, so they can go to a byte-level copy of the model that has this pattern and the same ids.
+"""
+
+import re
+from collections.abc import Callable
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from tokentint.arrays import Bools, offsets_of
+from tokentint.tokenize import alphabet
+from tokentint.tokenize.located import lengths_of
+
+WORTH_A_COPY = 2**20
+"""Characters in one call. On less, building the copy takes longer than it saves."""
+
+_CONTRACTION = re.compile(rb"'(?:[stmd]|re|ve|ll)[A-Za-z]")
+"""The one place where the pattern cuts between two letters."""
+
+
+def plain_text(piece: str) -> str | None:
+    """The ASCII text that a piece can be merged from, if any."""
+    text = piece.replace("▁", " ")
+    return text if text.isascii() and " " not in piece and not re.fullmatch("<0x..>", piece) else None
+
+
+def byte_level_tables(vocab: dict[str, int], merges: list[Any]) -> tuple[dict[str, int], list[list[str]]]:
+    """The ASCII part of a model with byte fallback, spelt as a byte-level one."""
+    spelt = {piece: alphabet.spell(text.encode()) for piece in vocab if (text := plain_text(piece))}
+    ids = {spelling: vocab[piece] for piece, spelling in spelt.items()}
+    for byte in range(256):
+        ids.setdefault(alphabet.spell(bytes([byte])), vocab[f"<0x{byte:02X}>"])
+    # Every id needs a spelling. No text that is sent here can give one that starts with these bytes.
+    unreachable = alphabet.spell(b"\xff\xff")
+    ids |= {f"{unreachable}{id_}": id_ for id_ in sorted(set(vocab.values()) - set(ids.values()))}
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
+    return ids, [[spelt[left], spelt[right]] for left, right in pairs if left in spelt and right in spelt]
+
+
+def risky_pairs(pieces: list[str]) -> Bools:
+    """For bytes a and b, at [b, a]: whether the pattern may cut between them and a merge may join them."""
+    chars = [chr(code) for code in range(128)]
+    kind = np.array([c.isalpha() + 2 * c.isdigit() + 3 * (c in " \t\n") for c in chars])
+    may_cut = (kind[:, None] != kind) | (kind == 3)
+    may_cut[kind != 3, ord(" ")] = False  # A space goes with what follows it.
+    joined = np.frombuffer("\0".join(filter(None, map(plain_text, pieces))).encode(), np.uint8)
+    may_join = np.zeros((128, 128), bool)
+    may_join[joined[1:], joined[:-1]] = True
+    risky = np.ones((256, 256), bool)
+    risky[:128, :128] = may_cut & may_join
+    # Regex engines differ on which control characters are white space.
+    odd = np.flatnonzero([not c.isprintable() and c not in "\t\n" for c in chars])
+    risky[odd, :] = risky[:, odd] = True
+    return risky
+
+
+class WordsFirst:
+    """Wraps a fastokens tokenizer, and sends the texts that allow it to the copy that `build` makes."""
+
+    def __init__(self, whole: Any, pieces: list[str], build: Callable[[], Any]) -> None:
+        self._whole, self._pieces, self._build = whole, pieces, build
+
+    @cached_property
+    def _by_words(self) -> Any:
+        return self._build()
+
+    @cached_property
+    def _risky(self) -> Bools:
+        return risky_pairs(self._pieces).ravel()
+
+    def encode_batch_flat(self, texts: list[str], *options: bool) -> tuple[bytes, bytes]:
+        safe = np.frombuffer(bytearray(map(str.isascii, texts)), bool)
+        plain = list(compress(texts, safe.tolist()))
+        starts = offsets_of(lengths_of(plain) + 1)
+        if starts[-1] >= WORTH_A_COPY:
+            # A line feed between texts can only make one more of them seem risky.
+            data = "\n".join([*plain, ""]).encode()
+            places = [np.array([found.start() for found in _CONTRACTION.finditer(data)], np.int64)]
+            for first in (0, 1):
+                pairs = np.frombuffer(data, "<u2", (len(data) - first) // 2, first)
+                places.append(np.flatnonzero(self._risky.take(pairs)) * 2 + first)
+            safe[np.flatnonzero(safe)[np.searchsorted(starts, np.concatenate(places), "right") - 1]] = False
+        if starts[-1] < WORTH_A_COPY or not safe.any():
+            whole: tuple[bytes, bytes] = self._whole.encode_batch_flat(texts, *options)
+            return whole
+
+        counts, found = np.empty(len(texts), np.int64), []
+        for tokenizer, chosen in ((self._by_words, safe), (self._whole, ~safe)):
+            ids, offsets = tokenizer.encode_batch_flat(list(compress(texts, chosen.tolist())), *options)
+            counts[chosen] = np.diff(np.frombuffer(offsets, np.int64))
+            found.append(np.frombuffer(ids, np.uint32))
+        from_words = np.repeat(safe, counts)
+        merged = np.empty(len(from_words), np.uint32)
+        merged[from_words], merged[~from_words] = found
+        return merged.tobytes(), offsets_of(counts).tobytes()

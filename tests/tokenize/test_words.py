@@ -1,0 +1,37 @@
+"""The byte-level copy of a SentencePiece-style model, against the model's own library."""
+
+import random
+import string
+
+import numpy as np
+import pytest
+
+import tokentint as tt
+from tests.support import DATA, needs_shared
+from tokentint import spans
+from tokentint.pieces import Pieces
+from tokentint.tokenize import Encoder, words
+
+pytestmark = needs_shared
+
+SCRAPS = [*string.printable, *"\x00\x1c\x7f▁é", "'s", "'t", "'re", "'ll", "'d", " the", "tree", "  ", "\n\n"]
+SCRAPS += ["</s>", "<s>", "<|end|>", "<0x0A>", "http://", "):", " '", "'st", "12", "...", "ing", *[" "] * 20]
+
+
+@pytest.mark.parametrize("source", ["phi-3-mini", "mistral-v1/tokenizer.model"])
+def test_texts_get_the_same_ids_either_way(source, monkeypatch):
+    monkeypatch.setattr(words, "WORTH_A_COPY", 1)
+    draw, count = random.Random(0), 30_000
+    text = ["".join(draw.choices(SCRAPS, k=draw.randint(1, 7))) for _ in range(count)]
+    flags = np.array(draw.choices([0, spans.DATA, spans.DATA | spans.GENERATED], k=count), np.uint8)
+    zeros = np.zeros(count, np.uint8)
+    offsets = np.arange(0, count + 1, 2)
+    pieces = Pieces(text, np.full(count, -1, np.int32), zeros, zeros.astype(np.uint32), flags, offsets)
+    tokenizer = tt.load_tokenizer(DATA / "tokenizers" / source)
+
+    fast, right = (Encoder(tokenizer, fast=fast).encode(pieces) for fast in (True, False))
+
+    assert fast.engine == "fastokens"
+    assert "_by_words" in vars(tokenizer.spec.backends["native", frozenset()].tokenizer)
+    assert np.array_equal(fast.ids, right.ids)
+    assert np.array_equal(fast.counts, right.counts)
