@@ -40,3 +40,5 @@ class Records:
     """Every field that a row has, for the message about one that it lacks. May be slow."""
     problems: dict[int, Problem] = field(default_factory=dict)
     """Rows that could not be read. They count as records, and are `MISSING` in every column."""
+    only_text: frozenset[str] = frozenset()
+    """Columns that the reader has seen to hold nothing but strings, which saves a recipe looking."""

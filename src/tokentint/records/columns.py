@@ -156,14 +156,17 @@ def checked_records(
     """Records in which each row with a problem is blanked. `suspects` are rows to look through closely."""
     problems = dict(problems or {})
     suspects = list(suspects)
+    only_text = frozenset(name for name, values in columns.items() if set(map(type, values)) == {str})
     for name, values in columns.items():
-        for row in range(count) if may_be_too_deep(values) else suspects:
+        for row in range(count) if name not in only_text and may_be_too_deep(values) else suspects:
             if row not in problems and (problem := value_problem(name, values[row])):
                 problems[row] = problem
     for values in columns.values():
         for row in problems:
             values[row] = MISSING
-    return Records(count, columns, place, names, dict(sorted(problems.items())))
+    return Records(
+        count, columns, place, names, dict(sorted(problems.items())), frozenset() if problems else only_text
+    )
 
 
 def records_from_objects(

@@ -97,7 +97,7 @@ class TemplateRenderer:
     def render(self, records: Records) -> Rendered:
         recipe, found = self.recipe, Findings(records, self.name, dict(records.problems))
         texts = {name: self._text(name, found) for name in recipe.fields}
-        filled = {name: np.fromiter(map(bool, values), bool, records.count) for name, values in texts.items()}
+        filled = {name: _filled(values) for name, values in texts.items()}
         self._check_filled(texts, filled, found)
         for column in recipe.keep:
             absent = [row for row, value in enumerate(records.columns[column]) if value is MISSING]
@@ -144,7 +144,7 @@ class TemplateRenderer:
                         "empty answer", f'"{column}" is empty, which would teach the model to say nothing.'
                     )
                     found.problems = dict.fromkeys(empty, problem) | found.problems
-                blank = np.fromiter(map(str.isspace, texts[name]), bool)
+                blank = np.frombuffer(bytes(map(str.isspace, texts[name])), bool)
                 found.note(f'"{column}" is only white space', np.flatnonzero(blank).tolist())
             elif not field.optional and not field.generated:
                 found.note(f'"{column}" is empty', empty)
@@ -210,6 +210,10 @@ class TemplateRenderer:
                 for row, text in zip(kept, joined(answers, chosen[0]), strict=True)
             ]
         return [dict(zip(extras, row, strict=True)) for row in zip(*extras.values(), strict=True)] or None
+
+
+def _filled(values: list[str]) -> Bools:
+    return np.ones(len(values), bool) if all(values) else np.frombuffer(bytes(map(bool, values)), bool)
 
 
 def _prompt_end(variant: Variant) -> Part:

@@ -53,7 +53,7 @@ def field_text(name: str, spec: Field, found: Findings, *, optional: bool) -> li
     """The cleaned text of each row; empty for a row with a problem."""
     column = spec.column or name
     values = found.records.columns[column]
-    if set(map(type, values)) != {str}:
+    if column not in found.records.only_text:
         values = [
             value if isinstance(value, str) else _as_text(value, row, name, column, optional, found)
             for row, value in enumerate(values)

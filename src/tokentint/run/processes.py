@@ -12,6 +12,7 @@ import queue
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, cast
@@ -68,16 +69,22 @@ class _Worker:
     def __init__(self, process: "_Fork | subprocess.Popen[bytes]", unsent: bytes = b"") -> None:
         self.process, self._unsent = process, unsent
         self._tasks, self._answers = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
+        self._sending, self._receiving = threading.Lock(), threading.Lock()
 
     def run(self, task: Task) -> Outcome:
+        """Two threads may call it at once. Each queues for its answer before the next can send."""
         try:
-            self._tasks.write(self._unsent)
-            self._unsent = b""
-            pickle.dump(task, self._tasks, pickle.HIGHEST_PROTOCOL)
-            self._tasks.flush()
-            answer: Outcome | BaseException = pickle.load(self._answers)
+            with contextlib.ExitStack() as turn:
+                with self._sending:
+                    self._tasks.write(self._unsent)
+                    self._unsent = b""
+                    pickle.dump(task, self._tasks, pickle.HIGHEST_PROTOCOL)
+                    self._tasks.flush()
+                    turn.enter_context(self._receiving)
+                answer: Outcome | BaseException = pickle.load(self._answers)
         except (EOFError, OSError, pickle.UnpicklingError):
-            status = self.process.wait()
+            with self._receiving:
+                status = self.process.wait()
             cause = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
             raise StoreError(
                 f"A worker process {cause}. If memory ran out, pass a smaller --workers.\n"
@@ -95,7 +102,7 @@ class _Worker:
 
 
 class Processes:
-    """An `Executor` in which a thread waits on each worker process."""
+    """An `Executor` that keeps two tasks with each worker process, and a thread waiting on each task."""
 
     def __init__(self, job: Job, count: int, *, fork: bool) -> None:
         self.window = 4 * count
@@ -106,9 +113,9 @@ class Processes:
             pickled = pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
             self._workers = [_Worker(_spawn(), pickled) for _ in range(count)]
         self._idle = queue.SimpleQueue[_Worker]()
-        for worker in self._workers:
+        for worker in self._workers * 2:
             self._idle.put(worker)
-        self._threads = ThreadPoolExecutor(count, "tokentint")
+        self._threads = ThreadPoolExecutor(2 * count, "tokentint")
 
     def submit(self, task: Task) -> Callable[[], Outcome]:
         return self._threads.submit(self._run, task).result

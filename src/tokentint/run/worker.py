@@ -10,10 +10,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import IO, NoReturn
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any, NoReturn
 
 from tokentint.errors import TokentintError
-from tokentint.run.job import Job, Outcome
+from tokentint.run.job import Job, Task
+from tokentint.store.disk import write_atomically
 
 
 def _exit_with(parent: int) -> None:
@@ -23,22 +25,35 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
+def _attempt(work: Callable[..., Any], *arguments: Any) -> Any:
+    """What the work gives, or an error for the parent to raise."""
+    try:
+        return work(*arguments)
+    except (TokentintError, OSError, MemoryError) as error:
+        return error
+    except BaseException:  # A panic in a Rust library is no Exception.
+        return RuntimeError(f"A tokentint worker failed.\n{traceback.format_exc()}")
+
+
+def _answer(task: Task, made: Any, answers: IO[bytes]) -> None:
+    if not isinstance(made, BaseException):
+        parts, outcome = made
+        made = _attempt(write_atomically, task.path, parts) or outcome
+    try:
+        pickle.dump(made, answers)
+        answers.flush()
+    except BaseException:  # The parent must not wait for an answer that will never come.
+        os._exit(1)
+
+
 def serve(get_job: Callable[[], Job], tasks: IO[bytes], answers: IO[bytes], parent: int) -> NoReturn:
     try:
         if sys.platform != "win32":
             threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-        job = get_job()
+        job, writer = get_job(), ThreadPoolExecutor(1)  # It waits on the disk while the next shard is made.
         while True:
             task = pickle.load(tasks)
-            answer: Outcome | BaseException
-            try:
-                answer = job.run(task)
-            except (TokentintError, OSError, MemoryError) as error:
-                answer = error
-            except BaseException:  # A panic in a Rust library is no Exception.
-                answer = RuntimeError(f"A tokentint worker failed.\n{traceback.format_exc()}")
-            pickle.dump(answer, answers)
-            answers.flush()
+            writer.submit(_answer, task, _attempt(job.shard, task.chunk, task.origin), answers)
     except (EOFError, BrokenPipeError, pickle.UnpicklingError):
         pass  # The parent is done, or dead.
     except BaseException:

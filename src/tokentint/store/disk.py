@@ -21,7 +21,7 @@ def write_atomically(path: Path, parts: Iterable[bytes | memoryview]) -> None:
     """Write, sync and rename into place. The new name is durable only after `sync` on the folder."""
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     try:
-        with partial.open("wb") as file:
+        with partial.open("wb", buffering=2**16) as file:
             file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())

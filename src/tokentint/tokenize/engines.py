@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokentint.arrays import Bools, Ints, offsets_of, ranges, row_sums
 from tokentint.errors import TokenizerError, TokentintError
 from tokentint.tokenize.located import Located
-from tokentint.tokenize.runs import STAND_IN, Runs, Tokens
+from tokentint.tokenize.runs import STAND_IN, Runs, Tokens, not_ascii
 from tokentint.tokenize.spec import Added, Native, NoFastPath, Reference, Spec
 
 _BLOCK = 2**15
@@ -204,7 +204,8 @@ class FastEngine:
         at = base[run] + np.minimum(runs.mark_at + prefix[run] * (runs.mark_at > 0), found[run]).astype(
             edges.dtype
         )
-        index = np.minimum(np.searchsorted(edges, at, "right") - 1, offsets[run + 1])
+        index, inner = offsets[run], np.flatnonzero(runs.mark_at)
+        index[inner] = np.minimum(np.searchsorted(edges, at[inner], "right") - 1, offsets[run[inner] + 1])
 
         suspect = self._guarded[ids[added]]
         if is_data is not None:
@@ -214,7 +215,7 @@ class FastEngine:
             suspect &= data_before[last] > data_before[first]
         again[np.searchsorted(offsets, added[suspect | self._doubtful[ids[added]]], "right") - 1] = True
         if unsafe := self._native.unsafe:
-            wide = np.flatnonzero(~np.frombuffer(bytes(map(str.isascii, texts)), bool))
+            wide = not_ascii(texts)
             again[wide] |= np.array([unsafe(texts[n]) for n in wide.tolist()], bool)
         if (np.diff(offsets)[given] != 1).any():
             raise NoFastPath(f"it has no token for the letter {STAND_IN}")

@@ -52,9 +52,16 @@ class Tokens:
     """For each mark, whether it lies inside the next token."""
 
 
+def not_ascii(texts: list[str]) -> NDArray[np.int64]:
+    return np.flatnonzero(~np.frombuffer(bytes(map(str.isascii, texts)), bool))
+
+
 def byte_sizes(texts: list[str]) -> NDArray[np.int64]:
-    sizes = lengths_of(texts)
-    wide = np.flatnonzero(~np.frombuffer(bytes(map(str.isascii, texts)), bool))
+    return _in_bytes(lengths_of(texts), texts, not_ascii(texts))
+
+
+def _in_bytes(sizes: NDArray[np.int64], texts: list[str], wide: Ints) -> NDArray[np.int64]:
+    """Turn lengths in characters into bytes. Only the texts `wide` can differ."""
     try:
         sizes[wide] = [len(texts[n].encode()) for n in wide.tolist()]
     except UnicodeEncodeError as error:
@@ -68,10 +75,10 @@ def byte_sizes(texts: list[str]) -> NDArray[np.int64]:
 
 def join_pieces(pieces: Pieces, split_at: SplitAt, prefix: Prefix, bos_id: int | None) -> Runs:
     """Join the pieces that are encoded together. Added tokens are still spelt out in the runs."""
-    sizes = byte_sizes(pieces.text)
+    sizes = lengths_of(pieces.text)
     sizes[pieces.token >= 0] = len(STAND_IN)
     piece = np.flatnonzero(sizes)
-    token, sizes = pieces.token[piece], sizes[piece]
+    token = pieces.token[piece]
     marks = np.searchsorted(piece, pieces.offsets)
     first = np.zeros(len(piece) + 1, bool)
     first[marks] = True
@@ -86,11 +93,15 @@ def join_pieces(pieces: Pieces, split_at: SplitAt, prefix: Prefix, bos_id: int |
 
     heads = np.flatnonzero(opens)
     bounds = np.append(heads, len(piece))
-    edges = offsets_of(sizes)
+    text = _run_texts(pieces.text, piece[heads], piece[bounds[1:] - 1] + 1, given[heads])
+    wide = not_ascii(text)
+    edges = offsets_of(
+        _in_bytes(sizes, pieces.text, piece[ranges(heads[wide], np.diff(bounds)[wide])])[piece]
+    )
     run_edges = edges[bounds]
     mark_run = np.cumsum(opens) - 1
     return Runs(
-        text=_run_texts(pieces.text, piece[heads], piece[bounds[1:] - 1] + 1, given[heads]),
+        text=text,
         token=token[heads],
         size=np.diff(run_edges),
         prefixed=prefixed[heads],
@@ -102,14 +113,12 @@ def join_pieces(pieces: Pieces, split_at: SplitAt, prefix: Prefix, bos_id: int |
 
 
 def _run_texts(texts: list[str], starts: Ints, stops: Ints, given: Bools) -> list[str]:
-    """Join only the runs that have several pieces."""
-    joined = np.fromiter(texts, object, len(texts))[starts]
-    joined[given] = STAND_IN
-    several = np.flatnonzero(stops - starts > 1)
-    groups = map(texts.__getitem__, map(slice, starts[several].tolist(), stops[several].tolist()))
-    joined[several] = np.fromiter(map("".join, groups), object, len(several))
-    result: list[str] = joined.tolist()
-    return result
+    join = "".join
+    sizes = np.where(given, 0, stops - starts).tolist()
+    return [
+        texts[at] if size == 1 else join(texts[at : at + size]) if size else STAND_IN
+        for at, size in zip(starts.tolist(), sizes, strict=True)
+    ]
 
 
 def _previous(flags: Bools) -> Bools:
