@@ -44,10 +44,17 @@ def compare(path: Path, tokenizer: list[str], args: argparse.Namespace, folder: 
         "prepare", path, "--tokenizer", *tokenizer, "--out", store, "--workers", args.workers, "--json"
     )
     watched = run(command, watch_every=0.01)  # It also brings the file and the tokenizer into the caches.
-    times = []
-    for _ in range(args.repeat):
+    times, theirs, peaks = [], {name: [] for name in args.peers}, {}
+    for _ in range(args.repeat):  # In turns, so that a slow spell of the machine falls on all alike.
         shutil.rmtree(store)
         times.append(run(command).seconds)
+        for name in args.peers:
+            size = args.encoder_megabytes if name == "encoder" else args.peer_megabytes
+            part = first_megabytes(path, size, folder)
+            script = [sys.executable, Path(__file__).with_name("peers.py"), name, part, store / "tokenizer"]
+            peer = run([*map(str, script), str(args.workers)], watch_every=0.25)
+            theirs[name].append(part.stat().st_size / 1e6 / float(peer.output.split()[-1]))
+            peaks[name] = peer.peak_mb
     reuse = run(command)
     assert json.loads(reuse.output)["reused"]
     seconds = statistics.median(times)
@@ -62,16 +69,11 @@ def compare(path: Path, tokenizer: list[str], args: argparse.Namespace, folder: 
         f"{reuse.seconds:.2f}",
     ]
     for name in args.peers:
-        part = first_megabytes(
-            path, args.encoder_megabytes if name == "encoder" else args.peer_megabytes, folder
-        )
-        script = [sys.executable, Path(__file__).with_name("peers.py"), name, part, store / "tokenizer"]
-        peer = run([*map(str, script), str(args.workers)], watch_every=0.25)
-        theirs = part.stat().st_size / 1e6 / float(peer.output.split()[-1])
+        other = statistics.median(theirs[name])
         if name == "encoder":
-            row.append(f"{theirs:.0f} ({speed / theirs:.0%})")
+            row.append(f"{other:.0f} ({speed / other:.0%})")
         else:
-            row.append(f"{theirs:.2f} (x{speed / theirs:.0f}; {peer.peak_mb:,.0f} MB)")
+            row.append(f"{other:.2f} (x{speed / other:.0f}; {peaks[name]:,.0f} MB)")
     return row
 
 
@@ -88,7 +90,7 @@ def main() -> None:
     parser.add_argument("--peer-megabytes", type=float, default=20, help="for datasets.map and TRL")
     parser.add_argument("--encoder-megabytes", type=float, default=100, help="for the bare encoder")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
-    parser.add_argument("--repeat", type=int, default=3, help="timed runs of tokentint; the median counts")
+    parser.add_argument("--repeat", type=int, default=3, help="timed runs of each; the medians count")
     args = parser.parse_args()
 
     heads = ["file", "tokenizer", "engine", "seconds", "MB/s", "peak MB", "reuse, s"]

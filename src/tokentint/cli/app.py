@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-import threading
 
 import typer
 
@@ -47,8 +46,8 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     status = _run()
-    if any(thread.name == "head start" for thread in threading.enumerate()):
-        # After a reuse or an error, the encoder that is still being built is not worth waiting for.
+    if (head_start := sys.modules.get("tokentint.run.head_start")) and head_start.has_begun():
+        # Everything is closed. Neither freeing the encoder nor, after a reuse, finishing it is worth a wait.
         with contextlib.suppress(OSError):
             sys.stdout.flush()
         os._exit(status)

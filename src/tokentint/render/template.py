@@ -166,15 +166,17 @@ class TemplateRenderer:
         part = ranges(offsets_of(sizes)[which], sizes[which])
         offsets = offsets_of(sizes[which])
 
-        text = np.array([own.text if own.token < 0 else "" for own in parts], object)[part]
-        columns = {name: np.fromiter(values, object, len(values)) for name, values in texts.items()}
-        for number, variant in enumerate(variants):
-            sequences = np.flatnonzero(which == number)
-            for place, own in enumerate(variant):
-                if own.field:
-                    text[offsets[sequences] + place] = columns[own.field][rows[sequences]]
+        # Pieces are picked from one pool of strings, in one pass: each pass over them misses the cache.
+        pool = [own.text if own.token < 0 else "" for own in parts]
+        starts = {}
+        for name, values in texts.items():
+            starts[name] = len(pool)
+            pool += values
+        start = np.array([starts[own.field] if own.field else at for at, own in enumerate(parts)])
+        is_field = np.array([own.field is not None for own in parts])
+        picks = start[part] + is_field[part] * np.repeat(rows, sizes[which])
         pieces = Pieces(
-            text=text.tolist(),
+            text=list(map(pool.__getitem__, picks.tolist())),
             token=np.array([own.token for own in parts], np.int32)[part],
             role=np.array([self.layout.roles.index(own.role) for own in parts], np.uint8)[part],
             turn=np.zeros(len(part), np.uint32),

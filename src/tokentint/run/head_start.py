@@ -39,15 +39,17 @@ def begin(tokenizer: Tokenizer) -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         for name, value in KEEP_MEMORY.items():
             mallopt(_MALLOPT[name], int(value))
-    _building.append(threading.Thread(target=build, name="head start"))
+    _building.append(threading.Thread(target=build))
     _building[-1].start()
 
 
-def finish() -> bool:
-    """Wait for the backends. Gives whether there was a head start."""
+def has_begun() -> bool:
+    return bool(_building)
+
+
+def finish() -> None:
     for thread in _building:
         thread.join()
-    return bool(_building)
 
 
 def is_alone() -> bool:

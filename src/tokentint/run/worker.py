@@ -3,6 +3,7 @@
 Run as a module, it uses standard input and output, and first reads the job.
 """
 
+import gc
 import os
 import pickle
 import sys
@@ -50,6 +51,7 @@ def serve(get_job: Callable[[], Job], tasks: IO[bytes], answers: IO[bytes], pare
     try:
         if sys.platform != "win32":
             threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+        gc.set_threshold(100_000)  # A chunk is many small objects and hardly any cycles.
         job, writer = get_job(), ThreadPoolExecutor(1)  # It waits on the disk while the next shard is made.
         while True:
             task = pickle.load(tasks)
