@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Other releases of torch pull gigabytes of GPU libraries, which no test needs.
 TORCH := torch==2.13.0
+# The test libraries are compiled on first use, which is quicker than compiling all of them on install.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 
@@ -22,7 +24,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/core: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile --editable .
+	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 .venv/test: pyproject.toml | $(BIN)/pip

@@ -1,6 +1,7 @@
 """Running a command as a whole process, for its time or for the memory of all its processes."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -8,6 +9,9 @@ import time
 from dataclasses import dataclass
 
 import psutil
+
+_AS_INSTALLED = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+"""pip compiles what it installs. An editable install is compiled on first use, unless this forbids it."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ def run(command: list[str], *, watch_every: float | None = None) -> Run:
     """Watching takes processor time from the command, so time a fast command in a run of its own."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         started, peak = time.perf_counter(), 0
-        process = subprocess.Popen(command, stdout=output, stderr=errors)
+        process = subprocess.Popen(command, stdout=output, stderr=errors, env=_AS_INSTALLED)
         while watch_every and process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 parent = psutil.Process(process.pid)

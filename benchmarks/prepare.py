@@ -43,10 +43,13 @@ def compare(path: Path, tokenizer: list[str], args: argparse.Namespace, folder: 
     command = tokentint(
         "prepare", path, "--tokenizer", *tokenizer, "--out", store, "--workers", args.workers, "--json"
     )
-    watched = run(command, watch_every=0.01)  # It also brings the file and the tokenizer into the caches.
+    watched = run(command, watch_every=0.01)  # It also downloads the tokenizer and compiles the package.
     times, theirs, peaks = [], {name: [] for name in args.peers}, {}
     for _ in range(args.repeat):  # In turns, so that a slow spell of the machine falls on all alike.
         shutil.rmtree(store)
+        with path.open("rb") as file:  # Into the page cache, where the peers' files are too.
+            while file.read(2**24):
+                pass
         times.append(run(command).seconds)
         for name in args.peers:
             size = args.encoder_megabytes if name == "encoder" else args.peer_megabytes

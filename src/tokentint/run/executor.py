@@ -45,7 +45,7 @@ def start_executor(name: str, job: Job, workers: int | None, size: int) -> Execu
 
         return Cluster(job, workers)
     count = workers or min(usable_cores(), size // _BYTES_FOR_A_WORKER)
-    head_start.finish()
+    head_start.finish(job.tokenizer)
     if count < 2:
         return InProcess(job)
     return Processes(job, count, fork=head_start.has_begun() and head_start.is_alone())

@@ -10,7 +10,8 @@ import sys
 import threading
 import time
 
-from tokentint.tokenize import Encoder, Tokenizer
+from tokentint.tokenize import Tokenizer
+from tokentint.tokenize.engines import FastEngine
 
 ONE_THREAD = {
     "RAYON_NUM_THREADS": "1",
@@ -29,11 +30,11 @@ _building: list[threading.Thread] = []
 
 
 def begin(tokenizer: Tokenizer) -> None:
-    """Make this process like a worker, and start building the tokenizer's backends, which it keeps."""
+    """Make this process like a worker, and start building fastokens' tables, which the tokenizer keeps."""
 
     def build() -> None:
         with contextlib.suppress(Exception):  # The job meets the same error, and reports it.
-            Encoder(tokenizer)
+            FastEngine(tokenizer.spec, frozenset(), frozenset())
 
     os.environ.update(ONE_THREAD)
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
@@ -47,8 +48,9 @@ def has_begun() -> bool:
     return bool(_building)
 
 
-def finish() -> None:
+def finish(tokenizer: Tokenizer) -> None:
     for thread in _building:
+        tokenizer.encode("a")  # Builds the reference while that thread, which needs no GIL, goes on.
         thread.join()
 
 

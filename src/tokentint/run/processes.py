@@ -107,6 +107,7 @@ class Processes:
     def __init__(self, job: Job, count: int, *, fork: bool) -> None:
         self.window = 4 * count
         if fork:
+            job.encoder  # noqa: B018  Built once, for all.
             gc.freeze()  # Or each worker's collector would touch, and so copy, every shared object.
             self._workers = [_Worker(_Fork(job)) for _ in range(count)]
         else:
