@@ -118,6 +118,12 @@ def test_the_source_is_never_overwritten(gpt2, tmp_path):
     assert read_jsonl(source) == made_up_rows(3)
 
 
+def test_the_store_is_never_overwritten(data):
+    for own in (data.path / "manifest.json", next(data.path.rglob("*.shard"))):
+        with pytest.raises(SettingError, match="part of the store"):
+            export(data, own, "jsonl")
+
+
 def test_the_command_fits_selects_and_says_what_it_did(data, tmp_path):
     flags = "--max-length", 16, "--train-on", "all", "--validation", 0.25, "--mark", 0.5, "--seed", 3
     done = run_command("export", data.path, tmp_path / "out.jsonl", *flags)

@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,6 +131,15 @@ def test_mistakes(cli, stores, tmp_path):
         cli("stats", path, "--batch-size", 0)
     with pytest.raises(SettingError, match="Cannot write the report"):
         cli("stats", path, "--html", tmp_path)
+
+
+def test_the_page_replaces_neither_the_data_nor_the_store(cli, stores):
+    store = stores["alpaca"]
+    for target in (Path(store.summary["sources"][0]), store.path / "manifest.json"):
+        before = target.read_bytes()
+        with pytest.raises(SettingError, match="Choose another name"):
+            cli("stats", store.path, "--html", target)
+        assert target.read_bytes() == before
 
 
 def test_findings(tmp_path, gpt2):

@@ -13,6 +13,7 @@ import numpy as np
 
 from tokentint.adapters import megatron
 from tokentint.adapters.runs import runs
+from tokentint.adapters.targets import check_target
 from tokentint.arrays import Ints
 from tokentint.batch import examples
 from tokentint.errors import SettingError, StoreError
@@ -64,7 +65,10 @@ def export(
     if to == "megatron":
         megatron.check(pool.layout)
     for path in paths:
-        _check_target(path, pool)
+        if os.path.exists(path) and not path.is_file():
+            raise SettingError(f"{path} is a folder or a device. Name a file, such as tokens.jsonl.")
+        for own in pool.fits:
+            check_target(path, own.store)
     if said := describe(pool.fits):
         warnings.warn(said, stacklevel=2)
 
@@ -100,16 +104,6 @@ def format_of(out: str | os.PathLike[str], to: Format | None) -> Format:
     if implied not in (None, to):
         raise SettingError(f"{out} is named as {implied}, and --to is {to}. Change one of them.")
     return to
-
-
-def _check_target(path: Path, pool: Pool) -> None:
-    if not os.path.exists(path):
-        return
-    if not path.is_file():
-        raise SettingError(f"{path} is a folder or a device. Name the file to write, such as tokens.jsonl.")
-    sources = [source for own in pool.fits for source in own.store.summary["sources"]]
-    if any(os.path.exists(source) and path.samefile(source) for source in sources):
-        raise SettingError(f"{path} is the data that the store was prepared from. Export to another name.")
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import numpy as np
 from markupsafe import Markup
 
 import tokentint
+from tokentint.adapters.targets import check_target
 from tokentint.errors import SettingError
 from tokentint.paint import web
 from tokentint.paint.runs import Folding, counted, one_line
@@ -40,9 +41,11 @@ class _Change:
 
 
 def write_page(stats: Stats, path: str | os.PathLike[str]) -> None:
+    target = Path(path).expanduser()
+    check_target(target, stats.store)
     page = render_page(stats)
     try:
-        Path(path).expanduser().write_text(page, encoding="utf-8")
+        target.write_text(page, encoding="utf-8")
     except OSError as error:
         raise SettingError(
             f"Cannot write the report to {path}: {error.strerror}.\nGive --html a file in an existing folder."
