@@ -1,14 +1,12 @@
 """`tokentint export`."""
 
-import sys
-import warnings
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from tokentint.cli import options as o
-from tokentint.escapes import printable
+from tokentint.cli.notices import plain_warnings, say
 
 
 def export(
@@ -46,8 +44,7 @@ def export(
         parts[path] = parts[path].mark(mark, seed=seed)
 
     for target, data in parts.items():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
+        with plain_warnings():
             done = exporting.export(
                 data,
                 target,
@@ -58,15 +55,9 @@ def export(
                 keep_false=keep_false,
                 beyond_model=beyond_model,
             )
-        for warning in caught:
-            _say("Warning: " + str(warning.message).replace("beyond_model=True", "--beyond-model"))
-        _say(
+        say(
             f"Wrote {done.examples:,} {'example' if done.examples == 1 else 'examples'} "
             f"({done.tokens:,} tokens, {done.trained_tokens:,} trained) to {', '.join(map(str, done.files))}"
         )
     if to == "megatron":
-        _say(megatron.NOTE)
-
-
-def _say(line: str) -> None:
-    print(printable(line), file=sys.stderr)
+        say(megatron.NOTE)

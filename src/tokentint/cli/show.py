@@ -1,15 +1,11 @@
 """`show`."""
 
-import contextlib
-import sys
-import warnings
-from collections.abc import Iterator
 from typing import Annotated
 
 from typer import Argument, Option
 
 from tokentint.cli import options as o
-from tokentint.escapes import printable
+from tokentint.cli.notices import plain_warnings
 
 _SHOWN = 3
 
@@ -47,13 +43,3 @@ def show(
         )
     if hints:
         console.print("\n" + " ".join(hints), style="dim")
-
-
-@contextlib.contextmanager
-def plain_warnings() -> Iterator[None]:
-    """Print warnings as sentences, without the file and line that raised them."""
-    with warnings.catch_warnings(record=True) as caught:
-        yield
-    for warning in caught:
-        said = str(warning.message).replace("beyond_model=True", "--beyond-model")
-        print(f"Warning: {printable(said)}", file=sys.stderr)

@@ -7,8 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from tokentint.cli import options as o
-from tokentint.cli.show import plain_warnings
-from tokentint.escapes import printable
+from tokentint.cli.notices import plain_warnings, say
 
 
 def stats(
@@ -49,10 +48,10 @@ def stats(
             sys.stdout.write(first)
             sys.stdout.writelines(lines)
         else:
-            print("No record was skipped, warned of, cut or dropped.", file=sys.stderr)
+            say("No record was skipped, warned of, cut or dropped.")
     else:
         console = make_console()
         for line in stats_lines(found):
             console.print(line)
     if html is not None:
-        print(f"Wrote {printable(html)}", file=sys.stderr)
+        say(f"Wrote {html}")

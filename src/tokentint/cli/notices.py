@@ -1,0 +1,24 @@
+"""What a command says on standard error."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+
+from tokentint.escapes import printable
+
+
+def say(line: str) -> None:
+    print(printable(line), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Print warnings as sentences, without the file and line that raised them, and before any error."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            yield
+        finally:
+            for said in dict.fromkeys(str(warning.message) for warning in caught):
+                say("Warning: " + said.replace("beyond_model=True", "--beyond-model"))
