@@ -75,7 +75,7 @@ def test_dropping_turns_leaves_the_shorter_conversation(name):
     assert "".join(piece.text for piece in whole if piece.turn != 1) == shorter.text
 
 
-def test_turn_0_holds_a_system_message_that_the_template_moves():
+def test_a_system_message_that_the_template_moves_shares_the_turn_of_what_is_trained():
     source = (
         "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST]"
         "{{ messages[0].content + ': ' if loop.revindex <= 2 and messages[0].role == 'system' }}"
@@ -86,7 +86,8 @@ def test_turn_0_holds_a_system_message_that_the_template_moves():
         "[INST]s: a[/INST]b</s>",
         "[INST]a[/INST]b</s>[INST]s: c[/INST]d</s>",
     ]
-    assert {p.turn for s in result.sequences for p in s if p.role == "system"} == {0}
+    assert [p.turn for s in result.sequences for p in s if p.role == "system"] == [0, 1]
+    assert {p.turn for p in result.sequences[1] if p.flags & spans.GENERATED} == {1}
 
 
 def test_rewritten_reasoning_gives_an_example_for_each_turn():
@@ -326,6 +327,12 @@ def test_other_styles_of_template(turn, end, trained):
 def test_a_named_token_that_the_tokenizer_lacks_is_warned_of():
     renderer = ChatRenderer(facts_for("{{ bos_token }}" + CHATML, named={}), ChatOptions())
     assert "--bos-token" in renderer.warnings[0]
+
+
+def test_a_generation_prompt_that_ends_in_a_space_is_warned_of():
+    source = BARE.replace("'assistant:'", "'assistant: '")
+    assert any("ends in a space" in warning for warning in renderer_for(source).warnings)
+    assert not any("ends in a space" in warning for warning in renderer_for(BARE).warnings)
 
 
 def test_a_trained_header_is_warned_of():

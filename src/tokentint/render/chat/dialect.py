@@ -231,6 +231,12 @@ def learn(
             "The chat template has no generation prompt, so the assistant's header is trained: "
             "at inference the model must write it."
         )
+    if study.prompt.endswith(" "):
+        warnings.append(
+            "The chat template's generation prompt ends in a space. Most tokenizers join one to the next "
+            "word, so each answer starts with unusual tokens, which it will not have as history. "
+            "Remove the space from the generation prompt alone."
+        )
     return Dialect(
         form,
         study.tokens,

@@ -68,9 +68,24 @@ def _turn_starts(script: Script, draft: Draft, regions: list[Region]) -> list[in
         start = next(later, limit)
         if start < len(draft.text) and (not starts or start > starts[-1]):
             starts.append(start)
-    # Some templates put the system message or the tools beside a later question. Turn 0 must hold them.
-    opening = [p for p, slot in draft.slots if slot.source.message < asked and slot.source.kind != "detail"]
-    return [start for start in starts if not opening or start > opening[-1]]
+    return starts
+
+
+def _keeping_the_opening(script: Script, example: Example, starts: list[int]) -> list[int]:
+    """Some templates put the system message or the tools beside a later question. No cut may lose them."""
+    asked = [at for at, message in enumerate(script.messages[: example.count]) if message.role == "user"]
+    if not asked or not starts:
+        return starts
+    slots = [(position, slot.source) for position, slot in example.draft.slots if position > starts[0]]
+    moved = [position for position, source in slots if source.message < asked[0] and source.kind != "detail"]
+    if not moved:
+        return starts
+    after = [start for start in starts if start > moved[-1]]
+    question = next((position for position, source in slots if source[:2] == (asked[-1], "content")), None)
+    if after[:1] == [question] and all(region.start > moved[-1] for region in example.regions):
+        # They and the last question join the turn before. It leads to all that is trained, so it stays.
+        return [start for start in starts if start < moved[0]] + after[1:]
+    return after
 
 
 def _inside(
@@ -138,7 +153,8 @@ def pieces_of(script: Script, dialect: Dialect, example: Example, is_last: bool)
         at = region.end
     pieces += _outside(script, draft, at, len(draft.text), between(at, len(draft.text)))
 
-    starts, at, numbered = _turn_starts(script, draft, regions), 0, []
+    starts = _keeping_the_opening(script, example, _turn_starts(script, draft, regions))
+    at, numbered = 0, []
     for text, role, _, bits in pieces:
         if text:
             numbered.append(Piece(text, role, bisect.bisect_right(starts, at), bits))
