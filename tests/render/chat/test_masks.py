@@ -264,6 +264,11 @@ def test_a_template_that_reads_reasoning_as_a_part():
     assert trained == ["[THINK]square it[/THINK]9<|im_end|>"]
 
 
+def test_parts_are_not_given_to_a_template_that_would_print_them():
+    with pytest.raises(RecipeError, match="leaves out the answer"):
+        renderer_for(CHATML.replace("m.content", "m.content|truncate(8, true, '', 0)"))
+
+
 def test_a_further_eos_is_kept_and_not_trained():
     sequence = one(template("phi3"), TWO)
     assert sequence.text.endswith("d<|end|>\n<EOS>")

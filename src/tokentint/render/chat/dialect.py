@@ -106,10 +106,16 @@ def _written(draft: Draft | None, message: int) -> str:
     return draft.trace.fill(draft.text[draft.after(draft.firsts[message] - 1) :]) if draft else ""
 
 
+def _writes_an_exchange(form: Form) -> bool:
+    """A template that expects text may print a list of parts as it is, which keeps every word."""
+    drafts = (_probe(form, [*start, ANSWER]) for start in ([QUESTION], [SYSTEM, QUESTION]))
+    printed = re.compile("""["']type["']: ?["']text["']""")
+    return any(draft and not (form.parts and printed.search(draft.text)) for draft in drafts)
+
+
 def _find_form(form: Form) -> Form:
     trials = (replace(form, needs_tools=t, parts=p) for t, p in itertools.product((False, True), repeat=2))
-    starts = ([QUESTION], [SYSTEM, QUESTION])
-    form = next((trial for trial in trials if any(_probe(trial, [*s, ANSWER]) for s in starts)), form)
+    form = next(filter(_writes_an_exchange, trials), form)
     nulls: tuple[Null, ...] = ("absent", "empty", "none")
     for as_text, null in itertools.product((False, True), nulls):
         trial = replace(form, text_arguments=as_text, null_content=null)
@@ -253,7 +259,7 @@ def _unusable(form: Form) -> RecipeError:
     messages, texts = parse_messages([QUESTION, ANSWER], "", ())
     try:
         Script(form, Conversation(tuple(messages), texts)).draft(range(2))
-        cause = "it leaves out the answer."
+        cause = "it leaves out the answer, wholly or in part."
     except (RefusedError, UntraceableError) as error:
         cause = str(error)
     unset = [name for name in ("bos_token", "eos_token") if name in cause and name not in form.variables]
