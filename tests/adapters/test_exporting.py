@@ -97,6 +97,7 @@ def test_a_full_disk_leaves_the_old_file_and_no_other(data, tmp_path, monkeypatc
         ("out", {"to": "csv"}, SettingError, "must be one of"),
         ("", {"to": "jsonl"}, SettingError, "is a folder"),
         ("out.jsonl", {"max_length": 3}, DataError, "No example is left"),
+        ("out.jsonl.gz", {"to": "jsonl"}, SettingError, "compressed"),
         ("out.jsonl", {"max_length": 12, "overflow": "error"}, DataError, "12"),
     ],
 )

@@ -131,6 +131,8 @@ def test_mistakes(cli, stores, tmp_path):
         cli("stats", path, "--batch-size", 0)
     with pytest.raises(SettingError, match="Cannot write the report"):
         cli("stats", path, "--html", tmp_path)
+    with pytest.raises(SettingError, match="Cannot write the report"):
+        cli("stats", path, "--html", "~no-such-user/page.html")
 
 
 def test_the_page_replaces_neither_the_data_nor_the_store(cli, stores):

@@ -60,7 +60,8 @@ def export(
     another. The other settings are `Loader`'s. A file gets its name only once it is whole.
     """
     to = format_of(out, to)
-    paths = megatron.paths(Path(out).expanduser()) if to == "megatron" else (Path(out).expanduser(),)
+    target = Path(os.path.expanduser(out))
+    paths = megatron.paths(target) if to == "megatron" else (target,)
     pool = Pool(data, Fitting(max_length, overflow, train_on, keep_false, beyond_model))
     if to == "megatron":
         megatron.check(pool.layout)
@@ -92,6 +93,11 @@ def format_of(out: str | os.PathLike[str], to: Format | None) -> Format:
         raise SettingError(f"{out} is a URL, and exports are local files. Export first, then upload.")
     if Path(out).name in ("", ".."):
         raise SettingError(f'"{out}" is a folder. Name the file to write, such as tokens.jsonl.')
+    if Path(out).suffix.lower() in (".gz", ".zst", ".bz2", ".xz", ".zip"):
+        raise SettingError(
+            f"{out} is named as a compressed file, which an export is not.\n"
+            "Compress it afterwards, or export --to parquet, which is compressed inside."
+        )
     implied = SUFFIXES.get(Path(out).suffix.lower())
     if to is None:
         if implied is None:

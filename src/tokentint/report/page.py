@@ -41,7 +41,7 @@ class _Change:
 
 
 def write_page(stats: Stats, path: str | os.PathLike[str]) -> None:
-    target = Path(path).expanduser()
+    target = Path(os.path.expanduser(path))
     check_target(target, stats.store)
     page = render_page(stats)
     try:
