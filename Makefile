@@ -27,9 +27,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
+# pip finds torch's CPU build where one is configured. uv installs the rest in a fraction of pip's time.
 .venv/test: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-compile $(TORCH)
-	$(BIN)/pip install --quiet --no-compile $(TORCH) --editable '.[test]'
+	$(BIN)/pip install --quiet --no-compile $(TORCH) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python $(TORCH) --editable '.[test]'
 	touch $@
 
 -include adapters.mk

@@ -7,9 +7,9 @@ test: test-litgpt
 test-litgpt: .venv-litgpt/ready
 	.venv-litgpt/bin/pytest tests/adapters/test_litgpt.py tests/adapters/test_megatron.py
 
-.venv-litgpt/ready: pyproject.toml adapters.mk
-	$(PYTHON) -m venv .venv-litgpt
-	.venv-litgpt/bin/pip install --quiet --no-compile $(TORCH)
-	.venv-litgpt/bin/pip install --quiet --no-compile $(TORCH) \
+.venv-litgpt/ready: pyproject.toml adapters.mk | .venv/test
+	$(PYTHON) -m venv --without-pip .venv-litgpt
+	$(BIN)/pip --python .venv-litgpt/bin/python install --quiet --no-compile $(TORCH)
+	$(BIN)/uv pip install --quiet --python .venv-litgpt/bin/python $(TORCH) \
 		litgpt==0.5.13 megatron-core==0.16.1 pytest hypothesis --editable .
 	touch $@

@@ -11,4 +11,4 @@ def cache_folder(kind: str) -> Path:
         import platformdirs
 
         root = platformdirs.user_cache_dir("tokentint")
-    return Path(root).expanduser() / kind
+    return Path(os.path.expanduser(root)) / kind

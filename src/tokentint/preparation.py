@@ -188,7 +188,7 @@ def _find_or_build(
         remote = RemoteStore(str(out), bar.update)
         folder, uploaded = remote.cache, remote.holds(key)
     else:
-        folder = (cache_folder("stores") / key if out is None else Path(out).expanduser()).absolute()
+        folder = (cache_folder("stores") / key if out is None else Path(os.path.expanduser(out))).absolute()
 
     with contextlib.ExitStack() as stack:
         # Reuse takes no lock, so it works on a store that cannot be written.

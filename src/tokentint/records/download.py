@@ -39,7 +39,7 @@ def shown(url: str) -> str:
 
 def download_folder(options: ReadOptions) -> Path:
     folder = options.download_dir
-    return (cache_folder("downloads") if folder is None else Path(folder).expanduser()).absolute()
+    return (cache_folder("downloads") if folder is None else Path(os.path.expanduser(folder))).absolute()
 
 
 def target_for(url: str, options: ReadOptions) -> Path:

@@ -106,7 +106,7 @@ def built_in_names() -> list[str]:
 
 def recipe_text(source: str | os.PathLike[str]) -> str:
     """The TOML of a built-in recipe or of a file."""
-    path = _FOLDER / f"{source}.toml" if source in built_in_names() else Path(source).expanduser()
+    path = _FOLDER / f"{source}.toml" if source in built_in_names() else Path(os.path.expanduser(source))
     try:
         with path.open("rb") as file:
             data = file.read(_FILE_BYTES + 1)

@@ -57,7 +57,7 @@ def _template_text(template: str | os.PathLike[str] | None) -> str | None:
     if template is None or (isinstance(template, str) and ("{{" in template or "{%" in template)):
         return template
     try:
-        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+        return Path(os.path.expanduser(template)).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise RecipeError(

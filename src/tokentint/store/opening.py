@@ -21,7 +21,7 @@ def open_store(path: str | os.PathLike[str]) -> Store:
         from tokentint.store.remote import RemoteStore
 
         return RemoteStore(str(path)).open()
-    folder = Path(path).expanduser().absolute()
+    folder = Path(os.path.expanduser(path)).absolute()
     manifest = read_manifest(folder)
     while True:
         try:
@@ -66,7 +66,7 @@ def verify_store(path: str | os.PathLike[str]) -> Manifest:
         with tempfile.TemporaryDirectory() as scratch:
             manifest, found = RemoteStore(str(path)).damage(Path(scratch))
     else:
-        folder = Path(path).expanduser()
+        folder = Path(os.path.expanduser(path))
         manifest = read_manifest(folder)
         found = damage(folder, manifest)
     if found:
