@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 import tokentint as tt
 from tests.support import GPT2
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Test processes run side by side, and the models are tiny.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
 
 settings.register_profile(

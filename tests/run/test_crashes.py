@@ -141,6 +141,7 @@ def test_an_earlier_store_outlasts_a_stopped_run(start, arguments, clean, gpt2, 
     assert process.returncode != 0
     assert "Traceback" not in errors
     assert ("killed by signal 9" in errors) == (event == "dead worker")
+    assert "continues from the finished shards" in errors
     assert all(map(is_gone, workers))
     assert tt.open(store)[0].text == "earlier<|endoftext|>"
     assert run_command(*arguments).returncode == 0

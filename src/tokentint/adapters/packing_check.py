@@ -136,7 +136,7 @@ def _load(name: str) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM
     except ImportError:
         raise SettingError(
-            'Running a model needs torch and transformers. Install them with: pip install "tokentint[train]"'
+            "Running a model needs torch and transformers. Install them with: pip install torch transformers"
         ) from None
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)

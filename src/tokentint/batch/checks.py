@@ -18,7 +18,7 @@ def check_collator(collator: Collator, pool: Pool) -> None:
     one_of("tensors", collator.tensors, ("np", "pt"))
     one_of("padding_side", collator.padding_side, ("left", "right"))
     if collator.tensors == "pt" and importlib.util.find_spec("torch") is None:
-        raise SettingError('tensors="pt" needs torch. Install it with: pip install "tokentint[train]"')
+        raise SettingError('tensors="pt" needs torch. Install it with: pip install torch')
     infos = [store.tokenizer_info for store in pool.mix.stores.values()]
     if any(collator.ignore_index in (info.eos_id, *info.stop_ids) for info in infos):
         raise SettingError(

@@ -58,6 +58,10 @@ def _run() -> int:
     try:
         app(prog_name="tokentint")
     except SystemExit as leaving:
+        if leaving.code == 130 and sys.argv[1:2] == ["prepare"]:
+            print(
+                "Stopped. The same command continues from the finished shards.", file=sys.stderr, flush=True
+            )
         if not isinstance(leaving.code, str):
             return leaving.code or 0
         message = leaving.code

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from tokentint.cli import options as o
 from tokentint.cli.options import text
+from tokentint.errors import SettingError
 from tokentint.escapes import printable
 
 
@@ -61,8 +62,14 @@ def prepare(
     workers: Annotated[int | None, text("N", "Processes. Default: one for each core.")] = None,
     executor: Annotated[Literal["local", "ray"], Option(help="ray uses RAY_ADDRESS if set.")] = "local",
     as_json: o.AsJson = False,
+    max_length: Annotated[str | None, Option(hidden=True)] = None,
 ) -> None:
     """Render and tokenize data into a store, or reuse the store if nothing has changed."""
+    if max_length is not None:
+        raise SettingError(
+            "A store is not cut, so that it serves any length.\n"
+            "Give --max-length to show, stats or export, or max_length to the Loader or a trainer."
+        )
     started = time.perf_counter()
     from tokentint.run import head_start
 
@@ -119,7 +126,13 @@ def prepare(
     if as_json:
         print(json.dumps(store.summary))
     else:
-        print(describe_run(store, time.perf_counter() - started, chosen=recipe is None))
+        print(
+            describe_run(
+                store,
+                time.perf_counter() - started,
+                chosen=recipe is None and not (chat_template or system or variables),
+            )
+        )
 
 
 def recipes(name: Annotated[str | None, Argument(metavar="[NAME]", show_default=False)] = None) -> None:

@@ -1,5 +1,6 @@
 """Choosing a recipe from the fields of a few records."""
 
+import difflib
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -39,6 +40,16 @@ def choose_recipe(
     folded = set(map(fold, map(str, present)))
     if absent := [(name, column) for name, column in columns.items() if fold(column) not in folded]:
         raise no_such_column(*absent[0], present)
+    known = {
+        name for own in recipes for key, field in own.fields.items() for name in (key, field.role or key)
+    }
+    for name in columns:
+        if name not in known and (
+            near := difflib.get_close_matches(name, [*known, "messages"], 1, 0.8)
+        ) not in ([], [name]):
+            raise RecipeError(
+                f'--field {name}={columns[name]}: "{name}" is no field or role.\nDid you mean {near[0]}?'
+            )
     given = "".join(f" --field {name}={column}" for name, column in columns.items())
     raise RecipeError(
         f"No built-in recipe suits the columns {_listed(present)}{given and ' with' + given}.\n"

@@ -76,7 +76,12 @@ def take_apart(recipe: Recipe, facts: TokenizerFacts) -> dict[str, list[Variant]
         views[name] = variants
     used = {field for variants in views.values() for variant in variants for field in fields_of(variant)}
     if unused := [name for name in recipe.fields if name not in used]:
-        raise _wrong(recipe, f'never uses its field "{unused[0]}"', f"Put {{{unused[0]}}} in the template.")
+        raise _wrong(
+            recipe,
+            f'never uses its field "{unused[0]}"',
+            f"Put {{{unused[0]}}} in the template or, if it is misspelt, "
+            f"write one of: {', '.join(sorted(used))}.",
+        )
     return views
 
 

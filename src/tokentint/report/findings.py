@@ -6,6 +6,7 @@ from typing import Literal
 
 from tokentint.arrays import Ints
 from tokentint.paint.runs import counted
+from tokentint.plan.fitted import LABELLED_FALSE
 from tokentint.report.stats import Stats
 
 Level = Literal["problem", "warning", "tip"]
@@ -64,6 +65,9 @@ def _losses(stats: Stats) -> list[Finding]:
         text = f"{counted(dropped, 'example')} dropped ({percent(dropped, stored)})."
         level: Level = "problem" if dropped >= _MUCH_LOST * stored else "warning"
         advice = _because(fitted.dropped) + _roomier(stats)
+        if LABELLED_FALSE in fitted.dropped:
+            level = "warning" if len(fitted.dropped) == 1 and len(fitted) else level
+            advice += " --keep-false keeps the chats labelled false, as KTO needs."
         found.append(Finding(level, text if len(fitted) else "No example is left.", advice))
     if cut := fitted.examples_cut:
         lost = counted(fitted.tokens_cut, "token")

@@ -96,7 +96,7 @@ def _overview(stats: Stats) -> Iterator[tuple[str, str]]:
     share = percent(stats.trained_tokens, stats.tokens)
     yield "Tokens", f"{stats.tokens:,}, of which {stats.trained_tokens:,} trained ({share})"
     if stats.labels:
-        yield "Labels", reasons(stats.labels)
+        yield "Labels", ", ".join(f"{name}: {count:,} kept" for name, count in stats.labels.items())
 
 
 def _roles(stats: Stats) -> Iterator[Text]:

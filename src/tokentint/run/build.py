@@ -22,7 +22,7 @@ from tokentint.run.setup import unused_columns
 from tokentint.spans import Layout
 from tokentint.store import writing
 from tokentint.store.manifest import FORMAT, Manifest, ShardEntry, TokenizerInfo, build_folder, shard_name
-from tokentint.store.shard import Shard
+from tokentint.store.shard import Shard, Tally
 
 RULES = 1
 """Raise it whenever the same input would give other shards, so that older stores are not reused."""
@@ -99,7 +99,7 @@ def build_store(
             if made.shard.header.tally.skipped and first_problem is None:
                 first_problem = _first_problem(made.source, made.shard)
                 if stop:
-                    raise _bad_row(first_problem)
+                    raise _bad_row(first_problem, made.shard.header.tally)
             number = sources[made.source]
             entries.append(ShardEntry(number, made.shard.size, made.shard.checksum, made.shard.header.tally))
             outcomes += [made.outcome] if made.outcome else []
@@ -174,7 +174,7 @@ def stop_at_bad_row(store: Path, manifest: Manifest) -> None:
     for number, entry in enumerate(manifest.shards):
         if entry.tally.skipped:
             shard = Shard.read_checked(build_folder(store, manifest.key) / shard_name(number))
-            raise _bad_row(_first_problem(manifest.sources[entry.source], shard))
+            raise _bad_row(_first_problem(manifest.sources[entry.source], shard), entry.tally)
 
 
 def _first_problem(source: str, shard: Shard) -> str:
@@ -182,7 +182,13 @@ def _first_problem(source: str, shard: Shard) -> str:
     return f"{source}, {skip.position}: {skip.message}"
 
 
-def _bad_row(problem: str) -> DataError:
+def _bad_row(problem: str, tally: Tally) -> DataError:
+    bad = sum(tally.skipped.values())
+    if bad > 3 and 2 * bad > tally.records:
+        return DataError(
+            f"{problem}\n{bad:,} of the {tally.records:,} rows read with it cannot be used, so check "
+            "--recipe, --field and any chat template. --on-error skip would leave them all out."
+        )
     return DataError(f"{problem}\nFix the row, or pass --on-error skip to leave out such rows and list them.")
 
 

@@ -166,4 +166,5 @@ def unused_columns(samples: list[Sample], renderer: Renderer) -> list[str]:
     if any(column.isdigit() for column in renderer.columns):
         return []
     filled = [{name: value for name, value in record.items() if value} for own in samples for record in own]
-    return [name for name in columns_of([filled]) if name and column_key(name) not in read]
+    unused = [name for name in columns_of([filled]) if name and column_key(name) not in read]
+    return [f"the unnamed column {name}" if name.isdigit() else name for name in unused]

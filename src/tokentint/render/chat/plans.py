@@ -15,7 +15,10 @@ from tokentint.render.chat.script import Script, Written
 from tokentint.render.chat.trace import COMPUTED, Slot, Step, UntraceableError
 from tokentint.render.chat.turns import Example, describe, find_examples
 
-SPLIT = "split into several examples, because the template writes a turn otherwise once it is history"
+SPLIT = (
+    "split into several examples, so that each turn has its inference prompt: the template changes earlier "
+    "turns, as by removing their reasoning"
+)
 LEFT_OUT = "messages after the last trained turn are left out"
 HISTORY_LOST = "the template leaves out part of an untrained answer once it is history, as at inference"
 

@@ -21,6 +21,7 @@ from tokentint.render.chat.sandbox import compile_template
 from tokentint.rows import Problem, Records
 from tokentint.spans import Layout, View
 
+LABELLED_FALSE = "labelled false, and so left out of batches and exports unless you pass --keep-false"
 IDENTICAL = "the chosen and rejected answers are the same"
 ODD_LABEL = "the label is neither true nor false, and is ignored"
 _RESERVED = ("messages", "tools", "add_generation_prompt")
@@ -221,6 +222,11 @@ class ChatRenderer(_Base):
         if "" in labels:
             rows = {int(row) for row, label in zip(rendered.record, labels, strict=True) if label == ""}
             rendered.notes[ODD_LABEL] = sorted(rows)
+        false = [
+            row for row, (label, _) in zip(rendered.record.tolist(), besides, strict=True) if label == "false"
+        ]
+        if false and not self._options.prompt_only:
+            rendered.notes[LABELLED_FALSE] = sorted(set(false))
         return replace(rendered, label=[label or None for label in labels], extra=extra)
 
     def _render_row(self, row: shapes.Row) -> tuple[list[tuple[Plan, Any]], Any]:

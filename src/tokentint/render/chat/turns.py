@@ -19,7 +19,10 @@ from tokentint.render.chat.trace import SLOT, Source, Trace
 
 CONTRADICTED = "the template writes a turn otherwise than its generation prompt; trained from where they part"
 NO_PROMPT = "the template has no prompt for an assistant message; trained from its first word"
-DRESSED = "earlier answers are trained as the template writes history, without what it adds to the last one"
+DRESSED = (
+    "earlier answers are trained without the text that the template adds only to the last, such as an "
+    "empty think block; their prompts are those of inference"
+)
 
 _CHECKED_IN_FULL = 16
 """This many turns, at the start, are always compared with their whole prompt."""
