@@ -78,7 +78,11 @@ def bare_encoder(path, tokenizer, cores, scratch):
     with open(path, newline="", encoding="utf-8") as file:
         rows = csv.DictReader(file) if path.endswith(".csv") else map(json.loads, file)
         texts = ["".join(prompt_and_completion(row, tokenizer).values()) for row in rows]
-    description = tokenizer.backend_tokenizer.to_str()
+    pipeline = json.loads(tokenizer.backend_tokenizer.to_str())
+    if (pipeline["pre_tokenizer"] or {}).get("type") == "Metaspace":  # fastokens has only the older form.
+        marks = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+        pipeline |= {"normalizer": marks, "pre_tokenizer": None, "decoder": None}
+    description = json.dumps(pipeline)
     os.environ["RAYON_NUM_THREADS"] = "1"
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, context.Pool(cores) as pool:

@@ -3,7 +3,7 @@
     python benchmarks/prepare.py alpaca.jsonl chat.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 
 A file is JSON Lines of Alpaca rows or of OpenAI messages, or CSV with `article` and `highlights`.
-Each file is run with each tokenizer, and gives one row of a Markdown table.
+Each file is run with each tokenizer, and each --case by itself. Each gives one row of a Markdown table.
 """
 
 import argparse
@@ -82,7 +82,8 @@ def compare(path: Path, tokenizer: list[str], args: argparse.Namespace, folder: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("files", nargs="*", type=Path)
+    parser.add_argument("--case", nargs=2, action="append", default=[], metavar=("FILE", "TOKENIZER"))
     parser.add_argument(
         "--tokenizer",
         action="append",
@@ -99,10 +100,10 @@ def main() -> None:
     heads = ["file", "tokenizer", "engine", "seconds", "MB/s", "peak MB", "reuse, s"]
     heads += [f"{PEERS[name]}, MB/s" for name in args.peers]
     print(f"| {' | '.join(heads)} |\n|{'---|' * len(heads)}", flush=True)
-    for path in args.files:
-        for tokenizer in args.tokenizer or [["openai-community/gpt2"]]:
-            with tempfile.TemporaryDirectory() as folder:
-                print(f"| {' | '.join(compare(path, tokenizer, args, Path(folder)))} |", flush=True)
+    cases = [(path, own) for path in args.files for own in args.tokenizer or [["openai-community/gpt2"]]]
+    for path, tokenizer in cases + [(Path(path), shlex.split(own)) for path, own in args.case]:
+        with tempfile.TemporaryDirectory() as folder:
+            print(f"| {' | '.join(compare(path, tokenizer, args, Path(folder)))} |", flush=True)
 
 
 if __name__ == "__main__":

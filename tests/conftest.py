@@ -7,6 +7,8 @@ import tokentint as tt
 from tests.support import GPT2
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Test processes run side by side, and the models are tiny.
+# Should a test lose the address of its own S3 server, its requests still stay on this machine.
+os.environ |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_EC2_METADATA_DISABLED": "true"}
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.
 
 settings.register_profile(

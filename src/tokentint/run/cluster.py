@@ -27,12 +27,18 @@ def private_ray() -> Iterator[None]:
     dashboard off, and no setting stops that. Tasks do not need that server, so it is not started.
     """
     quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with (
-        mock.patch.dict(os.environ, quiet),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
-        yield
+    before = {name: os.environ[name] for name in quiet if name in os.environ}
+    os.environ.update(quiet)
+    try:
+        with (
+            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            mock.patch("ray._private.node.Node.start_api_server"),
+        ):
+            yield
+    finally:
+        for name in quiet:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _make_shard(
