@@ -135,8 +135,10 @@ def test_unknown_columns_are_listed(gpt2):
         tt.prepare([row], gpt2, fields={"input": "contxt"})
     with pytest.raises(RecipeError, match=r'"q", "r".\n.*--field'):
         tt.prepare([{"q": "a", "r": "b"}], gpt2)
-    with pytest.raises(RecipeError, match="with --field respnse=output"):
+    with pytest.raises(RecipeError, match=r"--field respnse=output: .*\nDid you mean response\?"):
         tt.prepare([row], gpt2, fields={"respnse": "output"})
+    with pytest.raises(RecipeError, match="with --field verdict=output"):
+        tt.prepare([row], gpt2, fields={"verdict": "output"})
 
 
 @pytest.mark.parametrize("fields", [{}, {"prompt": "q"}])

@@ -95,7 +95,7 @@ def test_text_adds_up(cli, stores):
     assert "120 read = 118 kept + 2 skipped" in output
     assert f"118 stored = {118 - cut - dropped} whole + {cut} cut + {dropped} dropped" in output
     assert f"too long ({dropped})" in output
-    assert "negative (12), positive (12)" in cli("stats", stores["cloze"].path).stdout
+    assert "negative: 12 kept, positive: 12 kept" in cli("stats", stores["cloze"].path).stdout
 
 
 def test_skipped_lists_every_record_behind_the_counts(cli, stores):

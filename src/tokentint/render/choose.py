@@ -40,13 +40,11 @@ def choose_recipe(
     folded = set(map(fold, map(str, present)))
     if absent := [(name, column) for name, column in columns.items() if fold(column) not in folded]:
         raise no_such_column(*absent[0], present)
-    known = {
+    known = {"messages"} | {
         name for own in recipes for key, field in own.fields.items() for name in (key, field.role or key)
     }
     for name in columns:
-        if name not in known and (
-            near := difflib.get_close_matches(name, [*known, "messages"], 1, 0.8)
-        ) not in ([], [name]):
+        if name not in known and (near := difflib.get_close_matches(name, known, 1, 0.8)):
             raise RecipeError(
                 f'--field {name}={columns[name]}: "{name}" is no field or role.\nDid you mean {near[0]}?'
             )

@@ -21,7 +21,7 @@ from tests.render.chat.helpers import (
 )
 from tokentint import spans
 from tokentint.render.chat import PreferenceRenderer, looks_like
-from tokentint.render.chat.renderer import IDENTICAL, ODD_LABEL
+from tokentint.render.chat.renderer import IDENTICAL, LABELLED_FALSE, ODD_LABEL
 
 QWEN3 = renderer_for(template("qwen3"))
 PAIRS = renderer_for(template("qwen3"), PreferenceRenderer)
@@ -119,7 +119,7 @@ def test_boolean_labels():
     rows = [{"messages": HELLO, "label": label} for label in (True, False, "False", 1, None, "sport")]
     result = render(QWEN3, *rows)
     assert result.rendered.label == ["true", "false", "false", "true", None, None]
-    assert result.notes == {ODD_LABEL: [5]}
+    assert result.notes == {ODD_LABEL: [5], LABELLED_FALSE: [1, 2]}
 
 
 @pytest.mark.parametrize(
