@@ -1,7 +1,7 @@
 import warnings
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import tokentint as tt
 from tests.support import ROOT, SMOLLM2, made_up_rows, write_jsonl

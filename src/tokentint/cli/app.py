@@ -4,38 +4,33 @@ import contextlib
 import os
 import sys
 
-import typer
+import click
 
 import tokentint
 from tokentint.cli import check, export, prepare, show, stats, stores
 from tokentint.errors import TokentintError
 from tokentint.escapes import printable
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+
+class _InOrderOfUse(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_InOrderOfUse,
+    commands=[
+        prepare.prepare,
+        show.show,
+        stats.stats,
+        export.export,
+        check.check,
+        stores.verify,
+        prepare.recipes,
+    ],
 )
-for command in (
-    prepare.prepare,
-    show.show,
-    stats.stats,
-    export.export,
-    check.check,
-    stores.verify,
-    prepare.recipes,
-):
-    app.command()(command)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"tokentint {tokentint.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _top(
-    version: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version."),
-) -> None:
+@click.version_option(tokentint.__version__, message="tokentint %(version)s")
+def app() -> None:
     """Prepare fine-tuning data in which every token keeps its role."""
 
 
@@ -56,15 +51,18 @@ def main() -> None:
 
 def _run() -> int:
     try:
-        app(prog_name="tokentint")
-    except SystemExit as leaving:
-        if leaving.code == 130 and sys.argv[1:2] == ["prepare"]:
+        app.main(prog_name="tokentint", standalone_mode=False, windows_expand_args=False)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort as error:
+        if not isinstance(error.__context__, KeyboardInterrupt):  # click takes any EOFError for Ctrl-D.
+            raise
+        if sys.argv[1:2] == ["prepare"]:
             print(
                 "Stopped. The same command continues from the finished shards.", file=sys.stderr, flush=True
             )
-        if not isinstance(leaving.code, str):
-            return leaving.code or 0
-        message = leaving.code
+        return 130
     except TokentintError as error:
         message = str(error)
     except MemoryError:

@@ -1,33 +1,33 @@
 """`check`."""
 
-from typing import Annotated
+import sys
+from collections.abc import Sequence
+from typing import Any
 
-from typer import Exit
+import click
 
 from tokentint.cli import options as o
 from tokentint.errors import SettingError
 
 
+@click.command()
+@o.value("--tokenizer", "NAME_OR_PATH", "A hub name, folder or tokenizer file. Default: the model's.")
+@o.value("--model", "NAME_OR_PATH", "Also run this model, to see whether packing is safe for it.")
+@o.chat
+@o.tokenizer_details
 def check(
-    tokenizer: Annotated[
-        str | None, o.text("NAME_OR_PATH", "A hub name, folder or tokenizer file. Default: the model's.")
-    ] = None,
-    model: Annotated[
-        str | None, o.text("NAME_OR_PATH", "Also run this model, to see whether packing is safe for it.")
-    ] = None,
-    chat_template: o.ChatTemplate = None,
-    variables: o.Variables = None,
-    date: o.Date = None,
-    stop_tokens: o.StopTokens = None,
-    tokenizer_preset: o.Preset = None,
-    tokenizer_pattern: o.Pattern = None,
-    special_tokens: o.SpecialTokens = None,
-    tokenizer_revision: o.TokenizerRevision = None,
-    bos_token: o.NamedToken = None,
-    eos_token: o.NamedToken = None,
-    pad_token: o.NamedToken = None,
+    tokenizer: str | None,
+    model: str | None,
+    chat_template: str | None,
+    variables: Sequence[str],
+    date: str | None,
+    stop_tokens: Sequence[str],
+    **details: Any,
 ) -> None:
-    """Show what a tokenizer and its chat template do to a sample, and whether a model can be packed."""
+    """Try a tokenizer, its chat template and a model.
+
+    It shows what the template does to a sample, and says whether packing is safe for the model.
+    """
     from tokentint.errors import TokenizerError
     from tokentint.paint.terminal import make_console
     from tokentint.report.check import Line, check_tokenizer, print_check, print_lines
@@ -36,13 +36,10 @@ def check(
     name = tokenizer or model
     if not name:
         raise SettingError("There is nothing to check.\nPass --tokenizer NAME, --model NAME, or both.")
-    chat = ChatSettings(chat_template, None, o.typed_pairs("--var", variables), date, stop_tokens or ())
-    named = {"bos_token": bos_token, "eos_token": eos_token, "pad_token": pad_token}
+    chat = ChatSettings(chat_template, None, o.typed_pairs("--var", variables), date, stop_tokens)
     console = make_console()
     try:
-        loaded = o.tokenizer_from(
-            name, tokenizer_preset, tokenizer_pattern, special_tokens, tokenizer_revision, **named
-        )
+        loaded = o.tokenizer_from(name, **details)
     except TokenizerError as error:
         if tokenizer or chat.given:
             raise
@@ -58,4 +55,4 @@ def check(
         said = f"{'safe' if found.safe else 'not safe'}. {' '.join(found.explanation.splitlines())}"
         print_lines(console, (Line("Packing", said, not found.safe),))
         if not found.safe:
-            raise Exit(1)
+            sys.exit(1)

@@ -1,32 +1,30 @@
 """`tokentint export`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Any
 
-from typer import Argument, Option
+import click
 
 from tokentint.cli import options as o
 from tokentint.cli.notices import plain_warnings, say
 
 
+@click.command()
+@click.argument("store")
+@click.argument("out")
+@click.option("--to", type=click.Choice(["jsonl", "parquet", "megatron"]), help="Default: by OUT's suffix.")
+@o.fitting
+@o.value("--validation", "FRACTION", "Hold out this share of the records, in a file beside OUT.", type=float)
+@o.value("--mark", "RATE", "Set poison_idx in this share of OUT's records.", type=float)
+@o.value("--seed", "N", "Chooses the held-out and the marked records.", default=0)
 def export(
-    store: o.StorePath,
-    out: Annotated[str, Argument(metavar="OUT", help="The file to write; for Megatron, the files' prefix.")],
-    to: Annotated[
-        Literal["jsonl", "parquet", "megatron"] | None, Option(help="Default: what OUT's suffix says.")
-    ] = None,
-    max_length: o.MaxLength = None,
-    overflow: o.Overflow = "cut",
-    train_on: o.TrainOn = None,
-    keep_false: o.KeepFalse = False,
-    beyond_model: o.BeyondModel = False,
-    validation: Annotated[
-        float | None, o.text("FRACTION", "Hold out this share of the records, in a file beside OUT.")
-    ] = None,
-    mark: Annotated[float | None, o.text("RATE", "Set poison_idx in this share of OUT's records.")] = None,
-    seed: Annotated[int, Option(metavar="N", help="Chooses the held-out and the marked records.")] = 0,
+    store: str, out: str, to: Any, validation: float | None, mark: float | None, seed: int, **fit: Any
 ) -> None:
-    """Write a store's examples as JSON Lines, Parquet or Megatron files."""
+    """Write examples as JSON Lines, Parquet or Megatron files.
+
+    STORE is the folder or URL that prepare printed. OUT is the file to write, or the prefix of
+    Megatron's files.
+    """
     from tokentint.adapters import exporting, megatron
     from tokentint.errors import SettingError
     from tokentint.store import open_store
@@ -45,16 +43,7 @@ def export(
 
     for target, data in parts.items():
         with plain_warnings():
-            done = exporting.export(
-                data,
-                target,
-                to,
-                max_length=max_length,
-                overflow=overflow,
-                train_on=train_on,
-                keep_false=keep_false,
-                beyond_model=beyond_model,
-            )
+            done = exporting.export(data, target, to, **fit)
         say(
             f"Wrote {done.examples:,} {'example' if done.examples == 1 else 'examples'} "
             f"({done.tokens:,} tokens, {done.trained_tokens:,} trained) to {', '.join(map(str, done.files))}"

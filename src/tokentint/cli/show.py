@@ -1,8 +1,9 @@
 """`show`."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Any
 
-from typer import Argument, Option
+import click
 
 from tokentint.cli import options as o
 from tokentint.cli.notices import plain_warnings
@@ -10,27 +11,24 @@ from tokentint.cli.notices import plain_warnings
 _SHOWN = 3
 
 
-def show(
-    store: o.StorePath,
-    indices: Annotated[
-        list[int] | None,
-        Argument(metavar="INDEX", help=f"Examples, counted from 0. Default: the first {_SHOWN}."),
-    ] = None,
-    max_length: o.MaxLength = None,
-    overflow: o.Overflow = "cut",
-    train_on: o.TrainOn = None,
-    keep_false: o.KeepFalse = False,
-    beyond_model: o.BeyondModel = False,
-    full: Annotated[bool, Option("--full", help="Show every token of a long example.")] = False,
-) -> None:
-    """Show examples with their tokens coloured by role, and the trained ones marked."""
+@click.command()
+@click.argument("store")
+@click.argument("indices", metavar="[INDEX]...", nargs=-1, type=int)
+@o.fitting
+@o.switch("--full", "Show every token of a long example.")
+def show(store: str, indices: Sequence[int], full: bool, **fit: Any) -> None:
+    """Show examples coloured by role, with trained tokens marked.
+
+    STORE is the folder or URL that prepare printed. Each INDEX is an example, counted from 0. Without one,
+    the first few are shown.
+    """
     from tokentint.paint.runs import Folding, has_folds
     from tokentint.paint.terminal import make_console, print_pictures
     from tokentint.plan import Fitting
     from tokentint.report.pictures import make_pictures
     from tokentint.store import open_store
 
-    fitting, data = Fitting(max_length, overflow, train_on, keep_false, beyond_model), open_store(store)
+    fitting, data = Fitting(**fit), open_store(store)
     with plain_warnings():
         chosen = indices or range(min(len(data), _SHOWN))
         pictures = make_pictures(data, chosen, fitting, None if full else Folding())

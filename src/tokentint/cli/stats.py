@@ -2,29 +2,26 @@
 
 import json
 import sys
-from typing import Annotated
+from typing import Any
 
-from typer import Option
+import click
 
 from tokentint.cli import options as o
 from tokentint.cli.notices import plain_warnings, say
 
 
-def stats(
-    store: o.StorePath,
-    max_length: o.MaxLength = None,
-    overflow: o.Overflow = "cut",
-    train_on: o.TrainOn = None,
-    keep_false: o.KeepFalse = False,
-    beyond_model: o.BeyondModel = False,
-    batch_size: Annotated[int, Option(metavar="N", help="The batch size for counting padding.")] = 8,
-    skipped: Annotated[
-        bool, Option("--skipped", help="List each record that was skipped, warned of, cut or dropped.")
-    ] = False,
-    html: Annotated[str | None, o.text("FILE", "Also write the report as one self-contained page.")] = None,
-    as_json: o.AsJson = False,
-) -> None:
-    """Count what will be trained, cut, dropped and padded."""
+@click.command()
+@click.argument("store")
+@o.fitting
+@o.value("--batch-size", "N", "The batch size for counting padding.", default=8)
+@o.switch("--skipped", "List each record that was skipped, warned of, cut or dropped.")
+@o.value("--html", "FILE", "Also write the report as one self-contained page.")
+@o.as_json
+def stats(store: str, batch_size: int, skipped: bool, html: str | None, as_json: bool, **fit: Any) -> None:
+    """Count what will be trained, cut, dropped and padded.
+
+    STORE is the folder or URL that prepare printed.
+    """
     from tokentint.paint.terminal import make_console
     from tokentint.plan import Fitting
     from tokentint.report.listing import entries
@@ -32,7 +29,7 @@ def stats(
     from tokentint.report.text import stats_lines
     from tokentint.store import open_store
 
-    fitting, data = Fitting(max_length, overflow, train_on, keep_false, beyond_model), open_store(store)
+    fitting, data = Fitting(**fit), open_store(store)
     with plain_warnings():
         found = measure(data, fitting, batch_size)
     if html is not None:

@@ -1,10 +1,13 @@
 """Commands that take a store."""
 
-from tokentint.cli import options as o
+import click
+
 from tokentint.escapes import printable
 
 
-def verify(store: o.StorePath) -> None:
+@click.command()
+@click.argument("store")
+def verify(store: str) -> None:
     """Read every byte of a store, and name each damaged file."""
     from tokentint.store.opening import verify_store
 
