@@ -39,14 +39,15 @@ class TableChunk(TextChunk):
     header: Header
 
     def read(self, columns: Sequence[str]) -> Records:
-        data = self.utf8()
+        # Line by line, or one character outside ASCII would make the whole chunk a wide string.
+        raw = io.BytesIO(self.utf8().removesuffix(b"\x1a")).readlines()
         try:
-            text, sound = data.decode(), True
+            text, sound = list(map(bytes.decode, raw)), True
         except UnicodeDecodeError:
-            text, sound = data.decode("utf-8", "surrogateescape"), False
+            text, sound = [line.decode("utf-8", "surrogateescape") for line in raw], False
         found = [
             (at, row)
-            for at, row in self.dialect.rows(text.removesuffix("\x1a"), self.line)
+            for at, row in self.dialect.rows(text, self.line)
             if isinstance(row, Problem) or is_record(row, self.header)
         ]
         lines = [at for at, _ in found]

@@ -5,7 +5,7 @@ import functools
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tokentint import limits
@@ -29,9 +29,8 @@ class Dialect:
     backslashes: bool = False
     r"""A quote inside a quoted cell is written `\"`, as Spark and MySQL do."""
 
-    def rows(self, text: str, first_line: int = 1) -> Iterator[Row]:
-        """Every row of `text`, blank ones too. `first_line` is for messages."""
-        lines = io.StringIO(text, newline="\n")
+    def rows(self, lines: Iterable[str], first_line: int = 1) -> Iterator[Row]:
+        """Every row, blank ones too. The lines keep their ends. `first_line` is for messages."""
         if not self.quoted:
             for at, line in enumerate(lines):
                 line = line.rstrip("\r\n")
@@ -105,7 +104,7 @@ def _quoting_problem(error: str, first: int, last: int) -> Problem:
 
 def head_rows(dialect: Dialect, text: str) -> tuple[list[int], list[list[str]], int]:
     """Where a table's first rows start, their cells, and how many are broken and so count as blank."""
-    rows = list(itertools.islice(dialect.rows(text), HEAD_ROWS))
+    rows = list(itertools.islice(dialect.rows(io.StringIO(text, newline="\n")), HEAD_ROWS))
     cells = [[] if isinstance(row, Problem) else row for _, row in rows]
     return [at for at, _ in rows], cells, sum(isinstance(row, Problem) for _, row in rows)
 
