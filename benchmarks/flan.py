@@ -28,7 +28,7 @@ def write_subsets(folder: Path, megabytes: float) -> None:
         with (folder / f"{name.removesuffix('_10templates')}_10templates_train.jsonl").open("w") as file:
             while room > 0:
                 at, size = draw.randrange(len(stream) - 3000), draw.randint(40, 1600)
-                inputs, targets = stream[at : at + size].strip(), stream[at + size :][:60].strip()
+                inputs, targets = stream[at : at + size].strip(), stream[at + size : at + size + 60].strip()
                 room -= file.write(f'{{"inputs": "{inputs}", "targets": "{targets}", "task": "{name}"}}\n')
 
 
