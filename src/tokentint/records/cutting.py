@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from tokentint import limits
+from tokentint.arrays import Bools, Ints
 from tokentint.errors import DataError
 from tokentint.records.chunk import Chunk, FileRange, Part, changed, digest_of
 from tokentint.records.fingerprint import Watch
@@ -39,10 +40,19 @@ class TextChunk(Chunk):
         return from_windows(self.load()) if self.windows else self.load()
 
 
+def _are_line_feeds(data: bytes) -> Iterator[tuple[int, Bools]]:
+    """For each byte, in blocks that stay in the processor's cache, each after its start."""
+    array, step = np.frombuffer(data, np.uint8), 2**18
+    return ((at, array[at : at + step] == 10) for at in range(0, len(array) or 1, step))
+
+
 def count_lines(data: bytes) -> int:
     """The line feeds in `data`. NumPy counts them several times as fast as `bytes.count`."""
-    array, step = np.frombuffer(data, np.uint8), 2**18
-    return sum(int(np.count_nonzero(array[at : at + step] == 10)) for at in range(0, len(array), step))
+    return sum(int(np.count_nonzero(block)) for _, block in _are_line_feeds(data))
+
+
+def line_feeds(data: bytes) -> Ints:
+    return np.concatenate([np.flatnonzero(block) + at for at, block in _are_line_feeds(data)])
 
 
 def finish_line(stream: IO[bytes], data: bytes) -> bytes:

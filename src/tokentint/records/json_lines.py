@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from tokentint.records.chunk import SAMPLE_BYTES, Part
-from tokentint.records.cutting import TextChunk, cut_lines, scan
+from tokentint.records.cutting import TextChunk, cut_lines, line_feeds, scan
 from tokentint.records.json_values import read_at_once, read_one_by_one
 from tokentint.records.text import TextFile
 from tokentint.rows import Records
@@ -20,7 +20,7 @@ def _object_lines(data: bytes) -> int | None:
     No JSON value has `}` and `{` with only space between, so none can then span two lines.
     """
     array = np.frombuffer(data, np.uint8)
-    ends = np.flatnonzero(array == 10)
+    ends = line_feeds(data)
     if not data.endswith(b"\n"):
         ends = np.append(ends, len(data))
     if not data.startswith(b"{") or np.any(array[ends[:-1] + 1] != ord("{")):

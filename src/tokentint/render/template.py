@@ -176,7 +176,7 @@ class TemplateRenderer:
         is_field = np.array([own.field is not None for own in parts])
         picks = start[part] + is_field[part] * np.repeat(rows, sizes[which])
         pieces = Pieces(
-            text=list(map(pool.__getitem__, picks.tolist())),
+            text=np.fromiter(pool, object, len(pool)).take(picks).tolist(),
             token=np.array([own.token for own in parts], np.int32)[part],
             role=np.array([self.layout.roles.index(own.role) for own in parts], np.uint8)[part],
             turn=np.zeros(len(part), np.uint32),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +15,9 @@ from tokentint.tokenize.located import Located
 from tokentint.tokenize.runs import STAND_IN, Runs, Tokens, not_ascii
 from tokentint.tokenize.spec import Added, Native, NoFastPath, Reference, Spec
 
-_BLOCK = 2**15
-"""Ids that are looked up at once: few enough to stay in the processor's cache."""
-
 _BATCH_BYTES = 2**18
-"""Text that the reference takes at once. Its offsets need some hundred times that memory."""
+"""Text that an engine takes at once. The reference's offsets need some hundred times that memory, and the
+fast path's arrays stay in the processor's cache."""
 
 
 def left_to_engine(spec: Spec, markers: frozenset[str]) -> frozenset[str]:
@@ -50,6 +49,12 @@ def failures_as(kind: type[Exception], message: str) -> Iterator[None]:
         raise
     except BaseException as error:
         raise kind(message.format(error)) from error
+
+
+def _batches(sizes: Ints) -> list[tuple[int, int]]:
+    """Where each batch of texts starts and stops. There is always at least one."""
+    batch = offsets_of(sizes)[:-1] // _BATCH_BYTES
+    return list(pairwise([0, *(np.flatnonzero(np.diff(batch)) + 1).tolist(), len(sizes)]))
 
 
 def _marks_of(runs: Runs, which: Ints) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -86,11 +91,9 @@ class ReferenceEngine:
 
     def encode(self, runs: Runs, which: Ints) -> Checked:
         """Encode the runs `which`, of which there is at least one and all are text."""
-        batch = offsets_of(runs.size[which])[:-1] // _BATCH_BYTES
-        if batch[-1] == 0:
-            return self._encode(runs, which)
-        edges = [0, *(np.flatnonzero(np.diff(batch)) + 1).tolist(), len(which)]
-        parts = [self._encode(runs, which[a:b]) for a, b in pairwise(edges)]
+        parts = [self._encode(runs, which[start:stop]) for start, stop in _batches(runs.size[which])]
+        if len(parts) == 1:
+            return parts[0]
         tokens = Tokens(
             np.concatenate([part.tokens.ids for part in parts]),
             offsets_of(np.concatenate([np.diff(part.tokens.offsets) for part in parts])),
@@ -155,6 +158,19 @@ class ReferenceEngine:
         return ids[1:] if len(ids) > 1 and ids[0] == self._spec.model.find_text(" ") else ids
 
 
+class _Batch(NamedTuple):
+    """What fastokens made of some texts."""
+
+    ids: NDArray[np.uint32]
+    counts: Ints
+    found: Ints
+    """For each text, the bytes that its tokens stand for."""
+    doubted: Bools
+    before: Ints
+    inside: Bools
+    """For each mark, as in `Tokens`."""
+
+
 class FastEngine:
     """fastokens gives no offsets. A token's place is the sum of the byte lengths before it."""
 
@@ -190,51 +206,53 @@ class FastEngine:
         Given `is_data` for each mark, added tokens are matched here. Given None, they have been cut out.
         """
         texts, prefix = self._prefixed(runs)
+        run, given = runs.mark_run, runs.token >= 0
+        at = runs.mark_at + prefix[run] * (runs.mark_at > 0)
+        parts = []
+        for start, stop in _batches(runs.size):
+            marks = slice(*run.searchsorted((start, stop)))
+            own_data = None if is_data is None else is_data[marks]
+            parts.append(self._encode(texts[start:stop], run[marks] - start, at[marks], own_data))
+        ids, counts, found, doubted, before, inside = map(np.concatenate, zip(*parts, strict=True))
+
+        again = doubted | (found != runs.size + prefix)
+        if (counts[given] != 1).any():
+            raise NoFastPath(f"it has no token for the letter {STAND_IN}")
+        offsets = offsets_of(counts)
+        ids[offsets[:-1][given]] = runs.token[given]
+        return Tokens(ids, offsets, before, inside), again & ~given
+
+    def _encode(self, texts: list[str], run: Ints, at: Ints, is_data: Bools | None) -> _Batch:
+        """Each mark is `at` bytes into the text `run`."""
         with failures_as(NoFastPath, "fastokens failed on a text: {}"):
             raw_ids, raw_offsets = self._native.tokenizer.encode_batch_flat(texts, False, is_data is None)
-            ids = np.frombuffer(raw_ids, np.uint32).copy()
-            offsets = np.frombuffer(raw_offsets, np.uint64).astype(np.int64)
-        edges, added = self._edges(ids, int(runs.size.sum()))
+        ids, offsets = np.frombuffer(raw_ids, np.uint32), np.frombuffer(raw_offsets, np.int64)
+        # The last length is 0, so a run with an id that is out of range is encoded again.
+        edges = np.zeros(len(ids) + 1, np.int32)
+        lengths = self._lengths.take(ids, mode="clip", out=edges[1:])
+        added = np.flatnonzero(lengths < 0)
+        lengths[added] *= -1
+        edges.cumsum(out=edges, dtype=np.int32)
 
         base = edges[offsets]
-        found = np.diff(base)
-        given = runs.token >= 0
-        again = found != np.where(given, len(STAND_IN), runs.size + prefix)
-        run = runs.mark_run
-        at = base[run] + np.minimum(runs.mark_at + prefix[run] * (runs.mark_at > 0), found[run]).astype(
-            edges.dtype
-        )
-        index, inner = offsets[run], np.flatnonzero(runs.mark_at)
-        index[inner] = np.minimum(np.searchsorted(edges, at[inner], "right") - 1, offsets[run[inner] + 1])
+        found, first = base[1:] - base[:-1], offsets[run]
+        places = base[run] + np.minimum(at, found[run]).astype(np.int32)
+        index, inner = first.copy(), at.nonzero()[0]
+        index[inner] = np.minimum(edges.searchsorted(places[inner], "right") - 1, offsets[run[inner] + 1])
 
-        suspect = self._guarded[ids[added]]
-        if is_data is not None:
-            first = np.searchsorted(at, edges[added], "right") - 1
-            last = np.searchsorted(at, edges[added + 1], "left")
-            data_before = offsets_of(is_data.view(np.uint8))
-            suspect &= data_before[last] > data_before[first]
-        again[np.searchsorted(offsets, added[suspect | self._doubtful[ids[added]]], "right") - 1] = True
+        doubted = np.zeros(len(texts), bool)
+        if len(added):
+            suspect = self._guarded[ids[added]]
+            if is_data is not None:
+                opening = places.searchsorted(edges[added], "right") - 1
+                closing = places.searchsorted(edges[added + 1], "left")
+                data_before = offsets_of(is_data.view(np.uint8))
+                suspect &= data_before[closing] > data_before[opening]
+            doubted[offsets.searchsorted(added[suspect | self._doubtful[ids[added]]], "right") - 1] = True
         if unsafe := self._native.unsafe:
             wide = not_ascii(texts)
-            again[wide] |= np.array([unsafe(texts[n]) for n in wide.tolist()], bool)
-        if (np.diff(offsets)[given] != 1).any():
-            raise NoFastPath(f"it has no token for the letter {STAND_IN}")
-        ids[offsets[:-1][given]] = runs.token[given]
-        return Tokens(ids, offsets, index - offsets[run], edges[index] < at), again & ~given
-
-    def _edges(self, ids: NDArray[np.uint32], size: int) -> tuple[Ints, Ints]:
-        """Where each token starts and the last one ends, in bytes; and which tokens are added ones."""
-        edges: Ints = np.empty(len(ids) + 1, np.int32) if size < 2**30 else np.empty(len(ids) + 1, np.int64)
-        edges[0] = 0
-        added = [np.zeros(0, np.int64)]
-        for start in range(0, len(ids), _BLOCK):
-            # The last length is 0, so a run with an id that is out of range is encoded again.
-            lengths = self._lengths.take(ids[start : start + _BLOCK], mode="clip")
-            added.append(np.flatnonzero(lengths < 0) + start)
-            block = edges[start : start + _BLOCK + 1]
-            np.abs(lengths, out=block[1:])
-            np.cumsum(block, out=block, dtype=edges.dtype)
-        return edges, np.concatenate(added)
+            doubted[wide] |= np.array([unsafe(texts[n]) for n in wide.tolist()], bool)
+        return _Batch(ids, offsets[1:] - offsets[:-1], found, doubted, index - first, edges[index] < places)
 
     def _prefixed(self, runs: Runs) -> tuple[list[str], Bools]:
         if not self._has_prefix:

@@ -114,10 +114,10 @@ def join_pieces(pieces: Pieces, split_at: SplitAt, prefix: Prefix, bos_id: int |
 
 def _run_texts(texts: list[str], starts: Ints, stops: Ints, given: Bools) -> list[str]:
     join = "".join
-    sizes = np.where(given, 0, stops - starts).tolist()
+    sizes = np.where(given, 0, stops - starts)
     return [
         texts[at] if size == 1 else join(texts[at : at + size]) if size else STAND_IN
-        for at, size in zip(starts.tolist(), sizes, strict=True)
+        for at, size in zip(starts.data, sizes.data, strict=True)
     ]
 
 

@@ -18,7 +18,7 @@ from tokentint.tokenize import alphabet
 from tokentint.tokenize.located import lengths_of
 
 WORTH_A_COPY = 2**20
-"""Characters in one call. On less, building the copy takes longer than it saves."""
+"""Characters of ASCII text in all. On less, building the copy takes longer than it saves."""
 
 _CONTRACTION = re.compile(rb"'(?:[stmd]|re|ve|ll)[A-Za-z]")
 """The one place where the pattern cuts between two letters."""
@@ -65,6 +65,7 @@ class WordsFirst:
 
     def __init__(self, whole: Any, pieces: list[str], build: Callable[[], Any]) -> None:
         self._whole, self._pieces, self._build = whole, pieces, build
+        self._seen = 0
 
     @cached_property
     def _by_words(self) -> Any:
@@ -78,7 +79,8 @@ class WordsFirst:
         safe = np.frombuffer(bytearray(map(str.isascii, texts)), bool)
         plain = list(compress(texts, safe.tolist()))
         starts = offsets_of(lengths_of(plain) + 1)
-        if starts[-1] >= WORTH_A_COPY:
+        self._seen += int(starts[-1])
+        if self._seen >= WORTH_A_COPY:
             # A line feed between texts can only make one more of them seem risky.
             data = "\n".join([*plain, ""]).encode()
             places = [np.array([found.start() for found in _CONTRACTION.finditer(data)], np.int64)]
@@ -86,7 +88,7 @@ class WordsFirst:
                 pairs = np.frombuffer(data, "<u2", (len(data) - first) // 2, first)
                 places.append(np.flatnonzero(self._risky.take(pairs)) * 2 + first)
             safe[np.flatnonzero(safe)[np.searchsorted(starts, np.concatenate(places), "right") - 1]] = False
-        if starts[-1] < WORTH_A_COPY or not safe.any():
+        if self._seen < WORTH_A_COPY or not safe.any():
             whole: tuple[bytes, bytes] = self._whole.encode_batch_flat(texts, *options)
             return whole
 
