@@ -1,6 +1,7 @@
 """The commands, and how a mistake is shown."""
 
 import contextlib
+import gc
 import os
 import sys
 
@@ -37,6 +38,7 @@ def app() -> None:
 def main() -> None:
     # NumPy's matrix threads take time to start, and nothing here but `check --model` multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # Imports make many objects and no garbage.
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -40,6 +40,7 @@ def begin(tokenizer: Tokenizer) -> None:
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         for name, value in KEEP_MEMORY.items():
             mallopt(_MALLOPT[name], int(value))
+    sys.setswitchinterval(0.0005)  # That thread needs the GIL only briefly, and everything waits for it.
     _building.append(threading.Thread(target=build))
     _building[-1].start()
 
