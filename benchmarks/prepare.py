@@ -44,13 +44,14 @@ def compare(path: Path, tokenizer: list[str], args: argparse.Namespace, folder: 
         "prepare", path, "--tokenizer", *tokenizer, "--out", store, "--workers", args.workers, "--json"
     )
     watched = run(command, watch_every=0.01)  # It also downloads the tokenizer and compiles the package.
-    times, theirs, peaks = [], {name: [] for name in args.peers}, {}
+    times, reuses, theirs, peaks = [], [], {name: [] for name in args.peers}, {}
     for _ in range(args.repeat):  # In turns, so that a slow spell of the machine falls on all alike.
+        run(command)  # Brings the input and the libraries into the page cache, where the peers' are too.
         shutil.rmtree(store)
-        with path.open("rb") as file:  # Into the page cache, where the peers' files are too.
-            while file.read(2**24):
-                pass
-        times.append(run(command).seconds)
+        built, reuse = run(command), run(command)
+        assert [json.loads(own.output)["reused"] for own in (built, reuse)] == [False, True]
+        times.append(built.seconds)
+        reuses.append(reuse.seconds)
         for name in args.peers:
             size = args.encoder_megabytes if name == "encoder" else args.peer_megabytes
             part = first_megabytes(path, size, folder)
@@ -58,8 +59,6 @@ def compare(path: Path, tokenizer: list[str], args: argparse.Namespace, folder: 
             peer = run([*map(str, script), str(args.workers)], watch_every=0.25)
             theirs[name].append(part.stat().st_size / 1e6 / float(peer.output.split()[-1]))
             peaks[name] = peer.peak_mb
-    reuse = run(command)
-    assert json.loads(reuse.output)["reused"]
     seconds = statistics.median(times)
     speed = megabytes / seconds
     row = [
@@ -69,7 +68,7 @@ def compare(path: Path, tokenizer: list[str], args: argparse.Namespace, folder: 
         f"{seconds:.2f} ({min(times):.2f} to {max(times):.2f})",
         f"{speed:.1f}",
         f"{watched.peak_mb:,.0f}",
-        f"{reuse.seconds:.2f}",
+        f"{statistics.median(reuses):.2f}",
     ]
     for name in args.peers:
         other = statistics.median(theirs[name])
