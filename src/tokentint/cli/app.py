@@ -9,8 +9,8 @@ import click
 
 import tokentint
 from tokentint.cli import check, export, prepare, show, stats, stores
+from tokentint.cli.notices import say
 from tokentint.errors import TokentintError
-from tokentint.escapes import printable
 
 
 class _InOrderOfUse(click.Group):
@@ -61,9 +61,7 @@ def _run() -> int:
         if not isinstance(error.__context__, KeyboardInterrupt):  # click takes any EOFError for Ctrl-D.
             raise
         if sys.argv[1:2] == ["prepare"]:
-            print(
-                "Stopped. The same command continues from the finished shards.", file=sys.stderr, flush=True
-            )
+            say("Stopped. The same command continues from the finished shards.")
         return 130
     except TokentintError as error:
         message = str(error)
@@ -71,5 +69,5 @@ def _run() -> int:
         message = "Out of memory.\nPass a smaller --workers, or free some memory, and run the command again."
     else:
         return 0
-    print(printable(message), file=sys.stderr, flush=True)
+    say(message)
     return 1

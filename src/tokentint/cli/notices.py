@@ -9,7 +9,7 @@ from tokentint.escapes import printable
 
 
 def say(line: str) -> None:
-    print(printable(line), file=sys.stderr)
+    print(printable(line), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """`prepare` and `recipes`."""
 
 import json
-import sys
 import time
 import warnings
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any
 import click
 
 from tokentint.cli import options as o
+from tokentint.cli.notices import say
 from tokentint.errors import SettingError
 from tokentint.escapes import printable
 
@@ -86,7 +86,7 @@ def prepare(
             **settings,
         )
     for message in store.warnings:
-        print(f"Warning: {printable(message)}", file=sys.stderr)
+        say(f"Warning: {message}")
     if as_json:
         print(json.dumps(store.summary))
     else:
