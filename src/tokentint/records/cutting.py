@@ -41,7 +41,7 @@ class TextChunk(Chunk):
 
 
 def _are_line_feeds(data: bytes) -> Iterator[tuple[int, Bools]]:
-    """For each byte, in blocks that stay in the processor's cache, each after its start."""
+    """Blocks that stay in the processor's cache: where each starts, and which bytes are line feeds."""
     array, step = np.frombuffer(data, np.uint8), 2**18
     return ((at, array[at : at + step] == 10) for at in range(0, len(array) or 1, step))
 
