@@ -12,15 +12,6 @@ from tokentint.batch import Loader
 DISTILGPT2 = "distilbert/distilgpt2"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """On a busy machine, torch's threads spend most of their time waiting for each other."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.fixture(scope="module", params=[DISTILGPT2, SMOLLM2])
 def model(request):
     return AutoModelForCausalLM.from_pretrained(request.param, dtype=torch.float32).eval()
