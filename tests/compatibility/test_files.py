@@ -1,0 +1,77 @@
+"""The stores and checkpoints that a release wrote open, whole, and give the batches that they gave then."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import tokentint as tt
+from tests.compatibility import cases
+from tests.support import run_command
+
+RELEASE = Path(__file__).with_name("440f836")
+EXAMPLES = json.loads((RELEASE / "examples.json").read_text())
+CHECKPOINTS = json.loads((RELEASE / "checkpoints.json").read_text())
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(scope="module", params=["as released", "prepared again"])
+def stores(request, tmp_path_factory):
+    """A training script calls `prepare` before it resumes, so a checkpoint must suit a new store too."""
+    if request.param == "as released":
+        return {name: tt.open(RELEASE / "stores" / name) for name in cases.STORES}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOKENTINT_CHUNK_BYTES", cases.CHUNK_BYTES)
+        return {name: cases.prepare(RELEASE, name, tmp_path_factory.mktemp(name)) for name in cases.STORES}
+
+
+def test_there_is_a_store_of_each_task(stores):
+    tasks = {store.layout.task for store in stores.values()}
+    assert tasks == {"generate", "text", "preference", "classify", "prompt"}
+
+
+@pytest.mark.parametrize("name", cases.STORES)
+def test_examples(stores, name):
+    assert cases.examples_of(stores[name]) == EXAMPLES[name]
+
+
+def test_skipped_records_keep_their_places(stores):
+    (skipped,) = stores["alpaca"].skipped()
+    assert (skipped.record, skipped.reason) == (20, "null field")
+    assert skipped.place.endswith("alpaca.jsonl, line 21")
+    assert [(each.record, each.reason) for each in stores["chat"].skipped()] == [(16, "duplicate")]
+
+
+@pytest.mark.parametrize("command", ["verify", "show", "stats"])
+def test_commands_take_an_old_store(command):
+    result = run_command(command, RELEASE / "stores" / "chat")
+    assert result.returncode == 0, result.stderr
+    assert "16" in result.stdout
+
+
+@pytest.mark.parametrize("name", cases.LOADERS)
+def test_a_checkpoint_resumes_on_its_own_batches(stores, name):
+    choose, settings = cases.LOADERS[name]
+    loader = tt.Loader(choose(stores), **settings)
+    loader.load_state_dict(CHECKPOINTS[name]["state"])
+    saved_again = json.dumps(loader.state_dict())
+    assert cases.following_batches(loader) == CHECKPOINTS[name]["batches"]
+
+    loader = tt.Loader(choose(stores), **settings)
+    loader.load_state_dict(json.loads(saved_again))
+    assert cases.following_batches(loader) == CHECKPOINTS[name]["batches"]
+
+
+@pytest.mark.parametrize("name", cases.LOADERS)
+def test_a_torch_checkpoint_resumes_on_its_own_batches(stores, name):
+    pytest.importorskip("torch")
+    from tokentint.adapters.torch import DataLoader
+
+    choose, settings = cases.LOADERS[name]
+    loader = DataLoader(choose(stores), **settings)
+    loader.load_state_dict(CHECKPOINTS[name]["torch_state"])
+    key = next(key for key in CHECKPOINTS[name]["batches"][0] if key.endswith("input_ids"))
+    assert [batch[key].tolist() for batch in loader] == [
+        each[key] for each in CHECKPOINTS[name]["batches"][:-1]
+    ]
