@@ -85,7 +85,7 @@ def test_a_full_disk_leaves_the_old_file_and_no_other(data, tmp_path, monkeypatc
     (tmp_path / "out.jsonl").write_text("old")
     monkeypatch.setattr(exporting, "_write_jsonl", fail)
     with pytest.raises(StoreError, match="No space left"):
-        export(data, tmp_path / "out.jsonl")
+        export(data, tmp_path / "out.jsonl", force=True)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("out.jsonl", "old")]
 
 

@@ -1,9 +1,8 @@
 """`tokentint.export`: fitted examples as JSON Lines, Parquet or Megatron files."""
 
-import contextlib
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Literal, get_args
@@ -12,6 +11,8 @@ import msgspec
 import numpy as np
 
 from tokentint.adapters import megatron
+from tokentint.adapters.earlier_exports import is_jsonl_export, is_parquet_export
+from tokentint.adapters.output_files import whole_or_absent
 from tokentint.adapters.runs import runs
 from tokentint.adapters.targets import check_target
 from tokentint.arrays import Ints
@@ -20,7 +21,6 @@ from tokentint.errors import SettingError, StoreError
 from tokentint.plan import Fitting, Mix, Pool, describe
 from tokentint.plan.fitting import Overflow, TrainOn, one_of
 from tokentint.store import Store
-from tokentint.store.disk import PARTIAL
 
 Format = Literal["jsonl", "parquet", "megatron"]
 
@@ -53,37 +53,67 @@ def export(
     train_on: TrainOn = None,
     keep_false: bool = False,
     beyond_model: bool = False,
+    force: bool = False,
 ) -> Export:
     """Write the examples in source order, and warn of what fitting cut or dropped.
 
     `to` is by default what the suffix of `out` says. A mix gives each store its quota, one after
     another. The other settings are `Loader`'s. A file gets its name only once it is whole.
+    An existing file is replaced only if it is an earlier export, or with `force`.
     """
-    to = format_of(out, to)
-    target = Path(os.path.expanduser(out))
-    paths = megatron.paths(target) if to == "megatron" else (target,)
-    pool = Pool(data, Fitting(max_length, overflow, train_on, keep_false, beyond_model))
-    if to == "megatron":
-        megatron.check(pool.layout)
-    for path in paths:
-        if os.path.exists(path) and not path.is_file():
-            raise SettingError(f"{path} is a folder or a device. Name a file, such as tokens.jsonl.")
-        for own in pool.fits:
-            check_target(path, own.store)
-    if said := describe(pool.fits):
-        warnings.warn(said, stacklevel=2)
+    fitting = Fitting(max_length, overflow, train_on, keep_false, beyond_model)
+    return export_together({Path(out): data}, format_of(out, to), fitting, force)[0]
 
-    items = pool.draw(None)
+
+def export_together(
+    parts: Mapping[Path, Store | Mix], to: Format, fitting: Fitting, force: bool
+) -> list[Export]:
+    """Several exports, such as training and validation data. If one cannot be made, none is."""
+    pools = [Pool(data, fitting) for data in parts.values()]
+    targets = [Path(os.path.expanduser(out)) for out in parts]
+    path_sets = [megatron.paths(target) if to == "megatron" else (target,) for target in targets]
+    for pool, paths in zip(pools, path_sets, strict=True):
+        _check(pool, paths, to, force)
+    for pool in pools:
+        if said := describe(pool.fits):
+            warnings.warn(said, stacklevel=3)
+
+    exports = []
     try:
-        with _whole_or_absent(paths) as files:
-            if to == "megatron":
-                megatron.write(pool, items, files)
-            else:
-                (_write_jsonl if to == "jsonl" else _write_parquet)(pool, items, files[0])
+        Path(os.path.realpath(targets[0])).parent.mkdir(parents=True, exist_ok=True)
+        with whole_or_absent([path for paths in path_sets for path in paths]) as files:
+            unwritten = iter(files)
+            for pool, paths in zip(pools, path_sets, strict=True):
+                exports.append(_write(pool, to, paths, [next(unwritten) for _ in paths]))
     except OSError as error:
         raise StoreError(
-            f"{out} cannot be written: {error.strerror or error}.\nFree some space, or choose another place."
+            f"{targets[0]} cannot be written: {error.strerror or error}.\n"
+            "Free some space, or choose another place."
         ) from error
+    return exports
+
+
+def _check(pool: Pool, paths: Sequence[Path], to: Format, force: bool) -> None:
+    if to == "megatron":
+        megatron.check(pool.layout)
+
+    def has_our_form(path: Path) -> bool:
+        if to == "megatron":
+            return megatron.is_export(paths)
+        first_of_each_store = pool.offsets[:-1][np.diff(pool.offsets) > 0]
+        columns = examples(pool, first_of_each_store)[0].keys()
+        return is_jsonl_export(path, columns) or is_parquet_export(path, columns)
+
+    for path in paths:
+        check_target(path, [fit.store for fit in pool.fits], "export", has_our_form, force)
+
+
+def _write(pool: Pool, to: Format, paths: tuple[Path, ...], files: Sequence[BinaryIO]) -> Export:
+    items = pool.draw(None)
+    if to == "megatron":
+        megatron.write(pool, items, files)
+    else:
+        (_write_jsonl if to == "jsonl" else _write_parquet)(pool, items, files[0])
     tokens, trained = (int(counts[items].sum(dtype=np.int64)) for counts in (pool.lengths, pool.trained))
     return Export(to, paths, len(items), tokens, trained)
 
@@ -110,29 +140,6 @@ def format_of(out: str | os.PathLike[str], to: Format | None) -> Format:
     if implied not in (None, to):
         raise SettingError(f"{out} is named as {implied}, and --to is {to}. Change one of them.")
     return to
-
-
-@contextlib.contextmanager
-def _whole_or_absent(paths: Sequence[Path]) -> Iterator[list[BinaryIO]]:
-    """Files that take their names together, in order, once all of them are written and synced."""
-    paths = [path.resolve() for path in paths]
-    partials = [path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}") for path in paths]
-    paths[0].parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with contextlib.ExitStack() as stack:
-            files: list[BinaryIO] = [stack.enter_context(partial.open("wb")) for partial in partials]
-            yield files
-            for file in files:
-                file.flush()
-                os.fsync(file.fileno())
-        # A crash among the renames must not leave new files beside old ones that no longer match.
-        for path in paths[1:]:
-            path.unlink(missing_ok=True)
-        for partial, path in zip(partials, paths, strict=True):
-            partial.replace(path)
-    finally:
-        for partial in partials:
-            partial.unlink(missing_ok=True)
 
 
 def _write_jsonl(pool: Pool, items: Ints, file: BinaryIO) -> None:

@@ -1,18 +1,81 @@
-"""Files that an export or a report must never replace."""
+"""Which files an export or a report may replace."""
 
+import contextlib
 import os
+import stat
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tokentint.errors import SettingError
 from tokentint.store import Store
+from tokentint.store.disk import checksum
+from tokentint.store.manifest import BUILDS, MANIFEST, MARKER, TOKENIZER
+
+_STORE_ENTRIES = (MANIFEST, MARKER, f"{MARKER}.lock", BUILDS, TOKENIZER)
+_CHECKSUM_ATTRIBUTE = "user.tokentint.checksum"
+"""An extended attribute. Where the file system has those, it shows any later edit of a file."""
 
 
-def check_target(path: Path, store: Store) -> None:
-    """Refuse the data that a store was prepared from, and the store's own files."""
-    if not os.path.isfile(path):
-        return
-    if any(os.path.exists(source) and path.samefile(source) for source in store.summary["sources"]):
-        raise SettingError(f"{path} is the data that the store was prepared from. Choose another name.")
-    folder, real = Path(store.path).resolve(), path.resolve()
-    if real == folder / "manifest.json" or real.is_relative_to(folder / "builds"):
+def check_target(
+    path: Path, stores: Sequence[Store], kind: str, has_our_form: Callable[[Path], bool], force: bool
+) -> None:
+    """Refuse a path where writing would destroy something. `kind` is "export" or "report"."""
+    if _is_part_of_a_store(path, stores):
         raise SettingError(f"{path} is part of the store. Choose another name.")
+    if not os.path.exists(path) or is_stream(path):
+        return
+    if not path.is_file():
+        raise SettingError(f"{path} is a folder or a device. Name a file.")
+    if not force and (reason := _reason_to_keep(path, stores, kind, has_our_form)):
+        raise SettingError(
+            f"{path} {reason}, so nothing was written.\n"
+            "Choose another name, or pass --force (in Python, force=True) to replace it."
+        )
+
+
+def is_stream(path: Path) -> bool:
+    """Whether it is a pipe or a device such as /dev/null, which is written to and never replaced."""
+    return os.path.exists(path) and (path.is_fifo() or path.is_char_device())
+
+
+def _is_part_of_a_store(path: Path, stores: Sequence[Store]) -> bool:
+    """Of any store, since a slip of the hand can name another as easily."""
+    given = {Path(os.path.realpath(store.path)) for store in stores}
+    for spelling in (Path(os.path.abspath(path)), Path(os.path.realpath(path))):
+        for part in (spelling, *spelling.parents):
+            if part.name in _STORE_ENTRIES and (part.parent in given or os.path.exists(part.parent / MARKER)):
+                return True
+    return False
+
+
+def _reason_to_keep(
+    path: Path, stores: Sequence[Store], kind: str, has_our_form: Callable[[Path], bool]
+) -> str | None:
+    sources = (source for store in stores for source in store.summary["sources"])
+    if any(os.path.exists(source) and path.samefile(source) for source in sources):
+        return "is the data that the store was prepared from"
+    status = path.stat()
+    if not status.st_mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH):
+        return "is read-only"
+    if not status.st_size:  # As mktemp leaves it.
+        return None
+    try:
+        if noted := _noted_checksum(path):
+            return None if noted == checksum(path) else "has been changed since tokentint wrote it"
+        return None if has_our_form(path) else f"exists, and does not look like an earlier {kind}"
+    except OSError as error:
+        return f"exists, and cannot be read ({error.strerror})"
+
+
+def _noted_checksum(path: Path) -> str | None:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            return os.getxattr(path, _CHECKSUM_ATTRIBUTE).decode(errors="replace")
+    return None
+
+
+def note_checksum(path: Path) -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.setxattr(path, _CHECKSUM_ATTRIBUTE, checksum(path).encode())

@@ -17,8 +17,16 @@ from tokentint.cli.notices import plain_warnings, say
 @o.value("--validation", "FRACTION", "Hold out this share of the records, in a file beside OUT.", type=float)
 @o.value("--mark", "RATE", "Set poison_idx in this share of OUT's records.", type=float)
 @o.value("--seed", "N", "Chooses the held-out and the marked records.", default=0)
+@o.switch("--force", "Replace existing files that are not earlier exports.")
 def export(
-    store: str, out: str, to: Any, validation: float | None, mark: float | None, seed: int, **fit: Any
+    store: str,
+    out: str,
+    to: Any,
+    validation: float | None,
+    mark: float | None,
+    seed: int,
+    force: bool,
+    **fit: Any,
 ) -> None:
     """Write examples as JSON Lines, Parquet or Megatron files.
 
@@ -27,6 +35,7 @@ def export(
     """
     from tokentint.adapters import exporting, megatron
     from tokentint.errors import SettingError
+    from tokentint.plan import Fitting
     from tokentint.store import open_store
 
     to = exporting.format_of(out, to)
@@ -41,9 +50,9 @@ def export(
     if mark is not None:
         parts[path] = parts[path].mark(mark, seed=seed)
 
-    for target, data in parts.items():
-        with plain_warnings():
-            done = exporting.export(data, target, to, **fit)
+    with plain_warnings():
+        exports = exporting.export_together(parts, to, Fitting(**fit), force)
+    for done in exports:
         say(
             f"Wrote {done.examples:,} {'example' if done.examples == 1 else 'examples'} "
             f"({done.tokens:,} tokens, {done.trained_tokens:,} trained) to {', '.join(map(str, done.files))}"

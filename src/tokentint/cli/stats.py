@@ -16,8 +16,11 @@ from tokentint.cli.notices import plain_warnings, say
 @o.value("--batch-size", "N", "The batch size for counting padding.", default=8)
 @o.switch("--skipped", "List each record that was skipped, warned of, cut or dropped.")
 @o.value("--html", "FILE", "Also write the report as one self-contained page.")
+@o.switch("--force", "Let --html replace a file that is not an earlier report.")
 @o.as_json
-def stats(store: str, batch_size: int, skipped: bool, html: str | None, as_json: bool, **fit: Any) -> None:
+def stats(
+    store: str, batch_size: int, skipped: bool, html: str | None, force: bool, as_json: bool, **fit: Any
+) -> None:
     """Count what will be trained, cut, dropped and padded.
 
     STORE is the folder or URL that prepare printed.
@@ -35,7 +38,7 @@ def stats(store: str, batch_size: int, skipped: bool, html: str | None, as_json:
     if html is not None:
         from tokentint.report.page import write_page
 
-        write_page(found, html)
+        write_page(found, html, force=force)
     if as_json:
         listed = {"listed": [vars(entry) for entry in entries(found.fit)]} if skipped else {}
         print(json.dumps(found.as_json() | listed))

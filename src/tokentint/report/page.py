@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import os
+import re
 from collections import Counter
 from dataclasses import dataclass
 from importlib.resources import files
@@ -13,6 +14,7 @@ import numpy as np
 from markupsafe import Markup
 
 import tokentint
+from tokentint.adapters.output_files import whole_or_absent
 from tokentint.adapters.targets import check_target
 from tokentint.errors import SettingError
 from tokentint.paint import web
@@ -28,6 +30,11 @@ _SKIPS_FOR_EACH_REASON = 10
 _NUMBERS_LISTED = 12
 _LONGEST_TEXT = 600
 _FOLDING = Folding(run_tokens=320, cut_tokens=30, runs=36)
+_START_OF_A_REPORT = re.compile(
+    rb"\s*<!doctype html>\s*<html [^>]*>\s*<head>\s*(<meta [^>]*>\s*)+"
+    rb"<title>[^<]*: tokentint report</title>"
+)
+_END_OF_A_REPORT = re.compile(rb"<footer[^>]*>\s*tokentint [^<]*</footer>\s*</body>\s*</html>\s*\Z")
 
 
 @dataclass(frozen=True)
@@ -40,16 +47,24 @@ class _Change:
     first: list[int]
 
 
-def write_page(stats: Stats, path: str | os.PathLike[str]) -> None:
+def write_page(stats: Stats, path: str | os.PathLike[str], *, force: bool = False) -> None:
+    """An existing file is replaced only if it is an earlier report, or with `force`."""
     target = Path(os.path.expanduser(path))
-    check_target(target, stats.store)
+    check_target(target, [stats.store], "report", _is_report, force)
     page = render_page(stats)
     try:
-        target.write_text(page, encoding="utf-8")
+        with whole_or_absent([target]) as [file]:
+            file.write(page.encode())
     except OSError as error:
         raise SettingError(
             f"Cannot write the report to {path}: {error.strerror}.\nGive --html a file in an existing folder."
         ) from None
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(1 << 14)
+        return bool(_START_OF_A_REPORT.match(start) and _END_OF_A_REPORT.search(start + file.read()))
 
 
 def render_page(stats: Stats) -> str:
