@@ -1,6 +1,7 @@
 """`tokentint.export`: fitted examples as JSON Lines, Parquet or Megatron files."""
 
 import os
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 
 from tokentint.adapters import megatron
 from tokentint.adapters.earlier_exports import is_jsonl_export, is_parquet_export
-from tokentint.adapters.output_files import whole_or_absent
+from tokentint.adapters.output_files import STANDARD_OUTPUT, standard_output, whole_or_absent
 from tokentint.adapters.runs import runs
 from tokentint.adapters.targets import check_target
 from tokentint.arrays import Ints
@@ -60,8 +61,11 @@ def export(
     `to` is by default what the suffix of `out` says. A mix gives each store its quota, one after
     another. The other settings are `Loader`'s. A file gets its name only once it is whole.
     An existing file is replaced only if it is an earlier export, or with `force`.
+    `out="-"` is standard output.
     """
     fitting = Fitting(max_length, overflow, train_on, keep_false, beyond_model)
+    if out == STANDARD_OUTPUT:
+        return _export_to_standard_output(data, format_of(out, to), fitting)
     return export_together({Path(out): data}, format_of(out, to), fitting, force)[0]
 
 
@@ -91,6 +95,25 @@ def export_together(
             "Free some space, or choose another place."
         ) from error
     return exports
+
+
+def _export_to_standard_output(data: Store | Mix, to: Format, fitting: Fitting) -> Export:
+    if to == "megatron":
+        raise SettingError(
+            "Megatron's format is six files, so it cannot go to standard output. Name a prefix."
+        )
+    pool = Pool(data, fitting)
+    if said := describe(pool.fits):
+        warnings.warn(said, stacklevel=3)
+    try:
+        with standard_output() as files:
+            if to == "parquet" and sys.stdout.isatty():
+                raise SettingError("Parquet is not for a terminal. Redirect the output, or name a file.")
+            return _write(pool, to, (), files)
+    except OSError as error:
+        raise StoreError(
+            f"Standard output cannot be written: {error.strerror or error}. The export is incomplete."
+        ) from error
 
 
 def _check(pool: Pool, paths: Sequence[Path], to: Format, force: bool) -> None:
@@ -128,6 +151,8 @@ def format_of(out: str | os.PathLike[str], to: Format | None) -> Format:
             f"{out} is named as a compressed file, which an export is not.\n"
             "Compress it afterwards, or export --to parquet, which is compressed inside."
         )
+    if out == STANDARD_OUTPUT and to is None:
+        return "jsonl"
     implied = SUFFIXES.get(Path(out).suffix.lower())
     if to is None:
         if implied is None:

@@ -1,6 +1,6 @@
 """The commands, and how a mistake is shown."""
 
-import contextlib
+import errno
 import gc
 import os
 import sys
@@ -43,17 +43,30 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     status = _run()
+    _drop_unwritable_output()
     if (head_start := sys.modules.get("tokentint.run.head_start")) and head_start.has_begun():
         # Everything is closed. Neither freeing the encoder nor, after a reuse, finishing it is worth a wait.
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
         os._exit(status)
     sys.exit(status)
+
+
+def _flush_output() -> None:
+    if sys.stdout is not None:
+        sys.stdout.flush()
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try again as it exits, and print a second error."""
+    try:
+        _flush_output()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _run() -> int:
     try:
         app.main(prog_name="tokentint", standalone_mode=False, windows_expand_args=False)
+        _flush_output()
     except click.ClickException as error:
         error.show()
         return error.exit_code
@@ -65,6 +78,15 @@ def _run() -> int:
         return 130
     except TokentintError as error:
         message = str(error)
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        return 1
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        message = (
+            f"{error.filename or 'The output'} cannot be written: {error.strerror}.\n"
+            "Free some space, or choose another place."
+        )
     except MemoryError:
         message = "Out of memory.\nPass a smaller --workers, or free some memory, and run the command again."
     else:

@@ -30,10 +30,11 @@ def export(
 ) -> None:
     """Write examples as JSON Lines, Parquet or Megatron files.
 
-    STORE is the folder or URL that prepare printed. OUT is the file to write, or the prefix of
-    Megatron's files.
+    STORE is the folder or URL that prepare printed. OUT is the file to write, the prefix of
+    Megatron's files, or - for standard output.
     """
     from tokentint.adapters import exporting, megatron
+    from tokentint.adapters.output_files import STANDARD_OUTPUT
     from tokentint.errors import SettingError
     from tokentint.plan import Fitting
     from tokentint.store import open_store
@@ -41,6 +42,10 @@ def export(
     to = exporting.format_of(out, to)
     if mark is not None and to == "megatron":
         raise SettingError("Megatron's format has no place for --mark. Export --to parquet or jsonl.")
+    if validation is not None and out == STANDARD_OUTPUT:
+        raise SettingError(
+            "--validation writes a second file, so it cannot go to standard output. Name a file."
+        )
     path = Path(out)
     parts = {path: open_store(store)}
     if validation is not None:
@@ -51,11 +56,15 @@ def export(
         parts[path] = parts[path].mark(mark, seed=seed)
 
     with plain_warnings():
-        exports = exporting.export_together(parts, to, Fitting(**fit), force)
+        if out == STANDARD_OUTPUT:
+            exports = [exporting.export(parts[path], out, to, **fit)]
+        else:
+            exports = exporting.export_together(parts, to, Fitting(**fit), force)
     for done in exports:
+        place = ", ".join(map(str, done.files)) or "standard output"
         say(
             f"Wrote {done.examples:,} {'example' if done.examples == 1 else 'examples'} "
-            f"({done.tokens:,} tokens, {done.trained_tokens:,} trained) to {', '.join(map(str, done.files))}"
+            f"({done.tokens:,} tokens, {done.trained_tokens:,} trained) to {place}"
         )
     if to == "megatron":
         say(megatron.NOTE)

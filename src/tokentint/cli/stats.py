@@ -15,7 +15,7 @@ from tokentint.cli.notices import plain_warnings, say
 @o.fitting
 @o.value("--batch-size", "N", "The batch size for counting padding.", default=8)
 @o.switch("--skipped", "List each record that was skipped, warned of, cut or dropped.")
-@o.value("--html", "FILE", "Also write the report as one self-contained page.")
+@o.value("--html", "FILE", "Also write the report as one self-contained page. With -, print only that.")
 @o.switch("--force", "Let --html replace a file that is not an earlier report.")
 @o.as_json
 def stats(
@@ -25,6 +25,7 @@ def stats(
 
     STORE is the folder or URL that prepare printed.
     """
+    from tokentint.errors import SettingError
     from tokentint.paint.terminal import make_console
     from tokentint.plan import Fitting
     from tokentint.report.listing import entries
@@ -32,6 +33,10 @@ def stats(
     from tokentint.report.text import stats_lines
     from tokentint.store import open_store
 
+    if html == "-" and (as_json or skipped):
+        raise SettingError(
+            "--html - needs standard output for itself. Name a file, or drop --json and --skipped."
+        )
     fitting, data = Fitting(**fit), open_store(store)
     with plain_warnings():
         found = measure(data, fitting, batch_size)
@@ -39,6 +44,8 @@ def stats(
         from tokentint.report.page import write_page
 
         write_page(found, html, force=force)
+        if html == "-":
+            return
     if as_json:
         listed = {"listed": [vars(entry) for entry in entries(found.fit)]} if skipped else {}
         print(json.dumps(found.as_json() | listed))

@@ -14,7 +14,7 @@ import numpy as np
 from markupsafe import Markup
 
 import tokentint
-from tokentint.adapters.output_files import whole_or_absent
+from tokentint.adapters.output_files import STANDARD_OUTPUT, standard_output, whole_or_absent
 from tokentint.adapters.targets import check_target
 from tokentint.errors import SettingError
 from tokentint.paint import web
@@ -49,15 +49,20 @@ class _Change:
 
 def write_page(stats: Stats, path: str | os.PathLike[str], *, force: bool = False) -> None:
     """An existing file is replaced only if it is an earlier report, or with `force`."""
-    target = Path(os.path.expanduser(path))
-    check_target(target, [stats.store], "report", _is_report, force)
+    if path == STANDARD_OUTPUT:
+        name, output = "standard output", standard_output()
+    else:
+        target = Path(os.path.expanduser(path))
+        check_target(target, [stats.store], "report", _is_report, force)
+        name, output = str(path), whole_or_absent([target])
     page = render_page(stats)
     try:
-        with whole_or_absent([target]) as [file]:
+        with output as [file]:
             file.write(page.encode())
     except OSError as error:
         raise SettingError(
-            f"Cannot write the report to {path}: {error.strerror}.\nGive --html a file in an existing folder."
+            f"Cannot write the report to {name}: {error.strerror}.\n"
+            "Give --html a file in an existing folder that has room."
         ) from None
 
 
