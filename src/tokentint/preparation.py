@@ -198,9 +198,10 @@ def _find_or_build(
             stack.enter_context(writing.claim(folder, lambda: bar.update("Waiting for another run", 0, None)))
             manifest = writing.finished_build(folder, key)
         if manifest is None:
-            start = functools.partial(start_executor, executor, build.job, workers)
+            start = functools.partial(start_executor, executor, workers)
             manifest, reused = build_store(folder, build, start, bar, stop=stop), False
         else:
+            writing.link_tokenizer(folder, manifest.key)
             manifest = build.renamed(manifest)
             if stop:
                 stop_at_bad_row(folder, manifest)

@@ -34,6 +34,19 @@ KEEP_HEAD = 32
 KEEP_TAIL = 64
 """Fitting may cut the span, and keeps its end."""
 
+
+def ends_kept(flags: Ints, kept: Ints) -> tuple[Ints, Ints]:
+    """How many of the `kept` tokens of each span come from its head, and how many from its tail.
+
+    >>> heads, tails = ends_kept(np.array([0, KEEP_TAIL, KEEP_HEAD | KEEP_TAIL]), np.array([5, 5, 5]))
+    >>> heads.tolist(), tails.tolist()
+    ([5, 0, 3], [0, 5, 2])
+    """
+    ends = flags & (KEEP_HEAD | KEEP_TAIL)
+    tails = np.select([ends == KEEP_TAIL, ends == KEEP_HEAD | KEEP_TAIL], [kept, kept // 2], 0)
+    return kept - tails, tails
+
+
 Task = Literal["generate", "text", "preference", "classify", "prompt"]
 """What a store's examples are for.
 

@@ -17,15 +17,18 @@ from tokentint.progress import Bar
 from tokentint.records import Chunk, Source
 from tokentint.render.values import class_number
 from tokentint.run.executor import Executor
-from tokentint.run.job import Job, Outcome, Task
+from tokentint.run.job import Job, Outcome, Task, WrongFastIdsError
 from tokentint.run.setup import unused_columns
 from tokentint.spans import Layout
-from tokentint.store import writing
+from tokentint.store import disk, writing
 from tokentint.store.manifest import FORMAT, Manifest, ShardEntry, TokenizerInfo, build_folder, shard_name
 from tokentint.store.shard import Shard, Tally
 
-RULES = 1
+RULES = 2
 """Raise it whenever the same input would give other shards, so that older stores are not reused."""
+
+_DISTRUST = "fast-encoder-was-wrong.txt"
+"""In a build's folder, it says how the fast encoder was caught. No later run of that build uses it."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,20 @@ class Build:
 
     @property
     def key(self) -> str:
-        inputs = (FORMAT, RULES, self.source.digest, self.job.tokenizer.fingerprint, self.settings)
-        return xxhash.xxh3_128_hexdigest(msgspec.json.encode(inputs, order="deterministic"))
+        # The digest sorts keys, and a template can see their order inside a variable.
+        variables = {name: repr(value) for name, value in self.job.renderer.key.get("variables", {}).items()}
+        return _digest(
+            FORMAT, RULES, self.source.digest, self.job.tokenizer.fingerprint, self.settings, variables
+        )
+
+    @property
+    def first_key(self) -> str:
+        """The key of these inputs under the first rules. Checkpoints of format 1 know data by it."""
+        return _digest(1, 1, self.source.digest, self.job.tokenizer.fingerprint, self.settings)
+
+
+def _digest(*inputs: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(inputs, order="deterministic"))
 
 
 @dataclass(frozen=True)
@@ -78,14 +93,39 @@ class _Made:
 
 
 def build_store(
-    store: Path, build: Build, start: Callable[[int], Executor], bar: Bar, *, stop: bool
+    store: Path, build: Build, start: Callable[[Job, int], Executor], bar: Bar, *, stop: bool
 ) -> Manifest:
     """Make the missing shards, then publish. The caller has claimed the store.
 
-    `start` takes the bytes of input to expect.
+    `start` takes the job and the bytes of input to expect.
     """
-    source, job, key = build.source, build.job, build.key
-    folder = writing.start_build(store, key)
+    folder = writing.start_build(store, build.key)
+    distrust = folder / _DISTRUST
+    manifest = None
+    if not distrust.exists():
+        try:
+            manifest = _fill(folder, build, start, bar, stop=stop)
+        except WrongFastIdsError as error:
+            # Only samples are compared, so any shard may be wrong. The chunk that gave the encoder away
+            # has no shard, so after a crash here it gives it away again.
+            for shard in folder.glob("*.shard"):
+                shard.unlink()
+            disk.sync(folder)
+            disk.write_atomically(distrust, [str(error).encode()])
+    if manifest is None:
+        careful = dataclasses.replace(build, job=dataclasses.replace(build.job, fast=False))
+        manifest, reason = _fill(folder, careful, start, bar, stop=stop), distrust.read_text()
+        warning = f"{reason}, so every shard was made again with the reference tokenizer, which is slower."
+        manifest = msgspec.structs.replace(manifest, fallback=reason, warnings=[*manifest.warnings, warning])
+    writing.publish(store, manifest)
+    return manifest
+
+
+def _fill(
+    folder: Path, build: Build, start: Callable[[Job, int], Executor], bar: Bar, *, stop: bool
+) -> Manifest:
+    """Make the files that the build's folder lacks, and describe them all."""
+    source, job = build.source, build.job
     sources = {name: number for number, name in enumerate(dict.fromkeys(source.names))}
     entries, outcomes, done = [], [], 0
     first_problem = None
@@ -93,7 +133,7 @@ def build_store(
     if build.limit is not None:
         first = list(itertools.islice(chunks, 4))
         chunks, size = itertools.chain(first, chunks), size if len(first) == 4 else sum(c.size for c in first)
-    with contextlib.closing(start(size)) as executor:
+    with contextlib.closing(start(job, size)) as executor:
         bar.update("Preparing", 0, source.size)  # Its thread must not start before a fork.
         for made in _shards(chunks, folder, executor):
             if made.shard.header.tally.skipped and first_problem is None:
@@ -125,8 +165,9 @@ def build_store(
         totals, listed = writing.remove_duplicates(folder, entries, layout)
         files |= listed
     fallbacks = dict.fromkeys(outcome.fallback for outcome in outcomes if outcome.fallback)
-    manifest = Manifest(
-        key=key,
+    return Manifest(
+        key=build.key,
+        first_key=build.first_key,
         recipe=renderer.name,
         settings=build.settings,
         layout=layout,
@@ -140,8 +181,6 @@ def build_store(
         files=files,
         shards=entries,
     )
-    writing.publish(store, manifest)
-    return manifest
 
 
 def _shards(chunks: Iterable[Chunk], folder: Path, executor: Executor) -> Iterator[_Made]:

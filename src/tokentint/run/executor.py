@@ -38,7 +38,7 @@ _BYTES_FOR_A_WORKER = 8 * 2**20
 """Less than this takes about as long as starting a worker does."""
 
 
-def start_executor(name: str, job: Job, workers: int | None, size: int) -> Executor:
+def start_executor(name: str, workers: int | None, job: Job, size: int) -> Executor:
     """An executor for about `size` bytes of input."""
     if name == "ray":
         from tokentint.run.cluster import Cluster

@@ -7,13 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from tokentint.arrays import Ints, offsets_of, ranges, row_sums
+from tokentint.characters import CharacterEdges
+from tokentint.errors import TokentintError
 from tokentint.pieces import SplitAt
 from tokentint.records import Chunk
 from tokentint.render.base import Rendered, Renderer
-from tokentint.spans import KEEP_HEAD, KEEP_TAIL, SPAN, Sequences
+from tokentint.spans import SPAN, Sequences, ends_kept
 from tokentint.store.disk import write_atomically
 from tokentint.store.shard import Remarks, Skip, encode_shard
 from tokentint.tokenize import Encoder, Tokenizer
+
+
+class WrongFastIdsError(TokentintError):
+    """The fast encoder gave other ids than the reference, after it had passed its probes."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Job:
     tokenizer: Tokenizer
     split_at: SplitAt
     allow_special: bool
+    fast: bool = True
+    """Whether to try the fast encoder."""
 
     @functools.cached_property
     def encoder(self) -> Encoder:
@@ -48,7 +56,12 @@ class Job:
             split_at=self.split_at,
             allow_special=self.allow_special,
             markers=self.renderer.markers,
+            fast=self.fast,
         )
+
+    @functools.cached_property
+    def _edges(self) -> CharacterEdges:
+        return CharacterEdges(self.tokenizer.vocab_size, self.tokenizer.token_bytes)
 
     def run(self, task: Task) -> Outcome:
         parts, outcome = self.shard(task.chunk, task.origin)
@@ -80,6 +93,8 @@ class Job:
         """The examples, the names of their label numbers, and the rows under each warning."""
         pieces, layout = rendered.pieces, self.renderer.layout
         encoded = self.encoder.encode(pieces)
+        if encoded.fallback and encoded.fallback.endswith("a sampled record"):
+            raise WrongFastIdsError(encoded.fallback)
         ids: Ints = encoded.ids
         counts: Ints = encoded.counts
         row_of = np.repeat(rendered.record, len(layout.views))
@@ -94,7 +109,7 @@ class Job:
                 notes.setdefault(f"the {layout.roles[role]} was cut to its cap of {cap:,} tokens", []).append(
                     row
                 )
-            ids, counts = _apply_caps(ids, counts, over, rendered.caps[over], pieces.flags[over])
+            ids, counts = self._apply_caps(ids, counts, over, rendered.caps[over], pieces.flags[over])
 
         has_tokens = counts > 0
         spans = np.empty(np.count_nonzero(has_tokens), SPAN)
@@ -113,13 +128,12 @@ class Job:
         )
         return batch, labels, notes, Outcome(encoded.engine, encoded.fallback)
 
-
-def _apply_caps(ids: Ints, counts: Ints, over: Ints, caps: Ints, flags: Ints) -> tuple[Ints, Ints]:
-    """Cut the pieces `over` to their caps, keeping the part that fitting would keep, else the head."""
-    keeps = flags & (KEEP_HEAD | KEEP_TAIL)
-    heads = np.select([keeps == KEEP_TAIL, keeps == KEEP_HEAD | KEEP_TAIL], [0, (caps + 1) // 2], caps)
-    kept = np.ones(len(ids), bool)
-    kept[ranges(offsets_of(counts)[over] + heads, counts[over] - caps)] = False
-    counts = counts.copy()
-    counts[over] = caps
-    return ids[kept], counts
+    def _apply_caps(self, ids: Ints, counts: Ints, over: Ints, caps: Ints, flags: Ints) -> tuple[Ints, Ints]:
+        """Cut the pieces `over` to their caps, keeping the part that fitting would keep, else the head."""
+        starts = offsets_of(counts)[over]
+        heads, tails = self._edges.trim(ids, starts, starts + counts[over], *ends_kept(flags, caps))
+        kept = np.ones(len(ids), bool)
+        kept[ranges(starts + heads, counts[over] - heads - tails)] = False
+        counts = counts.copy()
+        counts[over] = heads + tails
+        return ids[kept], counts

@@ -63,6 +63,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     kind: str = "tokentint store"
     format: int = FORMAT
     key: _Key
+    first_key: str | None = None
+    """The key under which checkpoints of format 1 know these inputs, if it is not `key`."""
     recipe: str
     settings: dict[str, Any]
     layout: Layout

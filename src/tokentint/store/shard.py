@@ -12,7 +12,6 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokentint.arrays import offsets_of
-from tokentint.errors import StoreError
 from tokentint.spans import GENERATED, Sequences
 
 MAGIC = b"TTSHARD1"
@@ -156,21 +155,26 @@ class Shard:
         return cls.parse(data)
 
     @classmethod
-    def map(cls, path: Path, checksum: str) -> "Shard":
+    def map(cls, path: Path) -> "Shard":
+        """Raises OSError or ValueError. Does not compare the checksum."""
         # Python's own mmap keeps a file open for each mapping, and a store has thousands.
         import pyarrow
 
-        try:
-            with pyarrow.memory_map(str(path)) as file:
-                shard = cls.parse(memoryview(file.read_buffer()))
-            if shard.checksum != checksum:
-                raise ValueError("it is not the shard that the manifest lists")
-        except (OSError, ValueError) as error:
-            raise StoreError(
-                f"{path} is damaged: {error}\nRun the same tokentint prepare command again to mend the store."
-            ) from None
-        return shard
+        with pyarrow.memory_map(str(path)) as file:
+            return cls.parse(memoryview(file.read_buffer()))
 
     @property
     def remarks(self) -> Remarks:
         return msgspec.json.decode(self.sections["remarks"], type=Remarks)
+
+
+def check_file(path: Path) -> None:
+    """Raise ValueError unless a shard's file matches its own checksum. None of it stays in memory."""
+    digest, block = xxhash.xxh3_128(), memoryview(bytearray(2**18))
+    with path.open("rb", buffering=0) as file:
+        left = path.stat().st_size - _CHECKSUM_BYTES
+        while left > 0 and (size := file.readinto(block[:left])):
+            digest.update(block[:size])
+            left -= size
+        if file.read() != digest.digest():
+            raise ValueError("its content does not match its checksum")

@@ -1,6 +1,7 @@
 """All shards of a build as one table of examples."""
 
 import functools
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +10,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.arrays import Ints, offsets_of, row_sums
+from tokentint.errors import StoreError
 from tokentint.spans import SPAN, Layout, Sequences
 from tokentint.store.disk import Lease
 from tokentint.store.manifest import ShardEntry, shard_name
-from tokentint.store.shard import Shard
+from tokentint.store.shard import Shard, check_file
 
 _MAPPED_AT_MOST = 16_384
-"""Linux allows a process 65,530 mappings."""
+"""For all stores together. Linux allows a process 65,530 mappings, and its libraries need some."""
+
+_open_in_this_process: "weakref.WeakSet[Shards]" = weakref.WeakSet()
+
+
+def damaged(path: Path, problem: object) -> StoreError:
+    return StoreError(
+        f"{path} is damaged: {problem}.\nRun the same tokentint prepare command again to mend the store."
+    )
 
 
 class Shards:
-    """Maps each shard when it is first read. Holds a lease, so a rebuild leaves its files in place."""
+    """Checks and maps each shard when it is first read. Holds a lease, so a rebuild leaves its files."""
 
     def __init__(self, folder: Path, entries: list[ShardEntry], layout: Layout) -> None:
         self.folder, self.entries, self.layout = folder, entries, layout
         self._lease = Lease(folder)
         self._mapped: dict[int, Shard] = {}
+        self._checked: set[int] = set()
+        _open_in_this_process.add(self)
         self.first_example = offsets_of(np.array([entry.tally.examples for entry in entries], np.int64))
         self.first_record = offsets_of(np.array([entry.tally.records for entry in entries], np.int64))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shards, (self.folder, self.entries, self.layout)
+        return Shards, (self.folder, self.entries, self.layout), {"_checked": self._checked}
 
     def __len__(self) -> int:
         return int(self.first_example[-1])
@@ -37,10 +49,31 @@ class Shards:
     def shard(self, number: int) -> Shard:
         shard = self._mapped.get(number)
         if shard is None:
-            if len(self._mapped) >= _MAPPED_AT_MOST:
-                self._mapped.clear()
-            shard = Shard.map(self.folder / shard_name(number), self.entries[number].checksum)
-            self._mapped[number] = shard
+            stores = list(_open_in_this_process)
+            if sum(len(store._mapped) for store in stores) >= _MAPPED_AT_MOST:
+                for store in stores:
+                    store.release()
+            shard = self._mapped[number] = self._map(number)
+        return shard
+
+    def _map(self, number: int) -> Shard:
+        path = self.folder / shard_name(number)
+        try:
+            if number not in self._checked:
+                check_file(path)
+            shard = Shard.map(path)
+        except FileNotFoundError:
+            raise damaged(path, "it is missing") from None
+        except ValueError as error:
+            raise damaged(path, error) from None
+        except OSError as error:
+            raise StoreError(
+                f"The system cannot read {path}: {error.strerror or error}.\n"
+                "Check its permissions, and the process's limits on memory, open files and mappings."
+            ) from error
+        if shard.checksum != self.entries[number].checksum:
+            raise damaged(path, "it is not the shard that the manifest lists")
+        self._checked.add(number)
         return shard
 
     def release(self) -> None:

@@ -13,14 +13,14 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokentint.arrays import Bools, Ints
-from tokentint.errors import SettingError, StoreError
+from tokentint.errors import SettingError
 from tokentint.spans import Layout, Sequences
 from tokentint.store.choosing import choose_records, share_of
 from tokentint.store.disk import checksum
 from tokentint.store.duplicates import digests
 from tokentint.store.example import Example, first_example
 from tokentint.store.manifest import DUPLICATES, TOKENIZER, Manifest, TokenizerInfo, build_folder
-from tokentint.store.shards import Shards
+from tokentint.store.shards import Shards, damaged
 
 if TYPE_CHECKING:
     from tokentint.tokenize import Tokenizer
@@ -105,6 +105,9 @@ class Store:
     @property
     def tokenizer_path(self) -> Path:
         """A folder for `AutoTokenizer`, with the added tokens, the chat template and the stop tokens."""
+        for name in self._manifest.files:
+            if name.startswith(f"{TOKENIZER}/"):
+                self._checked_file(name)
         return self._shards.folder / TOKENIZER
 
     @functools.cached_property
@@ -246,12 +249,15 @@ class Store:
         return self._shards.records()[self._all_rows()]
 
     def _duplicates(self) -> Ints:
-        path = self._shards.folder / DUPLICATES
-        if checksum(path) != self._manifest.files.get(DUPLICATES):
-            raise StoreError(
-                f"{path} is damaged.\nRun the same tokentint prepare command again to mend the store."
-            )
-        return np.fromfile(path, "<i8")
+        return np.fromfile(self._checked_file(DUPLICATES), "<i8")
+
+    def _checked_file(self, name: str) -> Path:
+        path = self._shards.folder / name
+        if not path.is_file():
+            raise damaged(path, "it is missing")
+        if checksum(path) != self._manifest.files.get(name):
+            raise damaged(path, "it is not the file that the manifest lists")
+        return path
 
     def _select(self, indices: Ints) -> "Store":
         return self._with(self._all_rows()[indices], None if self.marked is None else self.marked[indices])

@@ -165,7 +165,10 @@ def publish(store: Path, manifest: Manifest) -> None:
     _relink_copied_tokenizer(store)
     disk.write_atomically(store / MANIFEST, [encode_manifest(manifest)])
     disk.sync(store)
-    _tidy(store, manifest.key)
+    link_tokenizer(store, manifest.key)
+    for other in (store / BUILDS).iterdir():
+        if other.name != manifest.key and re.fullmatch("[0-9a-f]{32}", other.name):
+            disk.remove_unless_leased(other)
 
 
 def _relink_copied_tokenizer(store: Path) -> None:
@@ -181,13 +184,10 @@ def _relink_copied_tokenizer(store: Path) -> None:
             folder.symlink_to(Path(BUILDS, published.key, TOKENIZER), target_is_directory=True)
 
 
-def _tidy(store: Path, key: str) -> None:
-    """Point `STORE/tokenizer` at the published build, and remove the others."""
+def link_tokenizer(store: Path, key: str) -> None:
+    """Point `STORE/tokenizer` at the published build. Archives and copies often lose that link."""
     link, target = store / TOKENIZER, Path(BUILDS, key, TOKENIZER)
     with contextlib.suppress(OSError):  # Only a convenience, and some file systems have no links.
         if link.is_symlink() and link.readlink() != target:
             link.unlink()
         link.symlink_to(target, target_is_directory=True)
-    for other in (store / BUILDS).iterdir():
-        if other.name != key and re.fullmatch("[0-9a-f]{32}", other.name):
-            disk.remove_unless_leased(other)
