@@ -5,6 +5,7 @@ among those would leave bytes that are no text.
 """
 
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,13 @@ from numpy.typing import NDArray
 from tokentint.arrays import Bools, Ints
 
 _UNKNOWN = -1
+
+
+class Ids(Protocol):
+    """Token ids that can be picked by their places: an array, or something that reads them from a store."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, places: Ints, /) -> Ints: ...
 
 
 class CharacterEdges:
@@ -35,7 +43,7 @@ class CharacterEdges:
             self._splits[id_] = b"\x80" <= self._token_bytes(id_)[:1] <= b"\xbf"
         return np.asarray(self._splits[ids] == 1)
 
-    def move(self, ids: Ints, cuts: Ints, bounds: Ints) -> NDArray[np.int64]:
+    def move(self, ids: Ids, cuts: Ints, bounds: Ints) -> NDArray[np.int64]:
         """Each cut, moved towards its bound until it lies between characters or reaches the bound.
 
         >>> edges = CharacterEdges(3, [b"a", b"\\xe7", b"\\x8c"].__getitem__)
@@ -49,7 +57,7 @@ class CharacterEdges:
             moving = moving[cuts[moving] != bounds[moving]]
         return cuts
 
-    def trim(self, ids: Ints, starts: Ints, ends: Ints, heads: Ints, tails: Ints) -> tuple[Ints, Ints]:
+    def trim(self, ids: Ids, starts: Ints, ends: Ints, heads: Ints, tails: Ints) -> tuple[Ints, Ints]:
         """For runs that lose their middle, the tokens to keep at each end so that characters stay whole.
 
         Run n is `ids[starts[n] : ends[n]]`, and may keep `heads[n]` tokens at its start and `tails[n]` at

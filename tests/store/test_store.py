@@ -99,15 +99,11 @@ def test_a_kept_id_hides_no_duplicate_but_a_reference_counts(gpt2):
         assert records(data) == [0, 2]
 
 
-def test_without_finds_a_leak_or_says_that_it_cannot(gpt2):
+def test_without_finds_a_leak_whatever_its_label(gpt2):
     def reviews(*rows):
         return tt.prepare([{"text": text, "label": label} for text, label in rows], gpt2, recipe="imdb-cloze")
 
     assert records(reviews(("Fun", 1), ("Dull", 0)).without(reviews(("Fun", 0)))) == [1]
-    rows = made_up_rows(3)
-    for other in ({"prompt_only": True}, {"split_at": "pieces"}):
-        with pytest.raises(SettingError, match="prepared in different ways"):
-            tt.prepare(rows, gpt2).without(tt.prepare(rows, gpt2, **other))
 
 
 def test_a_damaged_list_of_duplicates_does_not_open(gpt2, tmp_path):

@@ -10,27 +10,28 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokentint.arrays import Ints, offsets_of
-from tokentint.spans import GENERATED, Sequences
+from tokentint.arrays import Bools, Ints, offsets_of, row_sums
+from tokentint.spans import FINAL, GENERATED, Sequences
 from tokentint.store.shards import Shards
 
 _BLOCK_TOKENS = 2**22
 _DIGEST = np.dtype("V16")
 
 
-def blocks(shards: Shards, rows: Ints) -> Iterator[Sequences]:
+def blocks(shards: Shards, rows: Ints, *, ids: bool = True) -> Iterator[Sequences]:
     """The examples, a few MB at a time."""
     block = offsets_of(shards.lengths[rows].sum(axis=1))[:-1] // _BLOCK_TOKENS
     for part in np.split(rows, np.flatnonzero(np.diff(block)) + 1):
-        yield shards.take(part)
+        yield shards.take(part, ids=ids)
         shards.release()
 
 
-def digests(shards: Shards, rows: Ints, *, tokens_only: bool = False) -> NDArray[np.void]:
-    """128 bits for each example. With `tokens_only`, its label and reference are left out."""
+def _digests(shards: Shards) -> tuple[NDArray[np.void], Bools]:
+    """128 bits for each example, and whether it holds its record's last trained turn."""
     views, names = len(shards.layout.views), (*shards.layout.label_names, None)
-    found = bytearray()
-    for batch in blocks(shards, rows):
+    found, is_final = bytearray(), []
+    for batch in blocks(shards, np.arange(len(shards))):
+        is_final.append(row_sums(batch.spans["flags"] & FINAL, batch.span_offsets[::views]) > 0)
         generated = np.repeat((batch.spans["flags"] & GENERATED) != 0, batch.spans["length"])
         tokens = batch.ids.astype(np.uint32) | (generated.astype(np.uint32) << 31)
         at = batch.token_offsets.tolist()
@@ -39,14 +40,18 @@ def digests(shards: Shards, rows: Ints, *, tokens_only: bool = False) -> NDArray
             bounds = at[example * views : (example + 1) * views + 1]
             lengths = [end - bounds[0] for end in bounds]
             reference = batch.extra[example].get("reference") if batch.extra else None
-            beside = lengths if tokens_only else (lengths, names[label], reference)
-            seed = xxhash.xxh3_64_intdigest(msgspec.json.encode(beside))
+            seed = xxhash.xxh3_64_intdigest(msgspec.json.encode((lengths, names[label], reference)))
             found += xxhash.xxh3_128_digest(tokens[bounds[0] : bounds[-1]].data, seed)
-    return np.frombuffer(found, _DIGEST)
+    return np.frombuffer(found, _DIGEST), np.concatenate(is_final)
 
 
 def repeats(shards: Shards) -> NDArray[np.int64]:
-    """The examples that equal an earlier one."""
-    rows = np.arange(len(shards))
-    _, firsts = np.unique(digests(shards, rows), return_index=True)
-    return np.delete(rows, firsts)
+    """All but one of any equal examples.
+
+    The first stays. But where a template splits a chat into several examples, one that ends its record
+    goes before those that do not: `train_on="last"` trains no other.
+    """
+    digests, is_final = _digests(shards)
+    preferred = np.argsort(~is_final, kind="stable")
+    _, firsts = np.unique(digests[preferred], return_index=True)
+    return np.delete(np.arange(len(shards)), preferred[firsts])

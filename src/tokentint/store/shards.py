@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokentint.arrays import Ints, offsets_of, row_sums
 from tokentint.errors import StoreError
 from tokentint.spans import SPAN, Layout, Sequences
-from tokentint.store.disk import Lease
+from tokentint.store.disk import Lease, checksum
 from tokentint.store.manifest import ShardEntry, shard_name
 from tokentint.store.shard import Shard, check_file
 
@@ -22,10 +22,19 @@ _MAPPED_AT_MOST = 16_384
 _open_in_this_process: "weakref.WeakSet[Shards]" = weakref.WeakSet()
 
 
-def damaged(path: Path, problem: object) -> StoreError:
+def _damaged(path: Path, problem: object) -> StoreError:
     return StoreError(
         f"{path} is damaged: {problem}.\nRun the same tokentint prepare command again to mend the store."
     )
+
+
+def checked_file(path: Path, expected: str | None) -> Path:
+    """The path of a build's file that is no shard, if the file has the checksum that the manifest gives."""
+    if not path.is_file():
+        raise _damaged(path, "it is missing")
+    if checksum(path) != expected:
+        raise _damaged(path, "it is not the file that the manifest lists")
+    return path
 
 
 class Shards:
@@ -63,16 +72,16 @@ class Shards:
                 check_file(path)
             shard = Shard.map(path)
         except FileNotFoundError:
-            raise damaged(path, "it is missing") from None
+            raise _damaged(path, "it is missing") from None
         except ValueError as error:
-            raise damaged(path, error) from None
+            raise _damaged(path, error) from None
         except OSError as error:
             raise StoreError(
                 f"The system cannot read {path}: {error.strerror or error}.\n"
                 "Check its permissions, and the process's limits on memory, open files and mappings."
             ) from error
         if shard.checksum != self.entries[number].checksum:
-            raise damaged(path, "it is not the shard that the manifest lists")
+            raise _damaged(path, "it is not the shard that the manifest lists")
         self._checked.add(number)
         return shard
 
@@ -163,6 +172,32 @@ class Shards:
             else:
                 extras += [{} for _ in range(start, stop)]
         return extras
+
+
+class UnreadIds:
+    """Stands for the `ids` of some examples where only a few are wanted: it reads just those asked for."""
+
+    def __init__(self, shards: Shards, rows: Ints, token_offsets: Ints) -> None:
+        self._shards, self._rows = shards, rows
+        self._offsets = token_offsets[:: len(shards.layout.views)]
+
+    def __len__(self) -> int:
+        return int(self._offsets[-1])
+
+    def __getitem__(self, places: Ints) -> Ints:
+        shards = self._shards
+        examples = np.searchsorted(self._offsets, places, "right") - 1
+        rows, within = self._rows[examples], places - self._offsets[examples]
+        numbers = np.searchsorted(shards.first_example, rows, "right") - 1
+        sequences = (rows - shards.first_example[numbers]) * len(shards.layout.views)
+        ids, order = np.empty(len(places), np.int64), np.argsort(numbers, kind="stable")
+        for here in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else ():
+            shard = shards.shard(int(numbers[here[0]]))
+            starts = np.frombuffer(shard.sections["token_offsets"], "<i8")[sequences[here]]
+            ids[here] = np.frombuffer(shard.sections["ids"], f"<u{shard.header.id_bytes}")[
+                starts + within[here]
+            ]
+        return ids
 
 
 def _joined(parts: list[memoryview], dtype: Any) -> NDArray[Any]:

@@ -13,14 +13,17 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokentint.arrays import Bools, Ints
+from tokentint.characters import CharacterEdges
 from tokentint.errors import SettingError
 from tokentint.spans import Layout, Sequences
 from tokentint.store.choosing import choose_records, share_of
-from tokentint.store.disk import checksum
-from tokentint.store.duplicates import digests
+from tokentint.store.duplicates import blocks
 from tokentint.store.example import Example, first_example
-from tokentint.store.manifest import DUPLICATES, TOKENIZER, Manifest, TokenizerInfo, build_folder
-from tokentint.store.shards import Shards, damaged
+from tokentint.store.manifest import DUPLICATES, Manifest, TokenizerInfo, Totals, build_folder
+from tokentint.store.same_text import Texts, shared_examples
+from tokentint.store.saved_tokenizer import SavedTokenizer
+from tokentint.store.shard import trained_tokens
+from tokentint.store.shards import Shards, UnreadIds, checked_file
 
 if TYPE_CHECKING:
     from tokentint.tokenize import Tokenizer
@@ -52,6 +55,8 @@ class Store:
         """For each example, whether `mark` chose it."""
         self._manifest, self._reused, self._url = manifest, reused, url
         self._shards = Shards(build_folder(path, manifest.key), manifest.shards, manifest.layout)
+        self._tokenizer = SavedTokenizer(self._shards.folder, manifest.files, manifest.tokenizer.vocab_size)
+        self._is_part = False
         self._rows: Ints | None = None
         if manifest.totals.duplicates:
             self._rows = np.delete(np.arange(len(self._shards)), self._duplicates())
@@ -83,7 +88,9 @@ class Store:
         return (self[number] for number in range(len(self)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("tokenizer", "lengths")}
+        """Without what was worked out for these rows: a selection starts as a copy."""
+        derived = ("lengths", "_totals", "_examples_digest")
+        return {name: value for name, value in vars(self).items() if name not in derived}
 
     @property
     def layout(self) -> Layout:
@@ -105,16 +112,11 @@ class Store:
     @property
     def tokenizer_path(self) -> Path:
         """A folder for `AutoTokenizer`, with the added tokens, the chat template and the stop tokens."""
-        for name in self._manifest.files:
-            if name.startswith(f"{TOKENIZER}/"):
-                self._checked_file(name)
-        return self._shards.folder / TOKENIZER
+        return self._tokenizer.path
 
-    @functools.cached_property
+    @property
     def tokenizer(self) -> "Tokenizer":
-        from tokentint.tokenize import load_tokenizer
-
-        return load_tokenizer(self.tokenizer_path)
+        return self._tokenizer.loaded
 
     @functools.cached_property
     def lengths(self) -> NDArray[np.int32]:
@@ -123,8 +125,8 @@ class Store:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """What `tokentint prepare --json` prints. It describes the whole store, whatever is selected."""
-        manifest, totals = self._manifest, self._manifest.totals
+        """What `tokentint prepare --json` prints. For a selection, it counts only what is selected."""
+        manifest, totals = self._manifest, self._totals
         return {
             "path": self._url or str(self.path),
             "reused": self._reused,
@@ -152,7 +154,7 @@ class Store:
     @property
     def warnings(self) -> list[str]:
         """Sentences about what was guessed, skipped or changed while preparing."""
-        totals = self._manifest.totals
+        totals = self._totals
         counted = {f"skipped ({reason})": count for reason, count in totals.skipped.items()} | totals.notes
         return self._manifest.warnings + [
             f"{count:,} {'record' if count == 1 else 'records'}: {phrase}"
@@ -171,7 +173,12 @@ class Store:
         self._shards.release()
 
     def skipped(self) -> Iterator[SkippedRecord]:
-        """The records that gave no example: bad rows in source order, then duplicates."""
+        """The records that gave no example: bad rows in source order, then duplicates.
+
+        A selection has none: each of its records gave an example.
+        """
+        if self._is_part:
+            return
         shards, sources = self._shards, self._manifest.sources
         for number, entry in enumerate(shards.entries):
             if entry.tally.skipped:
@@ -192,7 +199,10 @@ class Store:
                 first = int(self._shards.first_record[number])
                 for note, rows in self._shards.shard(number).remarks.notes.items():
                     found.setdefault(note, []).extend(first + row for row in rows)
-        return found
+        if self._is_part and found:
+            selected = self._records()
+            found = {note: np.intersect1d(records, selected).tolist() for note, records in found.items()}
+        return {note: records for note, records in found.items() if records}
 
     def split(self, validation: float, *, seed: int = 0) -> tuple["Store", "Store"]:
         """Training and validation parts, by a fraction of the records or, as an int, a number of them.
@@ -218,19 +228,21 @@ class Store:
         return self._with(self._rows, marked)
 
     def without(self, other: "Store") -> "Store":
-        """The examples whose tokens `other` does not have: `train.without(test)` removes what leaked."""
-        if other.tokenizer_info.fingerprint != self.tokenizer_info.fingerprint:
-            raise SettingError(
-                f"{self.path} and {other.path} have different tokenizers, so their ids cannot be compared.\n"
-                "Prepare both with the same tokenizer and recipe."
-            )
-        if other._form() != self._form():
-            raise SettingError(
-                f"{self.path} and {other.path} were prepared in different ways, so equal records would not "
-                "be found.\nPrepare both with the same recipe and split_at, and both or neither prompt_only."
-            )
-        ours, theirs = (digests(own._shards, own._all_rows(), tokens_only=True) for own in (self, other))
-        return self[~np.isin(ours, theirs)]
+        """The examples whose own text `other` does not have: `train.without(test)` removes what leaked.
+
+        The two may have different recipes, templates and system messages. Against a store of prompts,
+        only the prompts are compared.
+        """
+        views = min(len(self.layout.views), len(other.layout.views))
+        with_answer = "prompt" not in (self.layout.task, other.layout.task)
+        ours, theirs = (
+            Texts(store._shards, store._all_rows(), store.tokenizer, views, with_answer)
+            for store in (self, other)
+        )
+        leaked, records = shared_examples(ours, theirs), self._records()
+        # Where a template splits a chat into several examples, only the last has all of its text.
+        is_last = np.diff(self._shards.records(), append=-1)[self._all_rows()] != 0
+        return self[~(leaked | np.isin(records, records[leaked & is_last]))]
 
     def by_source(self) -> dict[str, "Store"]:
         """The examples of each source file, such as FLAN's subsets, ready for `tokentint.mix`."""
@@ -239,8 +251,46 @@ class Store:
         own = source[self._all_rows()]
         return {self._manifest.sources[number]: self[own == number] for number in np.unique(own)}
 
-    def _form(self) -> tuple[Any, ...]:
-        return self.layout.task, self.roles, len(self.layout.views), self._manifest.settings.get("split_at")
+    @functools.cached_property
+    def _totals(self) -> Totals:
+        if not self._is_part:
+            return self._manifest.totals
+        return Totals(
+            records=len(np.unique(self._records())),
+            examples=len(self),
+            tokens=int(self.lengths.sum(dtype=np.int64)),
+            trained_tokens=sum(map(trained_tokens, blocks(self._shards, self._all_rows(), ids=False))),
+            skipped={},
+            notes={note: len(records) for note, records in self.notes().items()},
+        )
+
+    @functools.cached_property
+    def _examples_digest(self) -> str:
+        """Identifies the examples themselves, however they were read and cut into shards. Reads them all."""
+        ids, spans, sizes, labels = digests = [xxhash.xxh3_128() for _ in range(4)]
+        for batch in blocks(self._shards, self._all_rows()):
+            ids.update(batch.ids.astype("<u4").data)
+            spans.update(batch.spans.tobytes())
+            sizes.update(np.diff(batch.span_offsets).astype("<i8").data)
+            labels.update(b"" if batch.label is None else batch.label.astype("<i4").tobytes())
+        marked = b"" if self.marked is None else self.marked.tobytes()
+        return xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in digests) + marked)
+
+    @property
+    def _first_key(self) -> str:
+        """What `key` was for the same inputs and selection, when checkpoints of format 1 were written."""
+        if (first := self._manifest.first_key) is None:
+            return self.key
+        return first if self.key == self._manifest.key else self._selection_key(first)
+
+    @property
+    def _edges(self) -> CharacterEdges | None:
+        return self._tokenizer.edges
+
+    def _unread_ids(self, indices: Ints, token_offsets: Ints) -> UnreadIds:
+        """Stands for the ids that `take(indices, ids=False)` left out."""
+        rows = indices.astype(np.int64)
+        return UnreadIds(self._shards, rows if self._rows is None else self._rows[rows], token_offsets)
 
     def _all_rows(self) -> Ints:
         return np.arange(len(self)) if self._rows is None else self._rows
@@ -249,24 +299,23 @@ class Store:
         return self._shards.records()[self._all_rows()]
 
     def _duplicates(self) -> Ints:
-        return np.fromfile(self._checked_file(DUPLICATES), "<i8")
-
-    def _checked_file(self, name: str) -> Path:
-        path = self._shards.folder / name
-        if not path.is_file():
-            raise damaged(path, "it is missing")
-        if checksum(path) != self._manifest.files.get(name):
-            raise damaged(path, "it is not the file that the manifest lists")
-        return path
+        return np.fromfile(
+            checked_file(self._shards.folder / DUPLICATES, self._manifest.files.get(DUPLICATES)), "<i8"
+        )
 
     def _select(self, indices: Ints) -> "Store":
-        return self._with(self._all_rows()[indices], None if self.marked is None else self.marked[indices])
+        part = self._with(self._all_rows()[indices], None if self.marked is None else self.marked[indices])
+        part._is_part = self._is_part or not np.array_equal(np.sort(indices), np.arange(len(self)))
+        return part
 
     def _with(self, rows: Ints | None, marked: Bools | None) -> "Store":
         other = copy.copy(self)
         other._rows, other.marked = rows, marked
-        digest = xxhash.xxh3_128(self._manifest.key.encode())
-        digest.update(other._all_rows().astype("<i8").data)
-        digest.update(b"" if marked is None else marked.tobytes())
-        other.key = digest.hexdigest()
+        other.key = other._selection_key(self._manifest.key)
         return other
+
+    def _selection_key(self, store_key: str) -> str:
+        digest = xxhash.xxh3_128(store_key.encode())
+        digest.update(self._all_rows().astype("<i8").data)
+        digest.update(b"" if self.marked is None else self.marked.tobytes())
+        return digest.hexdigest()
