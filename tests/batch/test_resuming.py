@@ -5,11 +5,15 @@ import pickle
 import subprocess
 import sys
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tokentint as tt
 from tests.plan.made import numbered
+from tests.support import made_up_rows
 from tokentint.batch import Loader
 from tokentint.errors import SettingError
 from tokentint.plan import mix
@@ -165,7 +169,7 @@ def test_a_checkpoint_refuses_other_data_but_not_another_folder(make):
 @pytest.mark.parametrize(
     ("damage", "said"),
     [
-        ({"format": 2}, "Upgrade"),
+        ({"format": 3}, "Upgrade"),
         ({"format": None}, "not a loader's"),
         ({"rows": -1}, "not a loader's"),
         ({"order": []}, "not a loader's"),
@@ -240,3 +244,38 @@ def test_checkpoints_of_format_1_resume_in_their_order(make, options, mixing, sa
     loader = Loader(mix([first, second], **mixing) if mixing else store, 2, seed=7, **options)
     loader.load_state_dict(json.loads(saved))
     assert [row for batch in loader for row in rows_of(batch)] == rest
+
+
+def test_a_checkpoint_knows_its_data_by_the_examples(gpt2, tmp_path, monkeypatch):
+    rows = made_up_rows(30)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    before = tt.prepare(tmp_path / "rows.parquet", gpt2)
+    loader = tt.Loader(before.split(5)[0], batch_size=4)
+    batches = iter(loader)
+    next(batches)
+    state, expected = loader.state_dict(), next(batches)
+
+    monkeypatch.setattr("pyarrow.__version__", "999.0")
+    monkeypatch.setattr("tokentint.run.build.RULES", 999)
+    monkeypatch.setenv("TOKENTINT_CHUNK_BYTES", "2000")
+    for source in (tmp_path / "rows.parquet", rows):
+        after = tt.prepare(source, gpt2)
+        assert after.key != before.key
+        resumed = tt.Loader(after.split(5)[0], batch_size=4)
+        resumed.load_state_dict(state)
+        assert next(iter(resumed))["input_ids"].tolist() == expected["input_ids"].tolist()
+
+    other = tt.prepare([row | {"output": row["output"].replace(" river", " stone")} for row in rows], gpt2)
+    assert other.lengths.tolist() == before.lengths.tolist()
+    with pytest.raises(SettingError, match="other data"):
+        tt.Loader(other.split(5)[0], batch_size=4).load_state_dict(state)
+
+
+@pytest.mark.parametrize("settings", [{}, {"pack": True, "max_length": 24}, {"world_size": 2}])
+def test_drop_last_counts_what_it_leaves_out(make, settings):
+    data = make(numbered([8] * 23))
+    with pytest.warns(UserWarning, match=r"drop_last leaves out \d+ of this epoch's 23 examples"):
+        loader = tt.Loader(data, batch_size=5, drop_last=True, **settings)
+    steps = range(len(loader))
+    given = sum(loader.trained_tokens(step, all_ranks=True) for step in steps) // 7
+    assert loader.dropped == {"drop_last": 23 - given}

@@ -148,6 +148,8 @@ class DataLoader(torch.utils.data.DataLoader):
                 f"The checkpoint's steps had {state['global_batch_size']} rows over all ranks, and these "
                 f"have {self.global_batch_size}.\nChoose a batch size that keeps that number."
             )
+        self._steps.measure()  # An old checkpoint brings its own cuts, and so its own number of steps.
+        self._iterator = None  # Persistent workers hold a copy of the loader as it was.
         self.seek(state["epoch"], state["step"])
         self._steps.renumber = bool(state["step"])
 
@@ -161,7 +163,7 @@ class _Steps(torch.utils.data.DistributedSampler):
     def __init__(self, loader: Loader) -> None:
         self.loader, self.num_replicas, self.rank = loader, loader.world_size, loader.rank
         self.shuffle = loader.shuffle
-        self._lengths = [len(loader)]
+        self.measure()
         self.renumber, self._ahead = False, 0
         self.seek(0, 0)
 
@@ -171,6 +173,9 @@ class _Steps(torch.utils.data.DistributedSampler):
     def __iter__(self) -> Iterator[tuple[int, int]]:
         epoch = self.epoch
         return (self.locate(epoch, step) for step in range(self.start, len(self)))
+
+    def measure(self) -> None:
+        self._lengths = [self.loader.steps(0)]
 
     def seek(self, epoch: int, step: int) -> None:
         self.epoch, self.start, self.given = epoch, step, step

@@ -1,37 +1,56 @@
 """A loader's place as a small JSON object. docs/loader.md describes the format."""
 
-from collections.abc import Mapping
-from typing import Any
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import xxhash
 
 from tokentint.errors import SettingError
-from tokentint.plan import Pool
+from tokentint.plan import Mix
+from tokentint.store import Store
 
-FORMAT = 1
-"""Also names the algorithms that fit, draw, shuffle and pack: changing any order needs a new number."""
+FORMAT = 2
+"""Also names the algorithms that fit, draw, shuffle and pack: changing any order needs a new number.
+
+Format 1 knows its data by the stores' keys, and its cuts may split characters.
+"""
 
 
-def identify(pool: Pool) -> str:
-    """Covers the content and selection of each store, and how they are mixed, but no name or path."""
-    mix = pool.mix
-    parts = (
-        [store.key for store in mix.stores.values()],
-        mix.weights,
-        mix.by,
-        mix.size,
-        mix.cap,
-        mix.temperature,
-    )
+class Place(NamedTuple):
+    epoch: int
+    rows: int
+    """The rows of that epoch that all ranks have consumed."""
+    whole_characters: bool
+    """False for a run that began under format 1. It keeps its own cuts, on which its order depends."""
+
+
+def _identify(mix: Mix, identity_of: Callable[[Store], str]) -> str:
+    parts = [*map(identity_of, mix.stores.values())], mix.weights, mix.by, mix.size, mix.cap, mix.temperature
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
 
 
-def write_state(data: str, order: dict[str, Any], epoch: int, rows: int) -> dict[str, Any]:
-    return {"format": FORMAT, "data": data, "order": dict(order), "epoch": epoch, "rows": rows}
+def write_state(mix: Mix, order: dict[str, Any], place: Place) -> dict[str, Any]:
+    data = _identify(mix, lambda store: store._examples_digest)
+    return {"format": FORMAT, "data": data, "order": dict(order), **place._asdict()}
 
 
-def read_state(state: Mapping[str, Any], data: str, order: dict[str, Any]) -> tuple[int, int]:
-    """The epoch and the rows consumed in it, if the state is for this data in this order."""
+def _is_for(state: Mapping[str, Any], mix: Mix) -> bool:
+    if state["format"] > 1:
+        return state.get("data") == _identify(mix, lambda store: store._examples_digest)
+    if state.get("data") != _identify(mix, lambda store: store._first_key):
+        return False
+    if any(store._first_key != store.key for store in mix.stores.values()):
+        warnings.warn(
+            "The checkpoint is of format 1, which knows data by its inputs. Those are the same, but a later "
+            "release prepared them. If that corrected any example, the rest of this epoch has another order.",
+            stacklevel=4,
+        )
+    return True
+
+
+def read_state(state: Mapping[str, Any], mix: Mix, order: dict[str, Any]) -> Place:
+    """Where to go on, if the state is for this data in this order."""
     damaged = SettingError("This is not a loader's checkpoint. Pass what Loader.state_dict() gave.")
     if not isinstance(state, Mapping) or not _is_count(state.get("format")):
         raise damaged
@@ -43,7 +62,7 @@ def read_state(state: Mapping[str, Any], data: str, order: dict[str, Any]) -> tu
     saved = state.get("order")
     if not (_is_count(state.get("epoch")) and _is_count(state.get("rows")) and isinstance(saved, Mapping)):
         raise damaged
-    if state.get("data") != data:
+    if not _is_for(state, mix):
         raise SettingError(
             "The checkpoint is for other data: another store, selection or mix.\n"
             "Use the data that it was saved with, or start without the checkpoint."
@@ -56,7 +75,7 @@ def read_state(state: Mapping[str, Any], data: str, order: dict[str, Any]) -> tu
             f"The checkpoint is for another order of rows: {'; '.join(changes)}.\n"
             "Resuming would skip some examples and repeat others. Use the saved settings."
         )
-    return state["epoch"], state["rows"]
+    return Place(state["epoch"], state["rows"], bool(state.get("whole_characters")))
 
 
 def _is_count(value: Any) -> bool:

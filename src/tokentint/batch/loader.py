@@ -30,6 +30,7 @@ class Loader:
         train_on: "all", "last" or roles. By default, what the model generates.
         keep_false: Keep chats that are labelled false, and give each batch their `label`.
         beyond_model: Do not lower `max_length` to the model's.
+        min_kept: Drop an example that would keep less than this share of some field.
         pack: Put several whole examples in each row, isolated by `position_ids`.
         group_by_length: Give each step examples of similar length.
         max_tokens: In place of `batch_size`, as many rows as fit this many tokens with their padding.
@@ -53,6 +54,7 @@ class Loader:
         train_on: TrainOn = None,
         keep_false: bool = False,
         beyond_model: bool = False,
+        min_kept: float | None = None,
         pack: bool = False,
         group_by_length: bool = False,
         max_tokens: int | None = None,
@@ -83,7 +85,7 @@ class Loader:
         if pack and max_length is None:
             raise SettingError("pack needs the width of a row. Pass max_length too.")
 
-        fitting = Fitting(max_length, overflow, train_on, bool(keep_false), beyond_model)
+        fitting = Fitting(max_length, overflow, train_on, bool(keep_false), beyond_model, min_kept)
         # An encoder's EOS takes the place of the answer's, which a prompt does not have.
         spare = encoder_decoder and isinstance(data, Store | Mix) and data.layout.task == "prompt"
         self.data, self.pool = data, Pool(data, fitting, spare=int(spare))
@@ -169,8 +171,11 @@ class Loader:
 
     @property
     def dropped(self) -> dict[str, int]:
-        """How many examples fitting left out, by reason."""
-        return _counts([own.dropped for own in self.pool.fits])
+        """How many examples fitting left out, by reason, and how many `drop_last` does in this epoch."""
+        counts = _counts([own.dropped for own in self.pool.fits])
+        if unused := self._in_dropped_step():
+            counts["drop_last"] = unused
+        return counts
 
     @property
     def shares(self) -> Shares:
@@ -220,13 +225,17 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the batch that came last, as small JSON. It is the same on every rank."""
-        return checkpoint.write_state(
-            checkpoint.identify(self.pool), self._order, self._epoch, self._consumed
-        )
+        place = checkpoint.Place(self._epoch, self._consumed, self.pool.whole_characters)
+        return checkpoint.write_state(self.pool.mix, self._order, place)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue from a `state_dict`, on any number of ranks. Refuses other data or another order."""
-        epoch, consumed = checkpoint.read_state(state, checkpoint.identify(self.pool), self._order)
+        epoch, consumed, whole_characters = checkpoint.read_state(state, self.pool.mix, self._order)
+        if whole_characters != self.pool.whole_characters:
+            self.pool = Pool(
+                self.data, self.pool.fitting, spare=self.pool.spare, whole_characters=whole_characters
+            )
+            self._plan = None
         if consumed > len(self.rows(epoch)):
             raise SettingError(f"The checkpoint is damaged: it is at row {consumed:,}, past its epoch's end.")
         self._epoch, self._start, self._consumed = epoch, consumed, consumed
@@ -245,6 +254,7 @@ class Loader:
             if isinstance(fitting.train_on, tuple)
             else fitting.train_on,
             "keep_false": fitting.keep_false,
+            "min_kept": fitting.min_kept,
             "pack": collate.pack_width,
             "group_by_length": self._step_rows if self.group_by_length else None,
             "max_tokens": self.max_tokens
@@ -290,7 +300,19 @@ class Loader:
             )
         return ordering.budgeted(items, widths, self.max_tokens, seeds)
 
+    def _in_dropped_step(self) -> int:
+        rows = self.rows()
+        used = min(self._origin(self._epoch) + len(self) * self._step_rows, len(rows))
+        return len(rows.between(used, len(rows))[0])
+
     def _warn(self) -> None:
+        if unused := self._in_dropped_step():
+            which = "others" if self.shuffle else "the same"
+            warnings.warn(
+                f"drop_last leaves out {unused:,} of this epoch's {len(self.rows().items):,} examples, "
+                f"and {which} in each later epoch.",
+                stacklevel=3,
+            )
         if said := describe(self.pool.fits):
             warnings.warn(f"{said} `tokentint stats` with the same settings tells more.", stacklevel=3)
         info = self.data.tokenizer_info

@@ -1,6 +1,6 @@
 """Where to cut an example that is too long: whole turns first, then inside cuttable fields.
 
-The outcome depends only on the example's own spans, so it is worked out again when a batch is read.
+The outcome depends only on the example itself, so it is worked out again when a batch is read.
 """
 
 from dataclasses import dataclass
@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.arrays import Bools, Ints, offsets_of, ranges, row_sums
+from tokentint.characters import CharacterEdges, Ids
 from tokentint.plan.fitting import TrainOn
 from tokentint.plan.tokens import span_trained
-from tokentint.spans import DATA, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, Sequences
+from tokentint.spans import DATA, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, Sequences, ends_kept
 
 LATER_TURNS = "later turns dropped"
 CLOSING_TEXT = "template text after the last answer dropped"
@@ -25,14 +26,20 @@ _NEVER = np.iinfo(np.int64).max
 
 @dataclass(frozen=True)
 class Cuts:
-    kept: Counts
-    """The tokens that each span keeps. An example that cannot fit is still too long with these."""
+    heads: Ints
+    """The tokens that each span keeps at its start. An example that cannot fit is still too long."""
+    tails: Ints
+    """The tokens that each span keeps at its end."""
+    least_kept: NDArray[np.float64]
+    """For each example, the share that is left of the field that lost most. 1 if none was shortened."""
     reasons: dict[str, Bools]
     """For each kind of cut, which examples had it."""
 
 
-def plan_cuts(batch: Sequences, layout: Layout, train_on: TrainOn, limit: int) -> Cuts:
-    """Leaves alone the examples that fit already."""
+def plan_cuts(
+    batch: Sequences, layout: Layout, train_on: TrainOn, limit: int, edges: CharacterEdges | None, ids: Ids
+) -> Cuts:
+    """Leaves alone the examples that fit already. Without `edges`, a cut may split a character."""
     spans, offsets, views = batch.spans, batch.span_offsets, len(layout.views)
     lengths = spans["length"].astype(np.int64)
     owner = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
@@ -46,7 +53,39 @@ def plan_cuts(batch: Sequences, layout: Layout, train_on: TrainOn, limit: int) -
     reasons = {reason: row_sums(mask, offsets[::views]) > 0 for reason, mask in cut.items()}
     changed = row_sums(shortened < lengths, offsets[::views]) > 0
     reasons[CLOSING_TEXT] = changed & ~np.any(list(reasons.values()), axis=0)
-    return Cuts(shortened, reasons)
+
+    heads, tails = ends_kept(spans["flags"], shortened)
+    fields = np.flatnonzero(cut[FIELD] & (shortened > 0))
+    if edges is not None:
+        starts = offsets_of(lengths)[fields]
+        heads[fields], tails[fields] = edges.trim(
+            ids, starts, starts + lengths[fields], heads[fields], tails[fields]
+        )
+    least_kept = np.ones(len(batch.record))
+    np.minimum.at(least_kept, owner[fields] // views, (heads + tails)[fields] / lengths[fields])
+    return Cuts(heads, tails, least_kept, reasons)
+
+
+def plan_chunks(starts: Ints, ends: Ints, limit: int, edges: CharacterEdges | None, ids: Ids) -> Ints:
+    """Where each chunk starts, in rising order, for the texts `ids[starts[n] : ends[n]]`.
+
+    A chunk of one token would train nothing, so it takes one more from the chunk before:
+
+    >>> plan_chunks(np.array([0, 3]), np.array([3, 12]), 4, None, np.arange(12)).tolist()
+    [0, 3, 7, 10]
+    """
+    chunks = [starts]
+    while (goes_on := ends - starts > limit).any():
+        starts, ends = starts[goes_on], ends[goes_on]
+        cuts = starts + limit
+        if limit > 2:
+            cuts[ends - cuts == 1] -= 1
+        if edges is not None:
+            moved = edges.move(ids, cuts, starts + 1)
+            cuts = np.where(moved > starts + 1, moved, cuts)  # Else the limit holds no whole character.
+        starts = cuts
+        chunks.append(starts)
+    return np.sort(np.concatenate(chunks))
 
 
 def _spare_turns(

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Bools, Ints, ranges
+from tokentint.arrays import Bools, Ints
+from tokentint.characters import CharacterEdges
 from tokentint.errors import DataError
-from tokentint.plan.cuts import plan_cuts
+from tokentint.plan.cuts import Cuts, plan_chunks, plan_cuts
 from tokentint.plan.fitting import Fitting
 from tokentint.plan.sequences import select, shorten, windows
 from tokentint.plan.tokens import token_trained, trained_counts
@@ -23,6 +24,9 @@ LABELLED_FALSE = "labelled false"
 NOTHING_TRAINED = "nothing to train"
 TOO_LONG = "too long"
 IDENTICAL = "pair identical once cut"
+TOO_LITTLE_KEPT = "too little of a field left"
+
+_LITTLE = 0.1
 
 _BLOCK = 1 << 14
 """Examples fitted at a time: their spans stay in the processor's cache."""
@@ -47,8 +51,12 @@ class Fit:
     """By reason, the examples that were kept but changed. One example can have several reasons."""
     dropped: dict[str, NDArray[np.uint32]]
     """By reason, the examples that give no item."""
+    little_kept: NDArray[np.uint32]
+    """The cut examples that kept under a tenth of some field, which their answers may well need."""
     tokens_cut: int
     tokens_dropped: int
+    edges: CharacterEdges | None
+    """None where cuts may split characters."""
 
     def __len__(self) -> int:
         return len(self.index)
@@ -72,7 +80,12 @@ class Fit:
             examples, which = np.unique(self.index[items], return_inverse=True)
             whole = self.store.take(examples, ids=ids)
             return windows(whole, which, self.starts[items], self.lengths[items, 0])
-        return _cut_to_fit(self.store.take(self.index[items], ids=ids), self.layout, self.fitting)
+        return _cut_to_fit(self.store, self.index[items], self.fitting, self.edges, ids=ids)
+
+    def cuts(self, item: int) -> Cuts:
+        """How one item was cut, if it is no chunk."""
+        examples = self.index[item : item + 1]
+        return _plan(self.store, examples, self.store.take(examples, ids=False), self.fitting, self.edges)
 
     def marked(self, items: Sequence[int] | Ints) -> Bools | None:
         """Whether each item is in the store's marked subset, if it has one."""
@@ -84,14 +97,20 @@ class Fit:
         return token_trained(sequences, self.layout, self.fitting.train_on)
 
 
-def fit(store: Store, fitting: Fitting | None = None, *, roles: Sequence[str] | None = None) -> Fit:
+def fit(
+    store: Store,
+    fitting: Fitting | None = None,
+    *,
+    roles: Sequence[str] | None = None,
+    whole_characters: bool = True,
+) -> Fit:
     """Fit a store from its spans, without tokenizing. In a mix, `roles` are those of all its stores."""
     fitting = within_model(fitting or Fitting(), store)
     fitting.check_roles(roles or store.layout.roles)
-    found = _Found()
+    found, edges = _Found(), store._edges if whole_characters else None
     for first in range(0, max(len(store), 1), _BLOCK):
         examples = np.arange(first, min(first + _BLOCK, len(store)), dtype=np.uint32)
-        _fit_block(store, fitting, examples, found)
+        _fit_block(store, fitting, edges, examples, found)
         store.release()  # Or the spans of the whole store would stay resident.
     return Fit(
         store,
@@ -102,8 +121,10 @@ def fit(store: Store, fitting: Fitting | None = None, *, roles: Sequence[str] | 
         starts=np.concatenate(found.starts, dtype=np.int32) if CHUNKED in found.cut else None,
         cut={reason: np.concatenate(parts) for reason, parts in found.cut.items()},
         dropped={reason: np.concatenate(parts) for reason, parts in found.dropped.items()},
+        little_kept=np.concatenate([np.zeros(0, np.uint32), *found.little_kept]),
         tokens_cut=found.tokens_cut,
         tokens_dropped=found.tokens_dropped,
+        edges=edges,
     )
 
 
@@ -131,7 +152,10 @@ def describe(fits: Sequence[Fit]) -> str:
         if total:
             clauses.append(f"{verb} {total:,} ({'; '.join(counts)})")
     examples = sum(len(fit.store) for fit in fits)
-    return f"Of {examples:,} examples, fitting {' and '.join(clauses)}." if clauses else ""
+    said = f"Of {examples:,} examples, fitting {' and '.join(clauses)}." if clauses else ""
+    if little := sum(len(fit.little_kept) for fit in fits):
+        said += f" {little:,} kept under a tenth of a field: min_kept=0.1 drops those."
+    return said
 
 
 @dataclass
@@ -144,6 +168,7 @@ class _Found:
     starts: list[Ints] = field(default_factory=list)
     cut: dict[str, list[Ints]] = field(default_factory=lambda: defaultdict(list))
     dropped: dict[str, list[Ints]] = field(default_factory=lambda: defaultdict(list))
+    little_kept: list[Ints] = field(default_factory=list)
     tokens_cut: int = 0
     tokens_dropped: int = 0
 
@@ -157,7 +182,9 @@ class _Found:
             self.cut[reason].append(examples)
 
 
-def _fit_block(store: Store, fitting: Fitting, examples: Ints, found: _Found) -> None:
+def _fit_block(
+    store: Store, fitting: Fitting, edges: CharacterEdges | None, examples: Ints, found: _Found
+) -> None:
     layout, views, limit = store.layout, len(store.layout.views), fitting.max_length
     batch = store.take(examples, ids=False)
     whole = np.diff(batch.token_offsets).reshape(-1, views)
@@ -189,38 +216,39 @@ def _fit_block(store: Store, fitting: Fitting, examples: Ints, found: _Found) ->
         drop(TOO_LONG, long)
     elif limit and layout.task == "text" and views == 1:
         found.add_cut(CHUNKED, examples[over])
-        _add_chunks(batch, np.flatnonzero(stays), examples, layout, fitting, limit, found)
+        texts = select(batch, np.flatnonzero(stays), 1)
+        bounds, ids = texts.token_offsets, store._unread_ids(examples[stays], texts.token_offsets)
+        starts = plan_chunks(bounds[:-1], bounds[1:], limit, edges, ids)
+        _add_chunks(texts, starts, examples[stays], layout, fitting, found)
         return
     elif limit and len(over):
         before = select(batch, over, views)
-        cuts = plan_cuts(before, layout, fitting.train_on, limit)
-        after = shorten(before, cuts.kept)
+        cuts = _plan(store, examples[over], before, fitting, edges)
+        after = shorten(before, cuts.heads, cuts.tails)
         lengths[over] = np.diff(after.token_offsets).reshape(-1, views)
         trained[over] = trained_counts(after, layout, fitting.train_on).reshape(-1, views)
         drop(TOO_LONG, (lengths.max(axis=1) > limit) | untrained())
+        least_kept = np.ones(len(examples))
+        least_kept[over] = cuts.least_kept
+        drop(TOO_LITTLE_KEPT, least_kept < (fitting.min_kept or 0))
         if layout.task == "preference":
             alike = long & stays & (lengths[:, 0] == lengths[:, 1])
-            alike[alike] = _same_ids(store, fitting, examples[alike])
+            alike[alike] = _same_ids(store, fitting, edges, examples[alike])
             drop(IDENTICAL, alike)
         for reason, had in cuts.reasons.items():
             found.add_cut(reason, examples[over[had & stays[over]]])
+        found.little_kept.append(examples[stays & (least_kept < _LITTLE)])
         found.tokens_cut += int((whole[over] - lengths[over])[stays[over]].sum())
     found.add_items(examples[stays], lengths.compress(stays, axis=0), trained.sum(axis=1)[stays])
 
 
 def _add_chunks(
-    batch: Sequences, texts: Ints, examples: Ints, layout: Layout, fitting: Fitting, limit: int, found: _Found
+    batch: Sequences, starts: Ints, examples: Ints, layout: Layout, fitting: Fitting, found: _Found
 ) -> None:
-    whole = np.diff(batch.token_offsets)[texts]
-    counts = -(-whole // limit)
-    text, starts = np.repeat(texts, counts), ranges(np.zeros_like(counts), counts) * limit
-    lengths = np.minimum(np.repeat(whole, counts) - starts, limit)
-    if limit > 2:
-        # A chunk of one token would train nothing, so it takes one more from the chunk before.
-        lone = np.flatnonzero((lengths == 1) & (starts > 0))
-        starts[lone] -= 1
-        lengths[lone] += 1
-        lengths[lone - 1] -= 1
+    """`starts` are the chunks' places among all the tokens of `batch`."""
+    text = np.searchsorted(batch.token_offsets, starts, "right") - 1
+    lengths = np.diff(starts, append=batch.token_offsets[-1])
+    starts = starts - batch.token_offsets[text]
     trained = trained_counts(windows(batch, text, starts, lengths), layout, fitting.train_on)
     useful = trained > 0
     found.add_cut(UNTRAINED_CHUNKS, examples[np.unique(text[~useful])])
@@ -229,17 +257,29 @@ def _add_chunks(
     found.starts.append(starts[useful].astype(np.int32))
 
 
-def _same_ids(store: Store, fitting: Fitting, pairs: Ints) -> list[bool]:
+def _same_ids(store: Store, fitting: Fitting, edges: CharacterEdges | None, pairs: Ints) -> list[bool]:
     same: list[bool] = []
     for first in range(0, len(pairs), 256):
-        batch = _cut_to_fit(store.take(pairs[first : first + 256]), store.layout, fitting)
+        batch = _cut_to_fit(store, pairs[first : first + 256], fitting, edges, ids=True)
         views = np.split(batch.ids, batch.token_offsets[1:-1])
         same += map(np.array_equal, views[::2], views[1::2])
     return same
 
 
-def _cut_to_fit(batch: Sequences, layout: Layout, fitting: Fitting) -> Sequences:
-    limit = fitting.max_length
-    if limit is None or np.diff(batch.token_offsets).max(initial=0) <= limit:
+def _cut_to_fit(
+    store: Store, examples: Ints, fitting: Fitting, edges: CharacterEdges | None, *, ids: bool
+) -> Sequences:
+    batch = store.take(examples, ids=ids)
+    if fitting.max_length is None or np.diff(batch.token_offsets).max(initial=0) <= fitting.max_length:
         return batch
-    return shorten(batch, plan_cuts(batch, layout, fitting.train_on, limit).kept)
+    cuts = _plan(store, examples, batch, fitting, edges)
+    return shorten(batch, cuts.heads, cuts.tails)
+
+
+def _plan(
+    store: Store, examples: Ints, batch: Sequences, fitting: Fitting, edges: CharacterEdges | None
+) -> Cuts:
+    """The cuts for `batch`, which holds these examples of the store, with or without their ids."""
+    assert fitting.max_length is not None
+    ids = batch.ids if len(batch.ids) else store._unread_ids(examples, batch.token_offsets)
+    return plan_cuts(batch, store.layout, fitting.train_on, fitting.max_length, edges, ids)

@@ -1,5 +1,6 @@
 """The settings that say how examples are fitted, and what they train."""
 
+import numbers
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -28,10 +29,16 @@ class Fitting:
     """Keep the chats that are labelled false."""
     beyond_model: bool = False
     """Allow a `max_length` above the one that the tokenizer's model declares."""
+    min_kept: float | None = None
+    """Drop an example that would keep less than this share of some field."""
 
     def __post_init__(self) -> None:
         if self.max_length is not None:
             object.__setattr__(self, "max_length", whole_number("max_length", self.max_length, 2))
+        if self.min_kept is not None:
+            if not isinstance(self.min_kept, numbers.Real) or not 0 <= float(self.min_kept) <= 1:
+                raise SettingError(f"min_kept is {self.min_kept!r}, and must be a fraction from 0 to 1.")
+            object.__setattr__(self, "min_kept", float(self.min_kept) or None)
         one_of("overflow", self.overflow, ("cut", "drop", "error"))
         if self.train_on is not None:
             if not isinstance(self.train_on, Iterable):

@@ -7,7 +7,15 @@ import numpy as np
 
 from tokentint.arrays import Bools, Ints, offsets_of
 from tokentint.errors import DataError, SettingError
-from tokentint.plan.fitted import LABELLED_FALSE, NOTHING_TRAINED, TOO_LONG, describe, fit, within_model
+from tokentint.plan.fitted import (
+    LABELLED_FALSE,
+    NOTHING_TRAINED,
+    TOO_LITTLE_KEPT,
+    TOO_LONG,
+    describe,
+    fit,
+    within_model,
+)
 from tokentint.plan.fitting import Fitting
 from tokentint.plan.mixing import Mix
 from tokentint.plan.ordering import Seeds
@@ -18,6 +26,7 @@ from tokentint.store import Store
 
 _WAYS_OUT = {
     TOO_LONG: "Raise max_length: templates, slots and answers are never cut.",
+    TOO_LITTLE_KEPT: "Raise max_length, or lower min_kept.",
     NOTHING_TRAINED: "Choose train_on so that it names tokens that the examples have.",
     LABELLED_FALSE: "Pass keep_false=True to keep chats that are labelled false.",
 }
@@ -59,8 +68,11 @@ class Shares(dict[str, Share]):
 class Pool:
     """The items of each store's `Fit`, numbered one store after another."""
 
-    def __init__(self, data: Store | Mix, fitting: Fitting, *, spare: int = 0) -> None:
+    def __init__(
+        self, data: Store | Mix, fitting: Fitting, *, spare: int = 0, whole_characters: bool = True
+    ) -> None:
         """`spare` tokens of the maximum length are left free."""
+        self.spare, self.whole_characters = spare, whole_characters
         if not isinstance(data, Store | Mix):
             raise SettingError(
                 f"The data is a {type(data).__name__}, and must be a store or a mix.\n"
@@ -71,7 +83,10 @@ class Pool:
         self.layout, self.fitting = self.mix.layout, within_model(fitting, stores[0])
         limit = self.fitting.max_length
         fitting = replace(self.fitting, max_length=limit and limit - spare)
-        self.fits = [fit(store, fitting, roles=self.layout.roles) for store in stores]
+        self.fits = [
+            fit(store, fitting, roles=self.layout.roles, whole_characters=whole_characters)
+            for store in stores
+        ]
         self.offsets = offsets_of(np.array([len(own) for own in self.fits]))
         if not len(self):
             ways = [way for reason, way in _WAYS_OUT.items() if any(reason in f.dropped for f in self.fits)]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tokentint.arrays import Ints, offsets_of, ranges, row_sums
-from tokentint.spans import KEEP_HEAD, KEEP_TAIL, SPAN, Sequences
+from tokentint.spans import SPAN, Sequences
 
 
 def sequences_of(examples: Ints, views: int) -> Ints:
@@ -46,16 +46,14 @@ def join(parts: list[Sequences]) -> Sequences:
     )
 
 
-def shorten(source: Sequences, kept: Ints) -> Sequences:
-    """Each span with only `kept` tokens, from the end or ends that its flags name."""
-    ids, lengths = source.ids, source.spans["length"]
+def shorten(source: Sequences, heads: Ints, tails: Ints) -> Sequences:
+    """Each span with only so many tokens from its start, and so many from its end."""
+    ids = source.ids
     if len(ids):
-        ends = source.spans["flags"] & (KEEP_HEAD | KEEP_TAIL)
-        tail = np.where(ends == KEEP_TAIL, kept, np.where(ends == KEEP_HEAD | KEEP_TAIL, kept // 2, 0))
-        offsets = offsets_of(lengths)
-        starts = np.stack([offsets[:-1], offsets[1:] - tail], axis=1).ravel()
-        ids = ids[ranges(starts, np.stack([kept - tail, tail], axis=1).ravel())]
-    return _resized(replace(source, ids=ids), kept)
+        offsets = offsets_of(source.spans["length"])
+        starts = np.stack([offsets[:-1], offsets[1:] - tails], axis=1).ravel()
+        ids = ids[ranges(starts, np.stack([heads, tails], axis=1).ravel())]
+    return _resized(replace(source, ids=ids), heads + tails)
 
 
 def windows(source: Sequences, examples: Ints, starts: Ints, lengths: Ints) -> Sequences:

@@ -73,6 +73,12 @@ def _losses(stats: Stats) -> list[Finding]:
         lost = counted(fitted.tokens_cut, "token")
         text = f"{counted(cut, 'example')} cut ({percent(cut, stored)}), losing {lost}."
         found.append(Finding("warning" if fitted.tokens_cut else "tip", text, _because(fitted.cut)))
+    if little := len(fitted.little_kept):
+        text = f"{counted(little, 'example')} kept under a tenth of a field ({percent(little, stored)})."
+        advice = (
+            "Their answers may need what was cut. Raise the maximum length, or drop them with --min-kept 0.1."
+        )
+        found.append(Finding("problem" if little >= _MUCH_LOST * stored else "warning", text, advice))
     info = stats.store.tokenizer_info
     if (
         info.max_length

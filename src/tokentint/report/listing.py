@@ -31,11 +31,12 @@ def entries(fitted: Fit) -> Iterator[Entry]:
         yield Entry("skipped", own.reason, own.record, message=f"{own.place}: {own.message}")
     for note, records in store.notes().items():
         yield from (Entry("warning", note, record) for record in records)
-    for table in (fitted.cut, fitted.dropped):
+    cut = fitted.cut | {"under a tenth of a field kept": fitted.little_kept}
+    for table in (cut, fitted.dropped):
         for reason, examples in table.items():
             for first in range(0, len(examples), _BLOCK):
                 block = examples[first : first + _BLOCK]
                 for record, example in zip(
                     store.take(block, ids=False).record.tolist(), block.tolist(), strict=True
                 ):
-                    yield Entry("cut" if table is fitted.cut else "dropped", reason, record, example)
+                    yield Entry("cut" if table is cut else "dropped", reason, record, example)

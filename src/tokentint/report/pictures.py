@@ -9,7 +9,6 @@ from tokentint.arrays import Bools, Ints, ranges
 from tokentint.errors import DataError, SettingError
 from tokentint.paint.runs import Folding, Panel, Picture, counted, describe_example, make_rows
 from tokentint.plan import Fit, Fitting, fit, token_colors, token_trained
-from tokentint.plan.cuts import plan_cuts
 from tokentint.plan.fitted import LABELLED_FALSE, NOTHING_TRAINED, TOO_LONG
 from tokentint.plan.sequences import shorten
 from tokentint.spans import Sequences
@@ -83,8 +82,8 @@ def _kept_positions(fitted: Fit, whole: Sequences, items: Ints) -> Ints:
     places, fitting = np.arange(len(whole.ids)), fitted.fitting
     if fitting.max_length is None or fitted.lengths[items].sum() == len(places):
         return places
-    cuts = plan_cuts(whole, fitted.layout, fitting.train_on, fitting.max_length)
-    return shorten(replace(whole, ids=places), cuts.kept).ids
+    cuts = fitted.cuts(int(items[0]))
+    return shorten(replace(whole, ids=places), cuts.heads, cuts.tails).ids
 
 
 def _sizes(kept: Bools, trained: Bools) -> str:

@@ -136,6 +136,7 @@ class Stats:
             **asdict(own.fitting),
             "cut": own.examples_cut,
             "cut_by_reason": {reason: len(examples) for reason, examples in own.cut.items()},
+            "little_kept": len(own.little_kept),
             "tokens_cut": own.tokens_cut,
             "dropped": own.examples_dropped,
             "dropped_by_reason": {reason: len(examples) for reason, examples in own.dropped.items()},
