@@ -4,10 +4,10 @@ import datasets
 import pyarrow.parquet as pq
 import pytest
 
-from tests.adapters.helpers import ANSWER, numbered_store
+from tests.adapters.helpers import ANSWER, VOCAB, numbered_store, plain_descent, tiny_llama
 from tests.stores import LAYOUT, make_store
 from tests.support import made_up_rows, read_jsonl, run_command, write_jsonl
-from tokentint import prepare
+from tokentint import Loader, prepare
 from tokentint.adapters import export, exporting
 from tokentint.errors import DataError, SettingError, StoreError
 from tokentint.plan import mix
@@ -78,7 +78,7 @@ def test_a_mix_is_written_by_its_quotas(data, tmp_path):
 
 
 def test_a_full_disk_leaves_the_old_file_and_no_other(data, tmp_path, monkeypatch):
-    def fail(pool, items, file):
+    def fail(pool, items, file, labelled):
         file.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -154,3 +154,42 @@ def test_the_command_gives_no_traceback(data, tmp_path):
     assert done.returncode == 1
     assert "cannot be written" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def chats_labelled(labels, path):
+    layout = Layout("generate", LAYOUT.roles, label="boolean", label_names=("false", "true"))
+    examples = [[([1, 5], 0, 0), ([7] * length + [2], 3, ANSWER)] for length in range(len(labels))]
+    return make_store(path, examples, layout, labels=labels, vocab_size=VOCAB)
+
+
+@pytest.mark.parametrize("labels", [[-1, -1], [-1, -1, 0]], ids=["none", "only a false one"])
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+@pytest.mark.filterwarnings("ignore:Of 3 examples")
+def test_chats_without_labels_go_through_transformers_own_collator(name, labels, tmp_path):
+    from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
+
+    from tests.adapters.trainers import toy_tokenizer
+
+    export(chats_labelled(labels, tmp_path / "store"), tmp_path / name)
+    load = datasets.Dataset.from_json if name == "out.jsonl" else datasets.Dataset.from_parquet
+    rows = load(str(tmp_path / name), cache_dir=str(tmp_path / "cache"))
+    assert rows.column_names == ["record", "input_ids", "labels", "colors"]
+    args, collator = TrainingArguments(**plain_descent(tmp_path)), DataCollatorForSeq2Seq(toy_tokenizer())
+    [batch] = Trainer(tiny_llama(), args, data_collator=collator).get_eval_dataloader(rows)
+    assert batch["labels"].tolist() == [[-100, -100, 2, -100], [-100, -100, 7, 2]]
+
+
+def test_examples_have_a_label_only_if_one_of_them_is_labelled(tmp_path):
+    from tokentint.adapters.torch import Dataset
+
+    chats = chats_labelled([-1, -1, 1], tmp_path / "store")
+    assert "label" not in Dataset(chats[:2])[0]
+    assert "label" not in Loader(chats[:2]).examples([0])[0]
+    assert [example["label"] for example in Dataset(chats)] == [None, None, True]
+
+
+def test_training_and_validation_files_have_the_same_columns(tmp_path):
+    chats = chats_labelled([-1, -1, -1, 1], tmp_path / "store")
+    run_command("export", chats.path, tmp_path / "out.parquet", "--validation", 0.5)
+    assert pq.read_schema(tmp_path / "out.parquet") == pq.read_schema(tmp_path / "out.validation.parquet")
+    assert "label" in pq.read_schema(tmp_path / "out.parquet").names

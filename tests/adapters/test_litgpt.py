@@ -194,3 +194,12 @@ def test_mistakes_are_named(tokenizer, gpt2, data):
         DataModule(data)
     with pytest.raises(SettingError, match="not the model's tokenizer"):
         started(DataModule(tt.prepare(rows("a", "train"), gpt2, workers=1), 0.2), tokenizer)
+
+
+def test_a_validation_set_that_fitting_empties_is_named(gpt2):
+    data = tt.prepare([{"instruction": "Sing.", "output": "la " * n} for n in (1, 200)], gpt2, workers=1)
+    module = DataModule(data[:1], data[1:], num_workers=0)
+    module.connect(max_seq_length=100)
+    assert len(module.train_dataloader()) == 1
+    with pytest.raises(DataError, match="The validation set: No example is left"):
+        module.val_dataloader()

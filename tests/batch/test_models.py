@@ -1,12 +1,15 @@
 """Batches given to real models as they are."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BartConfig, GPT2Config, T5Config
 
 from tests.plan.made import qa
 from tests.support import SMOLLM2
+from tokentint.adapters.torch import DataLoader
 from tokentint.batch import Loader
 
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -86,3 +89,20 @@ def test_a_row_may_be_wider_than_the_models_positions(make, attention):
     store = make([qa([10 + n] * n, [20, 21]) for n in (1, 2, 3)], max_length=6)
     packed = mean_loss(model, Loader(store, 1, 32, pack=True, tensors="pt"))
     assert packed == pytest.approx(mean_loss(model, Loader(store, tensors="pt")), abs=1e-4)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", ["t5", "bart"])
+def test_an_encoder_decoder_has_zero_loss_and_zero_gradient_on_only_filler(kind, workers, store):
+    if kind == "t5":
+        config = T5Config(vocab_size=8, d_model=16, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    else:
+        config = BartConfig(vocab_size=8, d_model=16, encoder_layers=1, decoder_layers=1)
+    model = AutoModelForSeq2SeqLM.from_config(config)
+    [batch] = DataLoader(store[:1], 2, rank=1, world_size=2, encoder_decoder=True, num_workers=workers)
+    assert batch["labels"].tolist() == [[-100], [-100]]
+    output = model(**{key: value.to("cpu") for key, value in copy.deepcopy(batch).items()})
+    output.loss.backward()
+    assert output.loss.item() == 0
+    assert type(output.loss) is type(output.logits) is torch.Tensor
+    assert not any(parameter.grad.any() for parameter in model.parameters())

@@ -18,6 +18,7 @@ from tokentint.adapters.runs import runs
 from tokentint.adapters.targets import check_target
 from tokentint.arrays import Ints
 from tokentint.batch import examples
+from tokentint.batch.columns import has_label_column
 from tokentint.errors import SettingError, StoreError
 from tokentint.plan import Fitting, Mix, Pool, describe
 from tokentint.plan.fitting import Overflow, TrainOn, one_of
@@ -82,13 +83,14 @@ def export_together(
         if said := describe(pool.fits):
             warnings.warn(said, stacklevel=3)
 
+    labelled = any(map(has_label_column, pools))  # The parts get the same columns, so they load together.
     exports = []
     try:
         Path(os.path.realpath(targets[0])).parent.mkdir(parents=True, exist_ok=True)
         with whole_or_absent([path for paths in path_sets for path in paths]) as files:
             unwritten = iter(files)
             for pool, paths in zip(pools, path_sets, strict=True):
-                exports.append(_write(pool, to, paths, [next(unwritten) for _ in paths]))
+                exports.append(_write(pool, to, paths, [next(unwritten) for _ in paths], labelled))
     except OSError as error:
         raise StoreError(
             f"{targets[0]} cannot be written: {error.strerror or error}.\n"
@@ -109,7 +111,7 @@ def _export_to_standard_output(data: Store | Mix, to: Format, fitting: Fitting) 
         with standard_output() as files:
             if to == "parquet" and sys.stdout.isatty():
                 raise SettingError("Parquet is not for a terminal. Redirect the output, or name a file.")
-            return _write(pool, to, (), files)
+            return _write(pool, to, (), files, has_label_column(pool))
     except OSError as error:
         raise StoreError(
             f"Standard output cannot be written: {error.strerror or error}. The export is incomplete."
@@ -131,12 +133,14 @@ def _check(pool: Pool, paths: Sequence[Path], to: Format, force: bool) -> None:
         check_target(path, [fit.store for fit in pool.fits], "export", has_our_form, force)
 
 
-def _write(pool: Pool, to: Format, paths: tuple[Path, ...], files: Sequence[BinaryIO]) -> Export:
+def _write(
+    pool: Pool, to: Format, paths: tuple[Path, ...], files: Sequence[BinaryIO], labelled: bool
+) -> Export:
     items = pool.draw(None)
     if to == "megatron":
         megatron.write(pool, items, files)
     else:
-        (_write_jsonl if to == "jsonl" else _write_parquet)(pool, items, files[0])
+        (_write_jsonl if to == "jsonl" else _write_parquet)(pool, items, files[0], labelled)
     tokens, trained = (int(counts[items].sum(dtype=np.int64)) for counts in (pool.lengths, pool.trained))
     return Export(to, paths, len(items), tokens, trained)
 
@@ -167,18 +171,18 @@ def format_of(out: str | os.PathLike[str], to: Format | None) -> Format:
     return to
 
 
-def _write_jsonl(pool: Pool, items: Ints, file: BinaryIO) -> None:
+def _write_jsonl(pool: Pool, items: Ints, file: BinaryIO, labelled: bool) -> None:
     encoder = msgspec.json.Encoder()
     for run in runs(pool, items, 1 << 17):
-        file.write(encoder.encode_lines(examples(pool, run)))
+        file.write(encoder.encode_lines(examples(pool, run, labelled=labelled)))
 
 
-def _write_parquet(pool: Pool, items: Ints, file: BinaryIO) -> None:
+def _write_parquet(pool: Pool, items: Ints, file: BinaryIO, labelled: bool) -> None:
     import pyarrow.parquet as pq
 
     from tokentint.adapters.tables import schema_of, table_of
 
-    schema = schema_of(pool, items)
+    schema = schema_of(pool, items, labelled=labelled)
     with pq.ParquetWriter(file, schema, compression="zstd", write_statistics=False) as writer:
         for run in runs(pool, items):
             writer.write_table(table_of(pool, run, schema))

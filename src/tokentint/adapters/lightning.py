@@ -1,9 +1,11 @@
 """A Lightning data module."""
 
+import warnings
 from typing import Any
 
 import lightning
 
+from tokentint.adapters.evaluation_sets import naming
 from tokentint.adapters.torch import DataLoader
 from tokentint.errors import SettingError
 from tokentint.plan import Mix
@@ -37,16 +39,19 @@ class DataModule(lightning.LightningDataModule):
             self.val_dataloader = None  # type: ignore[assignment]
 
     def train_dataloader(self) -> DataLoader:
-        self._training = self._loader("train")
-        return self._training
+        loader = self._loader("train")
+        if self._training is None:
+            self._check_evaluation_sets()
+        self._training = loader
+        return loader
 
     def val_dataloader(self) -> DataLoader:
-        return self._loader("validation", shuffle=False, drop_last=False)
+        return self._evaluation_loader("validation")
 
     def test_dataloader(self) -> DataLoader:
         if self._parts["test"] is None:
             raise SettingError("The data module has no test data. Pass a store as test.")
-        return self._loader("test", shuffle=False, drop_last=False)
+        return self._evaluation_loader("test")
 
     def loss_weight(self, batch_idx: int) -> float:
         """What to multiply a training batch's mean loss by, so that every token in an update counts the same.
@@ -60,6 +65,18 @@ class DataModule(lightning.LightningDataModule):
         steps = range(first, min(first + window, self.trainer.num_training_batches))
         total = sum(loader.trained_tokens(step, all_ranks=True) for step in steps)
         return float(loader.trained_tokens(batch_idx) * window * loader.loader.world_size / max(total, 1))
+
+    def _check_evaluation_sets(self) -> None:
+        """Lightning asks for these only after an epoch, or after all training."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are given when the loader is made for use.
+            for part in ("validation", "test"):
+                if self._parts[part] is not None:
+                    self._evaluation_loader(part)
+
+    def _evaluation_loader(self, part: str) -> DataLoader:
+        with naming(f"The {part} set"):
+            return self._loader(part, shuffle=False, drop_last=False)
 
     def _loader(self, part: str, **changes: Any) -> DataLoader:
         # Model-parallel strategies give the same batches to the ranks that share a model.

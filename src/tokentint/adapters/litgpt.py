@@ -11,6 +11,7 @@ import litgpt.data
 import numpy as np
 from litgpt.prompts import PromptStyle
 
+from tokentint.adapters.evaluation_sets import naming
 from tokentint.adapters.torch import DataLoader
 from tokentint.batch.collating import Batch
 from tokentint.errors import SettingError
@@ -62,7 +63,9 @@ class _Module(litgpt.data.DataModule):
         return self._loader(self._stores()[0], shuffle=True)
 
     def val_dataloader(self) -> DataLoader:
-        return self._loader(self._stores()[1], shuffle=False)
+        validation = self._stores()[1]
+        with naming("The validation set"):
+            return self._loader(validation, shuffle=False)
 
     def _loader(self, store: Store, shuffle: bool) -> DataLoader:
         return DataLoader(

@@ -18,7 +18,7 @@ _AS_JSON = {b"encoding": b"json"}
 """Marks a kept column that is nested or of mixed types. Each of its values is written as JSON text."""
 
 
-def schema_of(pool: Pool, items: Ints) -> pa.Schema:
+def schema_of(pool: Pool, items: Ints, *, labelled: bool) -> pa.Schema:
     """One for all runs of examples. Kept columns can hold anything, so every value has a say in theirs."""
     columns, fields = read_columns(pool, items[:1]), {"record": pa.int64()}
     for prefix, view in columns.views.items():
@@ -28,6 +28,8 @@ def schema_of(pool: Pool, items: Ints) -> pa.Schema:
         fields[key] = pa.null() if isinstance(column, list) else pa.int64()
     if pool.layout.label == "boolean":
         fields["label"] = pa.bool_()
+        if not labelled:
+            del fields["label"]
 
     kinds: dict[str, set[type]] = defaultdict(set)
     for run in runs(pool, items):

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import transformers
 
 from tokentint.adapters import trainer_settings as settled
+from tokentint.adapters.checkpoint_settings import SavesStopTokens, saved_tokenizer
+from tokentint.adapters.evaluation_sets import evaluation_name, naming
 from tokentint.adapters.model_inputs import ModelInputs, backbone, takes_colors
 from tokentint.adapters.packing_check import probe
 from tokentint.adapters.torch import DataLoader, Dataset
@@ -16,15 +18,10 @@ from tokentint.batch.collating import Batch
 from tokentint.batch.columns import IGNORE
 from tokentint.errors import SettingError
 
-if TYPE_CHECKING:
-    from transformers import Trainer as _Base
-else:
-    _Base = object
-
 _CHECKPOINT_KEY = "tokentint"
 
 
-class StoreTraining(_Base):
+class StoreTraining(SavesStopTokens):
     """Goes before a trainer class among the bases."""
 
     train_dataset: Any
@@ -40,7 +37,7 @@ class StoreTraining(_Base):
                 "Train on them with tokentint.adapters.trl.DPOTrainer."
             )
         if options.get("processing_class") is None:
-            options["processing_class"] = settled.saved_tokenizer(data)
+            options["processing_class"] = saved_tokenizer(data)
         sets = options.get("train_dataset"), options.get("eval_dataset")
         super().__init__(model=model, args=args, **self._before_start(options))
         self.train_dataset, self.eval_dataset = sets
@@ -57,6 +54,12 @@ class StoreTraining(_Base):
         self._eval_sets: dict[int, tuple[Any, Dataset]] = {}
         self._resume_guard = _ResumeGuard()
         self.add_callback(self._resume_guard)
+        self._stop_where_trained(data)
+        # Fitted now, so that a set with nothing left fails before training and not after it.
+        evaluation = self.eval_dataset if isinstance(self.eval_dataset, dict) else {None: self.eval_dataset}
+        for key, part in evaluation.items():
+            if part is not None:
+                self._evaluation_examples(part, evaluation_name(key))
 
     def _before_start(self, options: dict[str, Any]) -> dict[str, Any]:
         """The keywords for the trainer's own constructor. It must not take a mix for a stream."""
@@ -121,16 +124,20 @@ class StoreTraining(_Base):
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """Never packed or shuffled, so that predictions come a row for each example, in source order."""
-        if id(test_dataset) not in self._eval_sets:
-            settled.first_prepared({"train_dataset": self.train_dataset, "eval_dataset": test_dataset})
-            self._eval_sets[id(test_dataset)] = test_dataset, Dataset(test_dataset, **self._fitting)
-        examples = self._eval_sets[id(test_dataset)][1]
+        examples = self._evaluation_examples(test_dataset, "The data to evaluate")
         collate = _Collate(examples.collate, self._model_inputs())
         return self.accelerator.prepare_data_loader(
             torch.utils.data.DataLoader(
                 examples, self.args.eval_batch_size, collate_fn=collate, **self._worker_options()
             )
         )
+
+    def _evaluation_examples(self, data: Any, name: str) -> Dataset:
+        if id(data) not in self._eval_sets:
+            settled.first_prepared({"train_dataset": self.train_dataset, "eval_dataset": data})
+            with naming(name):
+                self._eval_sets[id(data)] = data, Dataset(data, **self._fitting)
+        return self._eval_sets[id(data)][1]
 
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any) -> Any:
         """Also finds what a token weighs in this update, over all its batches and ranks."""

@@ -3,8 +3,6 @@
 import warnings
 from typing import Any
 
-import transformers
-
 from tokentint.errors import SettingError
 from tokentint.plan import Mix
 from tokentint.store import Store
@@ -47,14 +45,6 @@ def first_prepared(options: dict[str, Any]) -> Store | Mix:
             "Leave it out."
         )
     return given[0]
-
-
-def saved_tokenizer(data: Store | Mix) -> Any:
-    """The store's own, so that checkpoints get its added tokens and its chat template."""
-    store = data if isinstance(data, Store) else next(iter(data.stores.values()))
-    if not store.tokenizer_path.is_dir():
-        return None
-    return transformers.AutoTokenizer.from_pretrained(store.tokenizer_path)
 
 
 def check_vocabulary(model: Any, data: Store | Mix) -> None:

@@ -12,6 +12,8 @@ import torch
 import trl
 
 from tokentint.adapters import trainer_settings as settled
+from tokentint.adapters.checkpoint_settings import SavesStopTokens, saved_tokenizer
+from tokentint.adapters.evaluation_sets import evaluation_name, naming
 from tokentint.adapters.model_inputs import backbone, takes_colors
 from tokentint.adapters.runs import runs
 from tokentint.adapters.tables import schema_of, table_of
@@ -73,7 +75,7 @@ def _never_called(_: object) -> None:
     raise SettingError("This trainer makes its own batches. Take them from get_train_dataloader().")
 
 
-class DPOTrainer(trl.DPOTrainer):
+class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
     """`trl.DPOTrainer` on a store of the `preference` recipe.
 
     Also takes `max_length` (by default the configuration's), `overflow`, `train_on` and `beyond_model`.
@@ -85,26 +87,34 @@ class DPOTrainer(trl.DPOTrainer):
         self._fitting = Fitting(**{"max_length": args.max_length} | settings)
         data = settled.first_prepared(options)
         if options.get("processing_class") is None:
-            options["processing_class"] = settled.saved_tokenizer(data)
+            options["processing_class"] = saved_tokenizer(data)
         self._seed = args.seed if args.data_seed is None else args.data_seed
         evaluation = options.get("eval_dataset")
         options["train_dataset"] = self._pairs(options.get("train_dataset"))
         if isinstance(evaluation, dict):
-            options["eval_dataset"] = {name: self._pairs(part) for name, part in evaluation.items()}
+            options["eval_dataset"] = {
+                name: self._evaluation_pairs(part, name) for name, part in evaluation.items()
+            }
         elif evaluation is not None:
-            options["eval_dataset"] = self._pairs(evaluation)
+            options["eval_dataset"] = self._evaluation_pairs(evaluation)
 
         info, multiple = data.tokenizer_info, args.pad_to_multiple_of
         pad_id = next(id_ for id_ in (info.pad_id, info.eos_id, 0) if id_ is not None)
         multiple = multiple if isinstance(multiple, int) else 1
         collate = Collator(data.layout, pad_id, pad_to_multiple_of=multiple, tensors="pt")
         args.remove_unused_columns = False
-        super().__init__(model, ref_model, args, **options | {"data_collator": _PairCollator(collate)})
+        options["data_collator"] = _PairCollator(collate)
+        super().__init__(model=model, ref_model=ref_model, args=args, **options)
         settled.check_vocabulary(self.model, data)
+        self._stop_where_trained(data)
 
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         """TRL's own tokenizes text, and it has no public way in for ids."""
         return self._pairs(dataset) if settled.is_prepared(dataset) else dataset
+
+    def _evaluation_pairs(self, data: Store | Mix, key: str | None = None) -> Any:
+        with naming(evaluation_name(key)):
+            return self._pairs(data)
 
     def _pairs(self, data: Store | Mix | None) -> Any:
         if data is None or data.layout.task != "preference":
@@ -117,7 +127,7 @@ class DPOTrainer(trl.DPOTrainer):
             warnings.warn(said, stacklevel=3)
         items = np.sort(pool.draw((self._seed, 0)))
         keys = [view.prefix + key for view in pool.layout.views for key in ("input_ids", "labels")]
-        schema = schema_of(pool, items)
+        schema = schema_of(pool, items, labelled=False)
         schema = pa.schema(schema.field(key) for key in keys)
         return datasets.Dataset(pa.concat_tables(table_of(pool, run, schema) for run in runs(pool, items)))
 

@@ -58,7 +58,14 @@ class Collator:
             # transformers divides the summed loss by this, where it would take a mean of nothing.
             batch["num_items_in_batch"] = 1
         batch = {key: value for key, value in batch.items() if key not in self.omit}
-        return batch if self.tensors == "np" else _to_torch(batch)
+        if self.tensors == "np":
+            return batch
+        batch = _to_torch(batch)
+        if not len(sizes) and "labels" in batch and self.encoder_eos is not None:
+            from tokentint.batch.filler_labels import FillerLabels
+
+            batch["labels"] = batch["labels"].as_subclass(FillerLabels)
+        return batch
 
     def _padded(self, columns: Columns, filler: int) -> Batch:
         if self.encoder_eos is not None:

@@ -1,5 +1,6 @@
 """Fitted examples under the keys of batches and exports, not yet padded."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,6 +15,9 @@ from tokentint.spans import Layout
 
 IGNORE = -100
 """The label of an untrained token, until a `Collator` puts its own ignore index there."""
+
+_EXAMPLES_AT_A_TIME = 1 << 14
+_KNOWN_LABELLED: "weakref.WeakKeyDictionary[Fit | Pool, bool]" = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,24 @@ def read_columns(source: Fit | Pool, items: Sequence[int] | Ints) -> Columns:
     return Columns(views, values)
 
 
-def examples(source: Fit | Pool, items: Sequence[int] | Ints, *, lists: bool = True) -> list[dict[str, Any]]:
-    """A dict for each item, with the keys of an export. With `lists=False`, tokens stay NumPy arrays."""
+def has_label_column(source: Fit | Pool) -> bool:
+    """Any chat may have a label, and few do. transformers' collators take a `label` for the `labels`."""
+    if source.layout.label != "boolean":
+        return source.layout.label == "class"
+    if source not in _KNOWN_LABELLED:
+        items, step = np.arange(len(source)), _EXAMPLES_AT_A_TIME
+        blocks = (source.take(items[at : at + step], ids=False).label for at in range(0, len(items), step))
+        _KNOWN_LABELLED[source] = any(labels is not None and (labels >= 0).any() for labels in blocks)
+    return _KNOWN_LABELLED[source]
+
+
+def examples(
+    source: Fit | Pool, items: Sequence[int] | Ints, *, lists: bool = True, labelled: bool | None = None
+) -> list[dict[str, Any]]:
+    """A dict for each item, with the keys of an export. With `lists=False`, tokens stay NumPy arrays.
+
+    `labelled` is whether chats get a `label`. By default they do if any in `source` has one.
+    """
     columns, layout = read_columns(source, items), source.layout
     table: dict[str, list[Any]] = {"record": []}
     for prefix, view in columns.views.items():
@@ -80,6 +100,8 @@ def examples(source: Fit | Pool, items: Sequence[int] | Ints, *, lists: bool = T
         table[key] = column if isinstance(column, list) else column.tolist()
     if layout.label == "boolean":
         table["label"] = [None if label < 0 else bool(label) for label in table["label"]]
+        if not (has_label_column(source) if labelled is None else labelled):
+            del table["label"]
     return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
 
 
