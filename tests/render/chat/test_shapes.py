@@ -1,6 +1,8 @@
 """Records in every shape give what the same conversation gives as OpenAI messages."""
 
+import itertools
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -259,3 +261,36 @@ def test_any_record_gives_examples_or_a_problem(record, messages, other, bare):
         result = render(renderer, {**base, **record})
         assert bool(result.sequences) != bool(result.problems)
         assert all(sequence.trained for sequence in result.sequences)
+
+
+def test_answers_in_a_prompt_stay_context_beside_history():
+    prompt = [system("s"), user("Q2"), assistant("A2"), user("Q3")]
+    record = {"history": [["Q1", "A1"]], "prompt": prompt}
+    whole = one(CHATML, [prompt[0], user("Q1"), assistant("A1"), *prompt[1:], assistant("A3")])
+
+    sequence = one(CHATML, record | {"completion": "A3"})
+    assert (sequence.text, sequence.trained) == (whole.text, ["A1<|im_end|>", "A3<|im_end|>"])
+    pair = render(renderer_for(CHATML, PreferenceRenderer), record | {"chosen": "A3", "rejected": "B3"})
+    assert [view.trained for view in pair.sequences] == [["A3<|im_end|>"], ["B3<|im_end|>"]]
+    asked = one(renderer_for(CHATML, prompt_only=True), record | {"completion": "A3"})
+    assert (asked.text, asked.trained) == (whole.text.partition("A3")[0], [])
+
+
+def test_records_that_differ_only_in_the_order_of_keys_share_no_plan():
+    source = (
+        "{{ (cfg or none) | tojson }}{{ tools | tojson }}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    orders = list(itertools.product([{"a": 1, "b": 2}, {"b": 2, "a": 1}], repeat=3))
+    records = [
+        {
+            "chat_template_kwargs": {"cfg": variable},
+            "tools": [{"name": "f", "parameters": parameters}],
+            "messages": [user("Q"), assistant("A", tool_calls=[call("f", arguments)])],
+        }
+        for variable, parameters, arguments in orders
+    ]
+    written = [re.findall(r'\{"[ab]".*?\}', each.text) for each in render(source, *records).sequences]
+    assert written == [list(map(json.dumps, order)) for order in orders]

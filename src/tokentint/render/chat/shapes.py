@@ -1,6 +1,7 @@
 """The shapes in which records hold a conversation or a preference pair. Each record decides for itself."""
 
 from collections.abc import Container, Iterator
+from itertools import takewhile
 from typing import Any, Literal
 
 from tokentint.errors import SettingError
@@ -143,6 +144,7 @@ def _prompt(row: Row, words: Container[str]) -> Parsed | None:
         messages, texts = _side(row, "prompt" if "prompt" in row else "input", "user", words)
     else:
         return None
+    messages = _as_prompt(messages)
     if "history" in row and row["history"][1]:
         column, history = row["history"]
         history = load_json(history, f'"{column}"')
@@ -151,9 +153,11 @@ def _prompt(row: Row, words: Container[str]) -> Parsed | None:
             history = [
                 {"role": r, "content": t} for pair in history for r, t in zip(roles, pair, strict=True)
             ]
-        before, said = parse_messages(history, column, words)
-        return before + messages, said + texts
-    return _as_prompt(messages), texts
+        earlier, earlier_texts = parse_messages(history, column, words)
+        # A prompt's system messages open the conversation. They have no reasoning, so one text each.
+        at = len(list(takewhile(lambda message: message.role in ("system", "developer"), messages)))
+        return messages[:at] + earlier + messages[at:], texts[:at] + earlier_texts + texts[at:]
+    return messages, texts
 
 
 def _as_prompt(messages: list[Message]) -> list[Message]:
