@@ -11,11 +11,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 CODE = """
-import sys
+import sys, time
+time.sleep = lambda seconds: print("slept", seconds)
 from tokentint.errors import TokenizerError
 from tokentint.tokenize import load_tokenizer
 try:
-    print(load_tokenizer(sys.argv[1]).vocab_size, "huggingface_hub.hf_api" in sys.modules)
+    tokenizer = load_tokenizer(sys.argv[1])
+    print(tokenizer.vocab_size, "huggingface_hub.hf_api" in sys.modules, *tokenizer.stop_tokens)
+    print(*tokenizer.warnings)
 except TokenizerError as error:
     print(error)
 """
@@ -27,15 +30,21 @@ class Handler(BaseHTTPRequestHandler):
         hub.seen.append((self.path, self.headers.get("Authorization")))
         vocab = {f"w{n}": n for n in range(hub.words)}
         body = json.dumps({"model": {"type": "WordLevel", "vocab": vocab, "unk_token": "w0"}}).encode()
+        if self.path.endswith("generation_config.json"):
+            body = b'{"eos_token_id": 1}'
         commit = str(hub.words) * 40
         status, headers = 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}
-        if "absent" in self.path:
+        if hub.replies and hub.replies[0][0] in self.path:
+            _, status, headers = hub.replies.pop(0)
+        elif "absent" in self.path:
             status, headers = 404, {"X-Error-Code": "RepoNotFound"}
         elif self.path.startswith("/api/"):
-            files = [{"rfilename": name} for name in ("tokenizer.json", "model.safetensors", "vocab.json")]
+            files = [{"rfilename": name} for name in hub.files]
             body = json.dumps({"id": "a/b", "sha": commit, "siblings": files}).encode()
         elif "gated" in self.path:
             status, headers = 403, {"X-Error-Code": "GatedRepo"}
+        elif self.path.endswith(hub.forbidden):
+            status, headers = 403, {}
         self.send_response(status)
         for key, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(key, value)
@@ -49,11 +58,18 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def start_hub():
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.seen, server.words, server.forbidden = [], 2, ()
+    server.files = ["tokenizer.json", "model.safetensors", "vocab.json"]
+    server.replies = []  # Each is a part of a path, a status and headers, and is given once.
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    return server
+
+
 @pytest.fixture
 def hub(tmp_path):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.seen, server.words = [], 2
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    server = start_hub()
 
     def load(name, **variables):
         server.seen.clear()
@@ -87,3 +103,61 @@ def test_refusals_name_the_way_out(hub):
     assert "is gated" in hub.load("a/gated")
     assert "no such model" in hub.load("a/absent")
     assert "HF_HUB_OFFLINE" in hub.load("a/b", HF_HUB_OFFLINE="1")
+
+
+def test_a_cache_that_lacks_the_generation_config_is_not_taken_as_whole(hub, tmp_path):
+    hub.files.append("generation_config.json")
+    assert hub.load("a/b") == "2 True 1"
+    assert hub.load("a/b", HF_HUB_OFFLINE="1") == "2 False 1"
+
+    next(tmp_path.glob("hub/*/snapshots/*/generation_config.json")).unlink()  # As AutoTokenizer leaves it.
+    warning = "The hub's cache has no generation_config.json for a/b,"
+    assert hub.load("a/b", HF_HUB_OFFLINE="1").startswith(f"2 False\n{warning}")
+    hub.replies = [("/api/", 503, {})]
+    assert warning in hub.load("a/b")
+    hub.replies = [("/api/", 429, {"Retry-After": "9"})] * 2
+    assert hub.load("a/b") == "slept 9\n2 True 1"
+
+
+def test_a_rate_limit_is_waited_out_unless_the_cache_can_answer(hub):
+    hub.replies = [("/api/", 429, {"Retry-After": "3600"})]
+    assert hub.load("a/b").startswith("The hub is limiting requests (429)")
+    hub.replies = [("/api/", 429, {"Retry-After": "40"}), ("/api/", 429, {"RateLimit": '"api";r=0;t=70'})]
+    assert hub.load("a/b") == "slept 40\nslept 70\n2 True"
+    hub.replies = [("/api/", 429, {"Retry-After": "40"})]
+    assert hub.load("a/b") == "2 False"
+
+
+def test_a_rate_limit_on_a_file_is_waited_out(hub):
+    hub.replies = [("/resolve/", 429, {"Retry-After": "20"})] * 8
+    *pauses, result = hub.load("a/b").splitlines()
+    assert result == "2 True"
+    assert max(float(pause.removeprefix("slept ")) for pause in pauses) >= 20
+
+
+def test_a_forbidden_file_is_no_connection_fault(hub):
+    hub.forbidden = ("tokenizer.json",)
+    message = hub.load("a/b")
+    assert "refused access to a/b (403 for /a/b/resolve/main/tokenizer.json)" in message
+    assert "HF_TOKEN" in message
+    assert "connection" not in message
+
+
+def test_an_update_that_fails_is_mentioned(hub):
+    hub.load("a/b")
+    hub.words, hub.forbidden = 3, ("tokenizer.json",)
+    assert hub.load("a/b").startswith("2 True\nThe cached tokenizer is used, though the hub has other files")
+
+
+def test_the_token_follows_a_redirect_only_to_the_same_host(hub):
+    hub.load("a/b")
+    moved = "/api/models/a/renamed/revision/main"
+    hub.replies = [("/api/", 307, {"Location": moved})]
+    assert hub.load("a/b", HF_TOKEN="made-up") == "2 False"
+    assert hub.seen[1:] == [(moved, "Bearer made-up")]
+
+    with start_hub() as other:
+        hub.replies = [("/api/", 307, {"Location": f"http://127.0.0.1:{other.server_port}{moved}"})]
+        hub.load("a/b", HF_TOKEN="made-up")
+        other.shutdown()
+    assert other.seen == [(moved, None)]

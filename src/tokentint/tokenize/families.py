@@ -25,8 +25,8 @@ class Family:
     model: str | None = None
     """The kind of model that it expects."""
     rebuild: Callable[[Pipeline, Json], Pipeline] = lambda pipeline, config: pipeline
-    named: dict[str, str] = field(default_factory=dict)
-    """Its defaults."""
+    named: dict[str, str | None] = field(default_factory=dict)
+    """Its defaults. A `pad_token` here, even None, wins over the one in `tokenizer.json`."""
     post_processor: Callable[[Spec], Json | None] = lambda spec: spec.post_processor
 
 
@@ -119,7 +119,7 @@ def _between(kind: str, **options: bool) -> Callable[[Spec], Json | None]:
     return post_processor
 
 
-def _names(**names: str) -> dict[str, str]:
+def _names(**names: str | None) -> dict[str, str | None]:
     return {f"{name}_token": spelling for name, spelling in names.items()}
 
 
@@ -134,7 +134,7 @@ _ROBERTA_WRAP = _between("RobertaProcessing", trim_offsets=True, add_prefix_spac
 
 FAMILIES = {
     GENERIC: Family(),
-    "GPT2Tokenizer": Family("BPE", _gpt2, _names(bos=_END, eos=_END, unk=_END)),
+    "GPT2Tokenizer": Family("BPE", _gpt2, _names(bos=_END, eos=_END, unk=_END, pad=None)),
     "GPTNeoXTokenizer": Family(
         "BPE", _neox, _names(bos=_END, eos=_END, unk=_END, pad="<|padding|>"), lambda spec: None
     ),
@@ -215,9 +215,10 @@ def choose_class(name: str, declared: str | None, model_type: str | None, pipeli
     declared = declared and declared.removesuffix("Fast")
     declared = declared and _ALIASES.get(declared, declared)
     registered = REGISTERED.get(model_type or "")
+    byte_level = pipeline.byte_level or any(step["type"] == "ByteLevel" for step in pipeline.decoder)
     if registered == GENERIC or model_type in OVERRULING:
         chosen = registered
-    elif declared == GENERIC or (declared == "LlamaTokenizer" and pipeline.byte_level):
+    elif declared == GENERIC or (declared == "LlamaTokenizer" and byte_level):
         chosen = GENERIC
     elif model_type and model_type not in REGISTERED:
         chosen = None

@@ -9,8 +9,9 @@ import msgspec
 
 from tokentint.errors import TokenizerError
 from tokentint.pieces import Json
+from tokentint.tokenize import mistral
 from tokentint.tokenize.families import FAMILIES, GENERIC, Family, choose_class
-from tokentint.tokenize.pipeline import Pipeline, read_pipeline
+from tokentint.tokenize.pipeline import Pipeline, TokenizerFile, read_tokenizer_file
 from tokentint.tokenize.ranks import Ranks
 from tokentint.tokenize.spec import NAMES, Added, Model, Spec, add_tokens, leading_id
 from tokentint.tokenize.spm import SentencePiece
@@ -19,6 +20,10 @@ OWN_KEY = "tokentint"
 """In a saved `tokenizer_config.json`: what transformers has no place for."""
 RANKS_FILE, SENTENCEPIECE_FILE = "source.ranks", "source.spm"
 TEMPLATES_FOLDER = "additional_chat_templates"
+_NOT_FOLLOWED = {
+    "split_special_tokens": "special tokens in a template stay tokens",
+    "fast_tokenizer_files": "tokenizer.json is used",
+}
 
 
 def read_bytes(path: Path) -> bytes:
@@ -53,9 +58,15 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model_config = read_config(path / "config.json")
-        self.config = read_config(path / "tokenizer_config.json")
-        if "added_tokens_decoder" not in self.config:
-            self.config |= read_config(path / "special_tokens_map.json")
+        config = read_config(path / "tokenizer_config.json")
+        token_map = {} if "added_tokens_decoder" in config else read_config(path / "special_tokens_map.json")
+        self.config = config | token_map
+        self._extra = _unnamed_tokens(config, token_map)
+        self._model_specific = [
+            file.get(key)
+            for file in (config, token_map)
+            for key in ("extra_special_tokens", "model_specific_special_tokens")
+        ]
 
     @property
     def declared_class(self) -> str | None:
@@ -64,13 +75,13 @@ class Folder:
     def tokenizer_class(self, name: str, pipeline: Pipeline) -> str | None:
         return choose_class(name, self.declared_class, self.model_config.get("model_type"), pipeline)
 
-    def named(self, family: Family) -> dict[str, Added]:
+    def named(self, family: Family, pad_in_file: str | None) -> dict[str, Added]:
         """The named tokens, without ids, in the order in which transformers adds them."""
         given = {key: value for key, value in self.config.items() if key.endswith("_token")}
-        for key in ("extra_special_tokens", "model_specific_special_tokens"):
-            if isinstance(self.config.get(key), dict):
-                given |= self.config[key]
-        merged = dict.fromkeys(NAMES) | family.named | given
+        for tokens in self._model_specific:
+            if isinstance(tokens, dict):
+                given |= tokens
+        merged = dict.fromkeys(NAMES) | {"pad_token": pad_in_file} | family.named | given
         return {
             key: _special(value) for key, value in merged.items() if value and isinstance(value, str | dict)
         }
@@ -95,13 +106,11 @@ class Folder:
 
     def extra(self) -> list[Added]:
         """Special tokens without a name."""
-        extra = self.config.get("extra_special_tokens") or self.config.get("additional_special_tokens")
-        return [_special(token) for token in extra] if isinstance(extra, list) else []
+        return [_special(token) for token in self._extra]
 
     def with_settings(self, spec: Spec) -> Spec:
         """Add the chat templates, the stop tokens and the maximum length."""
-        generation = self.path / "generation_config.json"
-        ids = (read_config(generation) if generation.is_file() else self.model_config).get("eos_token_id")
+        ids = self._stop_ids()
         stops = [spec.spelling(id) for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]
         inner = self.model_config.get("text_config") or self.model_config
         lengths = (
@@ -115,6 +124,16 @@ class Folder:
             chat_templates=self._templates() or spec.chat_templates,
             max_length=next(filter(None, map(stated_length, lengths)), None),
         )
+
+    def _stop_ids(self) -> Any:
+        """The `eos_token_id` of the generation config that transformers gives the model."""
+        generation = self.path / "generation_config.json"
+        if generation.is_file():
+            return read_config(generation).get("eos_token_id")
+        # A model with several parts keeps it with the part that writes text.
+        parts = (self.model_config.get(name) for name in ("decoder", "generator", "text_config"))
+        configs = (self.model_config, *(part for part in parts if isinstance(part, dict)))
+        return next((each["eos_token_id"] for each in configs if each.get("eos_token_id") is not None), None)
 
     def _templates(self) -> dict[str, str]:
         files = {"default": self.path / "chat_template.jinja"}
@@ -142,11 +161,11 @@ class Folder:
         return None
 
 
-def from_folder(folder: Folder, class_name: str, file: tuple[Pipeline, list[Added], Json | None]) -> Spec:
+def from_folder(folder: Folder, class_name: str, file: TokenizerFile) -> Spec:
     """What transformers' class of that name makes of the folder."""
-    pipeline, in_file, post_processor = file
+    pipeline, in_file = file.pipeline, file.added
     family = FAMILIES[class_name]
-    named = folder.named(family)
+    named = folder.named(family, file.pad_token)
     spellings = {key: token.content for key, token in named.items()}
     pipeline = pipeline.changed_to(family.rebuild(pipeline, folder.config | spellings))
     tokens = [*(in_file if class_name == GENERIC else ()), *folder.listed(in_file, named.values())]
@@ -162,22 +181,38 @@ def from_folder(folder: Folder, class_name: str, file: tuple[Pipeline, list[Adde
         tokens += [Added(0, token.content) for token in (*named.values(), *extra)]
     added = add_tokens(pipeline, (), tokens)
 
+    warnings = tuple(
+        f"The tokenizer_config.json sets {setting}, which is not followed: {effect}. "
+        "AutoTokenizer can give other ids."
+        for setting, effect in _NOT_FOLLOWED.items()
+        if folder.config.get(setting)
+    )
+    if mistral.may_need_fix(folder.model_config, Spec(pipeline, added)):
+        is_list = file.lists_pre_tokenizers if class_name == GENERIC else len(pipeline.pre_tokenizer) > 1
+        if folder.config.get(mistral.SETTING):
+            pipeline = mistral.with_fixed_pattern(pipeline, is_list)
+        elif mistral.SETTING not in folder.config:
+            warnings += mistral.unfixed_warnings(folder.model_config, pipeline)
+
     own = folder.config.get(OWN_KEY, {})
     model = folder.saved_model()
     if model is not None:
         added = tuple(token for token in added if token.id not in own.get("symbols", ()))
-    spec = Spec(model or pipeline, added, spellings | own.get("named", {}), post_processor)
+    spec = Spec(
+        model or pipeline, added, spellings | own.get("named", {}), file.post_processor, warnings=warnings
+    )
     return folder.with_settings(replace(spec, post_processor=family.post_processor(spec)))
 
 
 def from_json(data: bytes, place: str) -> Spec:
-    """A `tokenizer.json` as it is. It names no token, but one that it puts first is its BOS."""
-    pipeline, in_file, post_processor = read_pipeline(data, place)
-    spec = Spec(pipeline, add_tokens(pipeline, (), in_file), post_processor=post_processor)
-    ids = {"bos_token": leading_id(post_processor), "unk_token": pipeline.unknown}
-    return replace(
-        spec, named={key: spec.added_by_id[id].content for key, id in ids.items() if id in spec.added_by_id}
-    )
+    """A `tokenizer.json` as it is. A token that it puts first is its BOS."""
+    file = read_tokenizer_file(data, place)
+    spec = Spec(file.pipeline, add_tokens(file.pipeline, (), file.added), post_processor=file.post_processor)
+    ids = {"bos_token": leading_id(file.post_processor), "unk_token": file.pipeline.unknown}
+    named = {key: spec.added_by_id[id].content for key, id in ids.items() if id in spec.added_by_id}
+    if file.pad_token and spec.token_id(file.pad_token) is not None:
+        named["pad_token"] = file.pad_token
+    return replace(spec, named=named)
 
 
 def by_name(templates: Any) -> dict[str, str]:
@@ -192,6 +227,16 @@ def by_name(templates: Any) -> dict[str, str]:
 def stated_length(length: object) -> int | None:
     """transformers writes 1e30 for none."""
     return int(length) if isinstance(length, int | float) and 0 < length < 10**9 else None
+
+
+def _unnamed_tokens(config: Json, token_map: Json) -> list[str | Json]:
+    """The lists of `tokenizer_config.json` and `special_tokens_map.json`, as transformers joins them."""
+    new_key, old_key = "extra_special_tokens", "additional_special_tokens"
+    stated = (config.get(new_key) or config.get(old_key, config.get(new_key)), token_map.get(new_key))
+    lists = [each for each in stated if isinstance(each, list)]
+    if not lists:
+        lists = [each for each in [(config | token_map).get(old_key)] if isinstance(each, list)]
+    return [token for each in lists for token in each]
 
 
 def _special(token: str | Json) -> Added:

@@ -3,39 +3,17 @@
 When the cache is up to date this costs one request, made without importing the library's client.
 """
 
-import json
-import os
 import re
-from collections.abc import Iterable
-from fnmatch import fnmatch
+import time
+from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import quote
+from typing import Any
 
 from tokentint.errors import TokenizerError
+from tokentint.tokenize import hub_cache
 
-_SETTINGS = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
-RANK_FILES = ("*.tiktoken", "tiktoken.model", "original/tokenizer.model", "tokenizer.model")
-_OTHER_VOCABULARIES = (
-    *RANK_FILES,
-    "sp*.model",
-    "sentencepiece*.model",
-    "*.spm",
-    "vocab.*",
-    "merges.txt",
-    "bpe.codes",
-    "tekken.json",
-)
-_WAIT_SECONDS = 10
-"""How long to wait for the hub when the cache can answer instead."""
+_RATE_LIMIT_SECONDS = 360
+"""The longest wait, in all, for a hub that answers 429. Its limits are counted over five minutes."""
 
 
 def is_hub_name(name: str) -> bool:
@@ -47,115 +25,121 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)) and not file_like
 
 
-def fetch(repo: str, revision: str | None, ranks: bool = False) -> Path:
+def fetch(
+    repo: str, revision: str | None, ranks: bool = False, warn: Callable[[str], object] = lambda message: None
+) -> Path:
     """The folder that holds the tokenizer files of `repo`; with `ranks`, its rank file too."""
     from huggingface_hub import constants
 
     revision = revision or "main"
-    cached = _cached(Path(constants.HF_HUB_CACHE), repo, revision)
-    if constants.HF_HUB_OFFLINE:
-        if cached is None:
+    cached = hub_cache.find_snapshot(Path(constants.HF_HUB_CACHE), repo, revision)
+    if cached is None:
+        if constants.HF_HUB_OFFLINE:
             raise TokenizerError(
                 f"{repo} is not a file or folder, is not in the hub's cache, and HF_HUB_OFFLINE is set.\n"
                 "Unset it, or pass a local folder to --tokenizer."
             )
-        return cached
-    if cached is not None and _can_use(cached, repo, revision, ranks):
-        return cached
-    return _download(repo, revision, ranks, cached)
+        return _download(repo, revision, ranks, cached)
 
+    if not constants.HF_HUB_OFFLINE:
+        from tokentint.tokenize.hub_request import compare_with_hub
 
-def _wanted(files: Iterable[str], ranks: bool) -> list[str]:
-    files = list(files)
-    vocabularies = ("tokenizer.json",) if "tokenizer.json" in files else _OTHER_VOCABULARIES
-    patterns = (*_SETTINGS, *vocabularies, *(RANK_FILES if ranks else ()))
-    return [
-        file
-        for file in files
-        if any(fnmatch(file, pattern) and file.count("/") == pattern.count("/") for pattern in patterns)
-    ]
-
-
-def _cached(cache: Path, repo: str, revision: str) -> Path | None:
-    root = cache / "--".join(["models", *repo.split("/")])
-    try:
-        commit = (
-            revision if re.fullmatch("[0-9a-f]{40}", revision) else (root / "refs" / revision).read_text()
+        state = compare_with_hub(cached, repo, revision, ranks)
+        if state == "current":
+            hub_cache.note_absences(cached)
+            return cached
+        if state in ("outdated", "unknown") or (state == "busy" and hub_cache.never_fetched(cached)):
+            try:
+                return _download(repo, revision, ranks, cached)
+            except TokenizerError as error:
+                if state == "outdated":
+                    cause = str(error).partition("\n")[0]
+                    warn(f"The cached tokenizer is used, though the hub has other files for it. {cause}")
+    if missing := hub_cache.never_fetched(cached):
+        warn(
+            f"The hub's cache has no {' or '.join(missing)} for {repo}, and the hub cannot be asked. If the "
+            "model has such a file, stop tokens or other settings are missing. Load the tokenizer once with "
+            "access to the hub, or pass the model's folder to --tokenizer."
         )
-    except (OSError, ValueError):
-        return None
-    folder = root / "snapshots" / commit.strip()
-    vocabularies = ("tokenizer.json", *_OTHER_VOCABULARIES)
-    return folder if any(any(folder.glob(pattern)) for pattern in vocabularies) else None
-
-
-def _can_use(cached: Path, repo: str, revision: str, ranks: bool) -> bool:
-    """Whether `cached` is whole and current, or is all there is because the hub does not answer."""
-    import urllib.error
-    import urllib.request
-    from http.client import HTTPException
-
-    from huggingface_hub import constants
-
-    url = f"{constants.ENDPOINT}/api/models/{repo}/revision/{quote(revision, safe='')}"
-    try:
-        request = urllib.request.Request(url, headers={"User-Agent": "tokentint"})
-        if not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN and (token := _token(Path(constants.HF_TOKEN_PATH))):
-            request.add_unredirected_header("Authorization", f"Bearer {token}")
-        with urllib.request.urlopen(
-            request, timeout=min(constants.HF_HUB_ETAG_TIMEOUT, _WAIT_SECONDS)
-        ) as reply:
-            info = json.load(reply)
-        files = _wanted((each["rfilename"] for each in info["siblings"]), ranks)
-        return info["sha"] == cached.name and all((cached / file).is_file() for file in files)
-    except urllib.error.HTTPError as error:
-        return error.code == 429 or error.code >= 500
-    except OSError as error:
-        import ssl
-
-        # The library's client has other certificates, and may get through.
-        return not isinstance(getattr(error, "reason", error), ssl.SSLError)
-    except (HTTPException, ValueError, KeyError, TypeError):
-        return False
-
-
-def _token(path: Path) -> str:
-    token = os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN")
-    return (token or (path.read_text() if path.is_file() else "")).strip()
+    return cached
 
 
 def _download(repo: str, revision: str, ranks: bool, cached: Path | None) -> Path:
     import huggingface_hub
-    from huggingface_hub import errors
 
     try:
-        info = huggingface_hub.model_info(repo, revision=revision, timeout=60)
-        files = _wanted((each.rfilename for each in info.siblings or ()), ranks)
-        # The vocabulary comes last, so that a download that breaks off is never taken for a whole one.
-        files.sort(key=lambda file: not any(fnmatch(file, pattern) for pattern in _SETTINGS))
-        paths = [huggingface_hub.hf_hub_download(repo, file, revision=revision) for file in files]
-    except errors.RevisionNotFoundError:
-        fault = f"{repo} has no revision {revision!r} on the hub.\nCheck --tokenizer-revision."
-    except errors.GatedRepoError:
-        fault = f"{repo} is gated.\nAccept its terms on the hub, then set HF_TOKEN or run `hf auth login`."
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        fault = (
+        info = _patiently(huggingface_hub.model_info, repo, revision=revision, timeout=60)
+        files = hub_cache.wanted([each.rfilename for each in info.siblings or ()], ranks)
+        paths = [_patiently(huggingface_hub.hf_hub_download, repo, file, revision=revision) for file in files]
+    except Exception as error:  # The library's HTTP client, and so its errors, change between releases.
+        raise TokenizerError(_explain(error, repo, revision)) from None
+    if not files:
+        raise TokenizerError(
+            f"{repo} has no tokenizer files.\nPass the model that it was made from to --tokenizer."
+        )
+    # Where a request fails, the client gives the file of an earlier revision if it has one.
+    snapshots = {Path(path).parents[file.count("/")] for path, file in zip(paths, files, strict=True)}
+    snapshot = snapshots.pop()
+    if snapshots or (snapshot == cached and info.sha not in (None, snapshot.name)):
+        raise TokenizerError(f"The hub did not give all the files of {repo}'s newest revision.\nTry again.")
+    hub_cache.note_absences(snapshot)
+    return snapshot
+
+
+def _patiently(request: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Make a request, and after a 429 make it again when the hub says that it may."""
+    import logging
+
+    from tokentint.tokenize.hub_request import seconds_to_wait
+
+    waited = 0.0
+    while True:
+        try:
+            return request(*arguments, **options)
+        except Exception as error:
+            response = _response_of(error)
+            if response is None or response.status_code != 429:
+                raise
+            pause = seconds_to_wait(response.headers) or min(waited + 1, 60)
+            waited += pause
+            if waited > _RATE_LIMIT_SECONDS:
+                raise
+        logging.getLogger(__name__).warning("The hub is limiting requests. Trying again in %.0f s.", pause)
+        time.sleep(pause)
+
+
+def _response_of(error: BaseException) -> Any:
+    """The HTTP response behind an error, or None. The client calls a refused file a connection fault."""
+    response = getattr(error, "response", None)
+    return getattr(error.__cause__, "response", None) if response is None else response
+
+
+def _explain(error: Exception, repo: str, revision: str) -> str:
+    from huggingface_hub import errors
+
+    response = _response_of(error)
+    status = None if response is None else response.status_code
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repo} has no revision {revision!r} on the hub.\nCheck --tokenizer-revision."
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo} is gated.\nAccept its terms on the hub, then set HF_TOKEN or run `hf auth login`."
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return (
             f"{repo} is not a file or folder, and the hub has no such model that you may see.\n"
             "Check --tokenizer. For a private model, set HF_TOKEN or run `hf auth login`."
         )
-    except Exception as error:  # The library's HTTP client, and so its errors, change between releases.
-        fault = (
-            f"{repo} is not a file or folder, and cannot be fetched from the hub: {_first_line(error)}\n"
-            "Check the name, the connection and HF_TOKEN, or pass a local folder to --tokenizer."
+    if status in (401, 403):
+        return (
+            f"The hub refused access to {repo} ({status} for {response.url.path}).\n"
+            "Set HF_TOKEN to a token with permission to read this model, or run `hf auth login`."
         )
-    else:
-        if paths:
-            return Path(paths[0]).parents[files[0].count("/")]
-        fault = f"{repo} has no tokenizer files.\nPass the model that it was made from to --tokenizer."
-    if cached is not None:
-        return cached
-    raise TokenizerError(fault)
-
-
-def _first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    if status == 429:
+        return (
+            f"The hub is limiting requests (429), for too long to wait for {repo}.\n"
+            "Try again later, set HF_TOKEN for a higher limit, or pass a local folder to --tokenizer."
+        )
+    cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return (
+        f"{repo} is not a file or folder, and cannot be fetched from the hub: {cause}\n"
+        "Check the name, the connection and HF_TOKEN, or pass a local folder to --tokenizer."
+    )

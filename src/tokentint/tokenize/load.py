@@ -10,10 +10,11 @@ from typing import Any
 import msgspec
 
 from tokentint.errors import TokenizerError
-from tokentint.tokenize import hub
+from tokentint.tokenize import hub, mistral
 from tokentint.tokenize.families import FAMILIES, GENERIC
 from tokentint.tokenize.folder import Folder, by_name, from_folder, from_json, read_bytes, stated_length
-from tokentint.tokenize.pipeline import Pipeline, read_pipeline
+from tokentint.tokenize.hub_cache import RANK_FILES
+from tokentint.tokenize.pipeline import Pipeline, read_tokenizer_file
 from tokentint.tokenize.presets import SpecialTokens, from_ranks
 from tokentint.tokenize.ranks import is_rank_file
 from tokentint.tokenize.spec import Added, Spec, add_tokens, wrapping
@@ -21,6 +22,8 @@ from tokentint.tokenize.spm import from_sentencepiece
 from tokentint.tokenize.tokenizer import Tokenizer
 
 _RankOptions = tuple[str | None, str | None, SpecialTokens | None]
+_RANK_FLAGS = ("--tokenizer-preset", "--tokenizer-pattern", "--special-token")
+_RANK_ARGUMENTS = ("preset", "pattern", "special_tokens")
 
 
 def load_tokenizer(
@@ -70,34 +73,41 @@ def _refuse(name: str, revision: str | None = None, options: _RankOptions = (Non
         raise TokenizerError(
             f"A revision needs a hub name, and {name} is not one.\nLeave out --tokenizer-revision."
         )
-    if any(option is not None for option in options):
+    if given := [at for at, option in enumerate(options) if option is not None]:
+        arguments = [_RANK_ARGUMENTS[at] for at in given]
+        way_out = f"Leave out {' and '.join(_RANK_FLAGS[at] for at in given)}."
+        if "special_tokens" in arguments:
+            way_out += " To add tokens, list them as added_tokens in a recipe or in load_tokenizer."
         raise TokenizerError(
-            f"{name} is not a tiktoken rank file, so it takes no preset, pattern or special_tokens.\n"
-            "Leave out --tokenizer-preset and --tokenizer-pattern."
+            f"{name} is not a tiktoken rank file, so it takes no {' or '.join(arguments)}.\n{way_out}"
         )
 
 
 def _from_name(name: str, revision: str | None, options: _RankOptions) -> Spec:
     path = Path(os.path.expanduser(name))
     ranks = any(option is not None for option in options)
+    warnings: list[str] = []
     if name and os.path.exists(path):
         _refuse(name, revision)
     elif hub.is_hub_name(name):
-        path = hub.fetch(name, revision, ranks)
+        path = hub.fetch(name, revision, ranks, warnings.append)
     else:
         raise TokenizerError(
             f"There is no file or folder {name!r}.\n"
             "Pass --tokenizer a path that exists, or a hub name such as openai-community/gpt2."
         )
-    if not path.is_dir():
-        return _from_file(path, options)
-    folder = Folder(path)
+    spec = _from_folder(Folder(path), name, options) if path.is_dir() else _from_file(path, options)
+    return _warn(spec, *warnings)
+
+
+def _from_folder(folder: Folder, name: str, options: _RankOptions) -> Spec:
+    path, ranks = folder.path, any(option is not None for option in options)
     if not ranks and (path / "tokenizer.json").is_file():
         return _as_auto_tokenizer(folder, name)
     described = bool(folder.declared_class or folder.model_config)
     if not ranks and described and _has_transformers():
         return _through_transformers(folder, name)
-    files = [file for each in (*hub.RANK_FILES, "*.model") for file in sorted(path.glob(each))]
+    files = [file for each in (*RANK_FILES, "*.model") for file in sorted(path.glob(each))]
     if not files:
         _refuse(name, None, options)
         raise TokenizerError(
@@ -131,10 +141,16 @@ def _with_neighbours(spec: Spec, folder: Folder) -> Spec:
     assert isinstance(spec.model, Pipeline)
     family = FAMILIES[folder.tokenizer_class("", spec.model) or GENERIC]
     named = {
-        key: each.content for key, each in folder.named(family).items() if each.content in spec.added_ids
+        key: each.content
+        for key, each in folder.named(family, None).items()
+        if each.content in spec.added_ids
     }
+    if named and "pad_token" in spec.named and "pad_token" not in folder.config:
+        named.setdefault("pad_token", spec.named["pad_token"])
+    rebuilt = family.rebuild(spec.model, folder.config | family.named) is not spec.model
+    fixed = folder.config.get(mistral.SETTING) and mistral.may_need_fix(folder.model_config, spec)
     spec = folder.with_settings(replace(spec, named=named or spec.named))
-    if spec.model is not family.rebuild(spec.model, folder.config | family.named):  # type: ignore[arg-type]
+    if rebuilt or fixed:
         spec = _warn(
             spec,
             "This tokenizer.json is used as it is. AutoTokenizer rebuilds it from the files beside it, "
@@ -145,8 +161,8 @@ def _with_neighbours(spec: Spec, folder: Folder) -> Spec:
 
 def _as_auto_tokenizer(folder: Folder, name: str) -> Spec:
     path = folder.path / "tokenizer.json"
-    file = read_pipeline(read_bytes(path), str(path))
-    chosen = folder.tokenizer_class(name, file[0])
+    file = read_tokenizer_file(read_bytes(path), str(path))
+    chosen = folder.tokenizer_class(name, file.pipeline)
     if chosen is None and _has_transformers() and "auto_map" not in folder.config:
         return _through_transformers(folder, name)
     spec = from_folder(folder, chosen or GENERIC, file)
@@ -230,12 +246,15 @@ def _with_named(spec: Spec, name: str, named: dict[str, str | None]) -> Spec:
         if id is None:
             raise TokenizerError(_not_a_token(spec, name, key, str(spelling)))
         moves_bos = key == "bos_token" and spec.adds_bos and id != spec.named_id(key)
-        spec = replace(
+        changed = replace(
             spec,
             named=spec.named | {key: spelling},
             added=tuple(replace(token, special=True) if token.id == id else token for token in spec.added),
             post_processor=wrapping([(spelling, id)]) if moves_bos else spec.post_processor,
         )
+        if changed.added == spec.added:
+            vars(changed)["backends"] = spec.backends  # The command has begun to build them.
+        spec = changed
     return spec
 
 
@@ -250,5 +269,5 @@ def _not_a_token(spec: Spec, name: str, key: str, spelling: str) -> str:
     )
 
 
-def _warn(spec: Spec, warning: str) -> Spec:
-    return replace(spec, warnings=(*spec.warnings, warning))
+def _warn(spec: Spec, *warnings: str) -> Spec:
+    return replace(spec, warnings=(*spec.warnings, *warnings))

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -219,8 +219,19 @@ class Pipeline(FieldsOnly):
         raise NoFastPath(f"fastokens does not have its steps ({names or 'none'})")
 
 
-def read_pipeline(data: bytes, place: str) -> tuple[Pipeline, list[Added], Json | None]:
-    """The model, the added tokens and the post-processor of a `tokenizer.json`."""
+class TokenizerFile(NamedTuple):
+    """What a `tokenizer.json` holds."""
+
+    pipeline: Pipeline
+    added: list[Added]
+    post_processor: Json | None
+    pad_token: str | None
+    """The token that its padding settings name."""
+    lists_pre_tokenizers: bool
+    """Whether its pre-tokenizer is a `Sequence`, even of one step."""
+
+
+def read_tokenizer_file(data: bytes, place: str) -> TokenizerFile:
     try:
         top = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw])
         model = msgspec.json.decode(top.pop("model"), type=dict[str, msgspec.Raw])
@@ -235,8 +246,14 @@ def read_pipeline(data: bytes, place: str) -> tuple[Pipeline, list[Added], Json 
         pipeline = Pipeline(settings, vocab, merges, **stages)
         if min(pipeline.vocab.values()) < 0 or pipeline.size > 2**24:
             raise ValueError("an id is negative or over 16 million")
-        post_processor = msgspec.convert(rest.get("post_processor"), Json | None)
-        return pipeline, msgspec.convert(rest.get("added_tokens") or [], list[Added]), post_processor
+        padding = msgspec.convert(rest.get("padding") or {}, Json)
+        return TokenizerFile(
+            pipeline,
+            msgspec.convert(rest.get("added_tokens") or [], list[Added]),
+            msgspec.convert(rest.get("post_processor"), Json | None),
+            msgspec.convert(padding.get("pad_token"), str | None),
+            lists_pre_tokenizers=bool(pipeline.pre_tokenizer) and rest["pre_tokenizer"]["type"] == "Sequence",
+        )
     except (msgspec.MsgspecError, KeyError, TypeError, ValueError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         raise TokenizerError(

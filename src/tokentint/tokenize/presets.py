@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tokentint.errors import TokenizerError
 from tokentint.tokenize.ranks import Ranks
 from tokentint.tokenize.spec import Added, Spec, wrapping
-from tokentint.tokenize.steps import GPT2_PATTERN, QWEN_PATTERN
+from tokentint.tokenize.steps import GPT2_PATTERN, LOWER_CASE, QWEN_PATTERN, UPPER_CASE, WORD_LEAD
 
 SpecialTokens = Mapping[str, int] | Sequence[str]
 """Spellings with their ids, or spellings alone, which follow the ranks in order."""
@@ -33,14 +33,9 @@ def _reserved(names: dict[int, str], count: int, filler: str, first: int = 0) ->
 _END = "<|endoftext|>"
 _FIM = ("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>")
 _CL100K_PATTERN = QWEN_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_LEAD, _UPPER, _LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _O200K_PATTERN = (
-    f"{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
+    f"{WORD_LEAD}{UPPER_CASE}*{LOWER_CASE}+{_SUFFIX}|{WORD_LEAD}{UPPER_CASE}+{LOWER_CASE}*{_SUFFIX}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _KIMI_AUDIO = {
@@ -66,7 +61,13 @@ _LLAMA3 = {
     7: "<|end_header_id|>",
     9: "<|eot_id|>",
 }
-_LLAMA3_1 = _LLAMA3 | {4: "<|finetune_right_pad_id|>", 8: "<|eom_id|>", 10: "<|python_tag|>"}
+_LLAMA3_1 = _LLAMA3 | {
+    4: "<|finetune_right_pad_id|>",
+    5: "<|step_id|>",
+    8: "<|eom_id|>",
+    10: "<|python_tag|>",
+    11: "<|image|>",
+}
 _LLAMA3_NAMED = {"bos_token": _LLAMA3[0], "eos_token": _LLAMA3[1]}
 _HARMONY = {
     199998: "<|startoftext|>",
@@ -147,7 +148,10 @@ def from_ranks(
     preset = _choose(place, name, pattern)
     model = Ranks(data, pattern or preset.pattern)
     model.check(place)
-    added = _number(model, preset.special if special is None else special, place)
+    if special is None:
+        added = _number(model, preset.special, place, "--tokenizer-preset")
+    else:
+        added = _number(model, special, place, "--special-token (special_tokens in Python)")
     ids = {token.content: token.id for token in added}
     named = {key: spelling for key, spelling in preset.named.items() if spelling in ids}
     bos = named.get("bos_token") if preset.adds_bos else None
@@ -182,7 +186,8 @@ def _choose(place: str, name: str | None, pattern: str | None) -> Preset:
     )
 
 
-def _number(model: Ranks, special: SpecialTokens, place: str) -> tuple[Added, ...]:
+def _number(model: Ranks, special: SpecialTokens, place: str, flag: str) -> tuple[Added, ...]:
+    """`flag` is the setting that they came from."""
     if isinstance(special, str):
         special = [special]
     pairs = (
@@ -204,8 +209,7 @@ def _number(model: Ranks, special: SpecialTokens, place: str) -> tuple[Added, ..
             fault = "is also an ordinary token"
         if fault:
             raise TokenizerError(
-                f"{place}: the special token {spelling!r} {fault}.\n"
-                "Check that --tokenizer-preset, or special_tokens, is the one for this file."
+                f"{place}: the special token {spelling!r} {fault}.\nCheck that {flag} is right for this file."
             )
         seen.add(spelling)
         tokens[id] = Added(id, spelling)

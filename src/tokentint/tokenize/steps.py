@@ -7,6 +7,10 @@ QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Parts of the patterns that split words where their case changes.
+WORD_LEAD = r"[^\r\n\p{L}\p{N}]?"
+UPPER_CASE = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+LOWER_CASE = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
 def byte_level(prefix: bool = False, regex: bool = True) -> Json:
