@@ -13,7 +13,9 @@ from tokentint.cli.notices import say
 from tokentint.errors import SettingError
 from tokentint.escapes import printable
 
-_FOR_THE_TOKENIZER = ("preset", "pattern", "special_tokens", "tokenizer_revision", "bos_token", "eos_token")
+_FOR_THE_TOKENIZER = ("preset", "pattern", "special_tokens", "tokenizer_revision")
+"""`--eos-token` and its like go to `prepare`, since they may name a token that the recipe adds."""
+_DECIDE_THE_RECIPE = ("recipe", "chat_template", "system", "date", "stop_tokens")
 
 
 @click.command()
@@ -90,7 +92,7 @@ def prepare(
     if as_json:
         print(json.dumps(store.summary))
     else:
-        chosen = not (variables or any(settings[name] for name in ("recipe", "chat_template", "system")))
+        chosen = not (variables or any(settings[name] for name in _DECIDE_THE_RECIPE))
         print(describe_run(store, time.perf_counter() - started, chosen=chosen))
 
 

@@ -6,14 +6,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tokentint.errors import RecipeError
+from tokentint.pieces import TokenizerFacts
 from tokentint.render.recipe import Recipe, field_named, load_recipe, with_columns
+from tokentint.render.template import TemplateRenderer
 
 Sample = list[dict[str, Any]]
 
 _IN_ORDER = ("alpaca", "flan", "completion", "cnn-dailymail", "text")
 """`text` is last: many data sets have a `text` column that only repeats their other fields."""
 
-_AS_CHAT = {"chat", "alpaca", "flan", "completion"}
+READ_BY_CHAT = ("alpaca", "flan", "completion")
+"""The recipes whose records the chat recipe reads too."""
 
 
 def choose_recipe(
@@ -23,7 +26,7 @@ def choose_recipe(
     records = [record for sample in samples for record in sample]
     recipes = [load_recipe(name) for name in _IN_ORDER]
     kinds = {_kind(sample, recipes, columns, fold) for sample in samples if sample} - {None}
-    if kinds and kinds <= _AS_CHAT and (as_chat or "chat" in kinds):
+    if kinds and kinds <= {"chat", *READ_BY_CHAT} and (as_chat or "chat" in kinds):
         return "chat"
     if len(kinds) == 1:
         return str(kinds.pop())
@@ -54,6 +57,32 @@ def choose_recipe(
         "Say which is which, as in --field instruction=COLUMN --field response=COLUMN, or give a --recipe.\n"
         "`tokentint recipes` lists the recipes and their fields."
     )
+
+
+def unused_template_warnings(
+    renderer: TemplateRenderer, facts: TokenizerFacts, samples: list[Sample]
+) -> tuple[str, ...]:
+    """For a recipe that the fields chose: say so if the model expects its prompts in another form."""
+    template, name = facts.chat_templates.get("default"), renderer.name
+    if not template or renderer.layout.task not in ("generate", "prompt"):
+        return ()
+    if template == renderer.serving_templates.get("default"):
+        return ()  # The tokenizer was saved with a store of this recipe.
+    if name == "completion" and _are_rendered(samples, [each for each in facts.special if each in template]):
+        return ()
+    way_out = "--recipe chat"
+    if name not in READ_BY_CHAT:
+        way_out += " with --field prompt=COLUMN and --field completion=COLUMN"
+    return (
+        f"The tokenizer has a chat template, and the {name} recipe does not use it. To train on the prompts "
+        f"that a chat model is served with, pass {way_out}. To keep this form, pass --recipe {name}.",
+    )
+
+
+def _are_rendered(samples: list[Sample], template_tokens: list[str]) -> bool:
+    """Whether every record has been through the chat template already, to judge by its tokens."""
+    texts = ("\n".join(map(str, record.values())) for sample in samples for record in sample)
+    return all(any(token in text for token in template_tokens) for text in texts)
 
 
 def no_such_column(name: str, column: str, present: list[str]) -> RecipeError:

@@ -12,7 +12,13 @@ from tokentint.errors import RecipeError, SettingError
 from tokentint.pieces import SplitAt
 from tokentint.records import column_key
 from tokentint.render.base import Renderer
-from tokentint.render.choose import Sample, choose_recipe, no_such_column
+from tokentint.render.choose import (
+    READ_BY_CHAT,
+    Sample,
+    choose_recipe,
+    no_such_column,
+    unused_template_warnings,
+)
 from tokentint.render.recipe import CHAT_RECIPES, Recipe, load_recipe, with_columns
 from tokentint.render.template import TemplateRenderer
 from tokentint.run.job import Job
@@ -78,33 +84,46 @@ def make_job(
     allow_special: bool,
 ) -> Job:
     """`load` gives the tokenizer, and takes the tokens that the recipe adds."""
+    asked_for = recipe
     if recipe is None:
         recipe = choose_recipe(samples, columns, column_key, as_chat=bool(chat.given))
-    elif chat.chat_template and recipe in ("alpaca", "flan", "completion"):
+    elif chat.chat_template and recipe in READ_BY_CHAT:
         recipe = "chat"
     present = columns_of(samples)
     for name, column in columns.items():
         if present and not column.isdigit() and column_key(column) not in map(column_key, present):
             raise no_such_column(name, column, present)
 
-    renderer: Renderer
     if isinstance(recipe, str) and recipe in CHAT_RECIPES:
         from tokentint.render.chat import ChatRenderer, PreferenceRenderer
 
+        replaced = asked_for in READ_BY_CHAT
+        if changes and replaced:
+            raise SettingError(
+                f"--set changes the {asked_for} recipe, which --chat-template replaces.\nLeave one out."
+            )
         if changes:
             raise SettingError(f"--set changes a TOML recipe, and {recipe} is none.\nUse --var or --field.")
         options = chat.options(fields=dict(columns), prompt_only=prompt_only)
         tokenizer = load()
-        renderer = (ChatRenderer if recipe == "chat" else PreferenceRenderer)(tokenizer.facts, options)
-    else:
-        own = with_columns(load_recipe(recipe, changes), columns)
-        if chat.given:
-            raise SettingError(
-                f"{chat.given[0]} is for chat templates, and the {own.name} recipe uses none.\n"
-                "Leave it out, or pass --recipe chat to put the records in the model's chat template."
+        chat_renderer = (ChatRenderer if recipe == "chat" else PreferenceRenderer)(tokenizer.facts, options)
+        if replaced:
+            chat_renderer.warnings += (
+                f"--chat-template was given, so the chat recipe is used in place of the {asked_for} recipe. "
+                f"Pass --recipe chat to confirm that, or leave out --chat-template to keep {asked_for}.",
             )
-        tokenizer = load(added_tokens=own.added_tokens, pad_token=own.pad_token)
-        renderer = template_renderer(own, tokenizer, prompt_only=prompt_only, allow_special=allow_special)
+        return Job(chat_renderer, tokenizer, split_at, allow_special)
+
+    own = with_columns(load_recipe(recipe, changes), columns)
+    if chat.given:
+        raise SettingError(
+            f"{chat.given[0]} is for chat templates, and the {own.name} recipe uses none.\n"
+            "Leave it out, or pass --recipe chat to put the records in the model's chat template."
+        )
+    tokenizer = load(added_tokens=own.added_tokens, pad_token=own.pad_token)
+    renderer = template_renderer(own, tokenizer, prompt_only=prompt_only, allow_special=allow_special)
+    if asked_for is None:
+        renderer.warnings += unused_template_warnings(renderer, tokenizer.facts, samples)
     return Job(renderer, tokenizer, split_at, allow_special)
 
 

@@ -76,6 +76,7 @@ class _Base:
         self._words = frozenset().union(*(template.words for template in templates))
         self.reads_clock = any(template.reads_clock for template in templates)
         self._planners: dict[str, Planner] = {}
+        self.warnings = self._template_warnings()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_planners": {}}
@@ -125,8 +126,7 @@ class _Base:
             served[name] = "".join(lines) + dialect.form.source
         return served
 
-    @property
-    def warnings(self) -> tuple[str, ...]:
+    def _template_warnings(self) -> tuple[str, ...]:
         found = [warning for dialect in self._dialects.values() for warning in dialect.warnings]
         for name in self._options.variables:
             if name not in self._words:
