@@ -50,10 +50,11 @@ def test_a_folder_is_read_in_order_and_what_is_left_out_is_said(folder, write):
 def test_named_splits(folder, layout):
     path = folder(*map(layout.format, ["train", "dev", "test", "unsupervised"]))
     assert texts(path) == [layout.format("train")]
-    assert 'took the split "train", and not "test", "unsupervised", "validation"' in read(path).warnings
+    assert 'took the split "train", and not ' in read(path).warnings
+    assert all(layout.format(name) in read(path).warnings for name in ("dev", "test", "unsupervised"))
     assert texts(path, split="validation") == [layout.format("dev")]
     assert texts(path, split="unsupervised") == [layout.format("unsupervised")]
-    with pytest.raises(DataError, match=r'no split "other"\.\nPass --split with one of "test"'):
+    with pytest.raises(DataError, match=r'no split "other"\.\nPass --split with one of .*"test"'):
         read(path, split="other")
 
 

@@ -1,10 +1,13 @@
 import json
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from tests.records.reading import read, texts
 from tests.records.server import COMMIT
 from tokentint.errors import DataError
+from tokentint.records import ReadOptions, download, open_source
 
 FILES = [f"{config}/{split}-00000-of-00001.jsonl" for config in ("1.0", "2.0") for split in ("train", "test")]
 CONFIGS = [
@@ -22,6 +25,8 @@ def publish(server, repo, files, card=None, revision=None, commit=COMMIT):
     server.files[f"/api/datasets/{repo}" + (f"/revision/{revision}" if revision else "")] = json.dumps(
         info
     ).encode()
+    tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
+    server.files[f"/api/datasets/{repo}/tree/{commit}"] = json.dumps(tree).encode()
     for name in files:
         server.files[f"/datasets/{repo}/resolve/{commit}/{name}"] = json.dumps({"text": name}).encode()
 
@@ -80,3 +85,61 @@ def test_a_script_is_never_run(server):
     publish(server, "someone/old", ["old.py"])
     with pytest.raises(DataError, match="refs/convert/parquet"):
         read("someone/old")
+
+
+SHARDS = [f"data/train-0000{number}-of-00004.jsonl" for number in range(4)]
+
+
+def test_the_whole_tree_is_listed_page_by_page(server):
+    publish(server, "someone/large", SHARDS)
+    tree = f"/api/datasets/someone/large/tree/{COMMIT}"
+    entries = json.loads(server.files[tree])
+    publish(server, "someone/large", SHARDS[:1])
+    server.files[tree] = json.dumps(
+        [{"type": "directory", "path": "data", "oid": "0"}, *entries[:2]]
+    ).encode()
+    server.headers[tree] = {"Link": f'<{server.url}{tree}?cursor=2>; rel="next"'}
+    server.files[f"{tree}?cursor=2"] = json.dumps(entries[2:]).encode()
+    assert texts("someone/large") == SHARDS
+
+
+def test_a_mirror_without_a_tree(server):
+    publish(server, "someone/large", SHARDS)
+    del server.files[f"/api/datasets/someone/large/tree/{COMMIT}"]
+    assert texts("someone/large") == SHARDS
+
+
+def test_a_limit_downloads_only_the_shards_that_it_needs(server):
+    publish(server, "someone/large", SHARDS)
+    assert texts("someone/large", limit=2) == SHARDS[:2]
+    assert sum("/resolve/" in path for path in server.sent) == 2
+    # Once all are here, the source is the same with a limit as without.
+    with open_source("someone/large") as whole, open_source("someone/large", ReadOptions(limit=2)) as limited:
+        assert (whole.count(), whole.digest) == (4, limited.digest)
+
+
+def test_a_rate_limit_is_waited_out(server, monkeypatch):
+    waits = []
+    monkeypatch.setattr(download, "time", SimpleNamespace(sleep=waits.append, time=time.time))
+    publish(server, "someone/busy", ["data.json"])
+    server.faults += [(429, {"Retry-After": 40})] * 6
+    assert texts("someone/busy") == ["data.json"]
+    assert waits == [40] * 6
+
+
+def test_a_forbidden_file_is_no_fault_of_the_connection(server):
+    publish(server, "someone/shut", ["data.json"])
+    server.files[f"/datasets/someone/shut/resolve/{COMMIT}/data.json"] = (403, {})
+    with pytest.raises(DataError, match=r"shut/data\.json: the hub answered 403\.\nCheck that HF_TOKEN"):
+        read("someone/shut")
+    assert sum("/resolve/" in path for _, path, _ in server.requests) == 1
+
+
+def test_the_yaml_file_and_the_commonest_format_decide(server):
+    publish(server, "someone/plain", ["a.jsonl", "b.jsonl", "stats.csv"])
+    assert texts("someone/plain") == ["a.jsonl", "b.jsonl"]
+    assert not any("stats.csv" in path for path in server.sent)
+    publish(server, "someone/told", ["a.jsonl", "b.jsonl", ".huggingface.yaml"])
+    yaml = b"configs: [{config_name: default, data_files: b.jsonl}]"
+    server.files[f"/datasets/someone/told/resolve/{COMMIT}/.huggingface.yaml"] = yaml
+    assert texts("someone/told") == ["b.jsonl"]

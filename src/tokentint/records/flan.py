@@ -1,14 +1,18 @@
 """The source `flan:`: the 66 subsets of FLAN, by name."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from tokentint.errors import DataError
-from tokentint.records.columns import quoted
+from tokentint.records.columns import listed, quoted
+from tokentint.records.options import Progress, ReadOptions
 from tokentint.records.splits import same_split
 
 FLAN_URL = "https://huggingface.co/datasets/Muennighoff/flan/resolve/main"
 
+_SPLITS = ("train", "validation", "test")
 _SUFFIX = "_10templates"
 _SUBSETS = """
 aeslc ag_news_subset anli_r1 anli_r2 anli_r3 arc_challenge arc_easy bool_q cb cnn_dailymail cola common_gen
@@ -38,16 +42,49 @@ def flan_subsets(names: str | Iterable[str] | None = None) -> list[str]:
     return [name + _SUFFIX for name in dict.fromkeys(short or _SUBSETS)]
 
 
-def flan_urls(names: str, split: str | None, base: str | None) -> list[str]:
-    """The files of some subsets. FLAN's `test` split serves for validation.
+def flan_files(
+    names: str, options: ReadOptions, progress: Progress | None, locate_file: Callable[[str], str]
+) -> tuple[dict[str, str], list[str]]:
+    """The local paths of some subsets by file name, and warnings. `locate_file` is for a local base."""
+    from tokentint.records.copies import download_folder, target_for
+    from tokentint.records.download import Downloader, Refused, hub_endpoint
+    from tokentint.records.peeking import fetch_enough
 
-    >>> flan_urls("rte", "validation", "https://example.com/flan/")
-    ['https://example.com/flan/test/rte_10templates_test.jsonl']
-    """
-    if split is None or same_split("train", split):
-        split = "train"
-    elif same_split("test", split) or same_split("validation", split):
-        split = "test"
-    else:
-        raise DataError(f"FLAN has no split {quoted(split)}.\nPass --split train or --split test.")
-    return [f"{(base or FLAN_URL).rstrip('/')}/{split}/{name}_{split}.jsonl" for name in flan_subsets(names)]
+    split = next((name for name in _SPLITS if same_split(name, options.split or "train")), None)
+    if split is None:
+        raise DataError(
+            f"FLAN has no split {quoted(options.split)}.\nPass --split with one of {listed(_SPLITS)}."
+        )
+    base = (options.url or FLAN_URL).rstrip("/")
+    if base == FLAN_URL:
+        base = hub_endpoint() + FLAN_URL.removeprefix("https://huggingface.co")
+    is_http = bool(re.match("(?i)https?://", base))
+    downloader = Downloader(progress)
+    replaced: dict[str, str] = {}
+
+    def url_of(name: str) -> str:
+        return f"{base}/{name.removesuffix('.jsonl').rpartition('_')[2]}/{name}"
+
+    def target_of(name: str) -> Path:
+        return download_folder(options) / name if options.download_dir else target_for(url_of(name), options)
+
+    def fetch(name: str) -> str:
+        test_file = name.replace("_validation.jsonl", "_test.jsonl")
+        try:
+            if is_http:
+                return str(downloader.fetch(url_of(name), target_of(name)))
+            return locate_file(url_of(name))
+        except DataError as error:
+            is_absent = error.status == 404 if isinstance(error, Refused) else "does not exist" in str(error)
+            if name == test_file or not is_absent:
+                raise
+        replaced[name] = test_file
+        return fetch(test_file)
+
+    wanted = [f"{subset}_{split}.jsonl" for subset in flan_subsets(names)]
+    paths = fetch_enough(wanted, fetch, lambda name: not is_http or target_of(name).exists(), options)
+    warnings = downloader.warnings
+    if replaced:
+        subsets = listed(name.partition(_SUFFIX)[0] for name in replaced)
+        warnings.append(f"FLAN has no validation file for {subsets}, so the test file was read in its place.")
+    return {replaced.get(name, name): path for name, path in paths.items()}, warnings

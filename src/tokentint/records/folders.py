@@ -3,15 +3,14 @@
 import functools
 import os
 import posixpath
-import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from tokentint.errors import DataError
-from tokentint.records.columns import listed, quoted
+from tokentint.records.cards import README, YAML_CARD, declared_configs, read_card
+from tokentint.records.columns import listed
+from tokentint.records.layouts import choose_files
 from tokentint.records.options import ReadOptions
-from tokentint.records.splits import choose_files
 
 _MARKER = ".tokentint"
 """The file that a store has even before it has a manifest."""
@@ -54,21 +53,6 @@ def without_stores(paths: list[str], head: Callable[[str], bytes], where: str) -
     return [path for path in paths if not path.startswith(inside)], warnings
 
 
-def read_card(readme: bytes) -> Any:
-    """The YAML at the top of a data set's README, if it declares configurations."""
-    top = re.match(rb"(?s)(?:\xef\xbb\xbf)?\s*---\r?\n(.*?)\n---", readme)
-    if not top or b"configs" not in top[1]:
-        return None
-    import yaml
-
-    try:
-        return yaml.safe_load(top[1])
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise DataError(
-            f"The YAML in the data set's README.md is not valid: {quoted(error, 200)}.\nMend it."
-        ) from None
-
-
 def folder_files(folder: str, options: ReadOptions) -> tuple[list[str], list[str]]:
     """The paths to read in a local folder and below it, and warnings."""
 
@@ -76,14 +60,18 @@ def folder_files(folder: str, options: ReadOptions) -> tuple[list[str], list[str
         raise DataError(f"{error.filename} cannot be read: {error.strerror}.")
 
     root, paths, seen = Path(folder), [], set()
+    card = read_card(
+        *(file.read_bytes() if _head(file) else b"" for file in (root / README, root / YAML_CARD))
+    )
+    declared = str(declared_configs(card))
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        # A hidden folder, which may be as large as .git, is entered only if the card names it.
+        folders[:] = sorted(name for name in folders if not name.startswith(".") or name in declared)
         paths += [Path(parent, name).relative_to(root).as_posix() for name in files]
     paths, warnings = without_stores(paths, lambda path: _head(root / path), folder)
-    card = read_card((root / "README.md").read_bytes()) if _head(root / "README.md") else None
-    chosen, more = choose_files(paths, card, options, folder)
+    chosen, more = choose_files(paths, card, options, folder, lambda path: str(root / path))
     return [os.path.join(folder, path) for path in chosen], warnings + more

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tokentint.errors import DataError
 from tokentint.records.columns import listed
-from tokentint.records.flan import flan_urls
+from tokentint.records.flan import flan_files
 from tokentint.records.options import Progress, ReadOptions
 from tokentint.records.splits import data_suffix
 
@@ -36,9 +36,12 @@ def locate(source: str, options: ReadOptions, progress: Progress | None) -> Loca
     if source.startswith("flan:"):
         return _flan(source.removeprefix("flan:"), options, progress)
     if re.match("(?i)https?://", source):
-        from tokentint.records.download import download, shown, target_for
+        from tokentint.records.copies import shown, target_for
+        from tokentint.records.download import Downloader
 
-        return Located({shown(source): str(download(source, target_for(source, options), progress))})
+        downloader = Downloader(progress)
+        copy = downloader.fetch(source, target_for(source, options))
+        return Located({shown(source): str(copy)}, downloader.warnings)
     if "://" in path:
         from tokentint.records.remote import remote_files
 
@@ -61,17 +64,11 @@ def _could_be_on_hub(source: str) -> bool:
 
 
 def _flan(names: str, options: ReadOptions, progress: Progress | None) -> Located:
-    from tokentint.records.download import download, download_folder, target_for
+    def locate_file(url: str) -> str:
+        [path] = locate(url, options, progress).files.values()
+        return path
 
-    files: dict[str, str] = {}
-    for url in flan_urls(names, options.split, options.url):
-        name = url.rpartition("/")[2]
-        if not re.match("(?i)https?://", url):
-            [files[name]] = locate(url, options, progress).files.values()
-            continue
-        target = download_folder(options) / name if options.download_dir else target_for(url, options)
-        files[name] = str(download(url, target, progress))
-    return Located(files, has_splits=True)
+    return Located(*flan_files(names, options, progress, locate_file), has_splits=True)
 
 
 def _matches(pattern: str) -> Located:

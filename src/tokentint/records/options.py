@@ -39,7 +39,8 @@ class ReadOptions:
     columns: Sequence[str] | str | None = None
     """Names for the columns of a table that has no header, as a list or with commas between."""
     limit: int | None = None
-    """Take no more records than this from a Python iterable, which may then be endless."""
+    """No more records than this are wanted. A Python iterable may then be endless, and later shards of a
+    remote data set are not downloaded."""
 
     def __post_init__(self) -> None:
         if self.encoding is not None:

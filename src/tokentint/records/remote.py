@@ -1,5 +1,6 @@
 """Files on S3 or any other fsspec file system, copied here and kept while they are current."""
 
+import contextlib
 import functools
 import glob
 import os
@@ -9,13 +10,16 @@ from pathlib import Path
 from typing import IO, Any
 
 from tokentint.errors import DataError
-from tokentint.filesystems import advice_for, open_filesystem, version_of
+from tokentint.filesystems import advice_for, files_among, open_filesystem, version_of
+from tokentint.records.cards import README, YAML_CARD, read_card
 from tokentint.records.chunk import changed, digest_of
 from tokentint.records.columns import quoted
-from tokentint.records.download import Interrupted, fetch_once, shown, target_for, with_retries
-from tokentint.records.folders import read_card, without_stores
+from tokentint.records.copies import fetch_once, shown, target_for
+from tokentint.records.download import Interrupted, with_retries
+from tokentint.records.folders import without_stores
+from tokentint.records.layouts import choose_files
 from tokentint.records.options import Progress, ReadOptions
-from tokentint.records.splits import choose_files
+from tokentint.records.peeking import fetch_enough
 
 _BLOCK = 8 * 2**20
 
@@ -30,7 +34,7 @@ def remote_files(
         except Exception as error:
             if type(error).__name__ != "NoCredentialsError":
                 raise
-            return _copies(url, options, progress, anon=True)
+            return _copies(url, options, progress, anonymous=True)
     except DataError:
         raise
     except FileNotFoundError:
@@ -42,35 +46,59 @@ def remote_files(
 
 
 def _copies(
-    url: str, options: ReadOptions, progress: Progress | None, **settings: Any
+    url: str, options: ReadOptions, progress: Progress | None, anonymous: bool = False
 ) -> tuple[dict[str, str], list[str], bool]:
-    system, root = open_filesystem(url, **settings)
+    system, root = open_filesystem(url, anonymous=anonymous)
     system.invalidate_cache()
-    warnings: list[str] = []
-    folder = not glob.has_magic(root) and system.isdir(root)
-    if folder:
-        root = root.rstrip("/")
-        found = {
-            posixpath.relpath(f"/{path}", f"/{root}".replace("//", "/")): path for path in system.find(root)
-        }
-        names, warnings = without_stores(
-            list(found), lambda name: system.head(found[name], 2**16), shown(url)
-        )
-        card = read_card(system.cat_file(found["README.md"])) if "README.md" in found else None
-        names, more = choose_files(names, card, options, shown(url))
-        paths, warnings = [found[name] for name in names], warnings + more
-    elif glob.has_magic(root):
-        paths = sorted(
-            path for path, info in system.glob(root, detail=True).items() if info["type"] == "file"
-        )
+
+    def copy(path: str) -> str:
+        return str(_copy(system, path, url, options, progress))
+
+    if glob.has_magic(root):
+        paths = files_among(system.glob(root, detail=True))
         if not paths:
             raise DataError(f"No file matches {url}.\nCheck the pattern.")
-    else:
-        paths = [root]
-    copies = {
-        system.unstrip_protocol(path): str(_copy(system, path, url, options, progress)) for path in paths
+        return {system.unstrip_protocol(path): copy(path) for path in paths}, [], False
+    if not _is_folder(system, root):
+        return {system.unstrip_protocol(root): copy(root)}, [], False
+
+    root = root.rstrip("/")
+    inside = {
+        posixpath.relpath(f"/{path}", f"/{root}".replace("//", "/")): path
+        for path in files_among(system.find(root, detail=True))
     }
-    return copies, warnings, folder
+    inside.pop(".", None)
+    names, warnings = without_stores(list(inside), lambda name: system.head(inside[name], 2**16), shown(url))
+    card = read_card(
+        *(system.cat_file(inside[name]) if name in inside else b"" for name in (README, YAML_CARD))
+    )
+    names, more = choose_files(names, card, options, shown(url), lambda name: copy(inside[name]))
+    by_url = {system.unstrip_protocol(inside[name]): inside[name] for name in names}
+    copies = fetch_enough(
+        list(by_url),
+        lambda name: copy(by_url[name]),
+        lambda name: _target(name, url, options).exists(),
+        options,
+    )
+    return copies, warnings + more, True
+
+
+def _is_folder(system: Any, path: str) -> bool:
+    """Asks about the object first, since the right to read one does not bring the right to list."""
+    try:
+        info = system.info(path)
+    except OSError:
+        return bool(system.isdir(path))
+    if info["type"] == "file" and info.get("size"):
+        return False
+    with contextlib.suppress(PermissionError):
+        return bool(system.isdir(path))  # An empty object may mark a folder.
+    return bool(info["type"] == "directory")
+
+
+def _target(name: str, url: str, options: ReadOptions) -> Path:
+    # The host is part of the address in some URLs, and no part of the path.
+    return target_for(f"{digest_of(shown(url).split('/')[:3])}/{name}", options)
 
 
 def _version(system: Any, path: str) -> tuple[int | None, str]:
@@ -96,8 +124,7 @@ def _copy(system: Any, path: str, url: str, options: ReadOptions, progress: Prog
 
     # A file system that tells no version gives no grounds to trust an earlier copy.
     origin = (name, size, version or os.urandom(8))
-    # The host is part of the address in some URLs, and no part of the path.
-    target = target_for(f"{digest_of(shown(url).split('/')[:3])}/{name}", options)
+    target = _target(name, url, options)
     return fetch_once(target, origin, lambda file: with_retries(functools.partial(attempt, file), name))
 
 

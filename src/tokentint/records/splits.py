@@ -1,13 +1,12 @@
-"""Which of a folder's files are data, and which of those belong to a configuration and a split."""
+"""What the names of files and folders say: the format, and the split."""
 
+import posixpath
 import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
-from typing import Any
 
 from tokentint.errors import DataError
 from tokentint.records.columns import listed, quoted
-from tokentint.records.options import ReadOptions
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines", ".jl")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
@@ -21,11 +20,8 @@ _ALIASES = {"training": "train", "valid": "validation", "val": "validation", "de
 _ALIASES |= {"testing": "test", "eval": "test", "evaluation": "test"}
 _USUAL = ("train", "validation", "test", "unsupervised")
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}")
-_HOUSEKEEPING = re.compile(
-    r"(?i)(readme|licen[cs]e|notice|citation)(\.(md|txt|cff|rst))?|cache-\w+\.arrow|~\$.*"
-    r"|(dataset_infos?|dataset_dict|state)\.json"
-)
-_SETTINGS = re.compile(r"(\w+_)?config\.json|tokenizer\.json|special_tokens_map\.json|requirements\.txt")
+_PUSHED_SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*")
+_USUAL_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join([*_USUAL, *_ALIASES])})(?![a-z])")
 
 
 def data_suffix(name: str) -> str:
@@ -47,21 +43,101 @@ def _canonical(name: str) -> str:
     return _ALIASES.get(name.lower(), name.lower())
 
 
-def split_of(path: str, asked: str | None = None) -> str | None:
-    """The split that a file's name gives, or else its nearest folder's.
+def without_suffix(path: str) -> str:
+    return re.sub(r"\.\w+$", "", _COMPRESSED.sub("", path))
 
-    >>> [split_of(p) for p in ("a/dev.csv", "test/1.json", "train_sft-00000-of-00002.parquet", "latest.csv")]
+
+def split_of(path: str, asked: str | None = None) -> str | None:
+    """The split that the nearest folder's name gives, or else the file's.
+
+    >>> [split_of(p) for p in ("a/dev.csv", "test/train.json", "train_sft-00000-of-00002.csv", "latest.csv")]
     ['dev', 'test', 'train_sft', None]
     """
-    for part in reversed(path.lower().split("/")):
+    *folders, name = path.lower().split("/")
+    for part in (*reversed(folders), name):
+        words = _USUAL_WORD.findall(part)
         shard = _SHARD.match(part)
         if shard and any(_canonical(word) in _USUAL for word in shard[1].split("_")):
             return shard[1]
         if asked and re.search(rf"(?<![a-z]){re.escape(asked.lower())}(?![a-z])", part):
             return asked.lower()
-        if words := [word for word in re.findall("[a-z]+", part) if _canonical(word) in _USUAL]:
-            return str(words[-1])
+        if words:
+            return str(next((word for word in words if same_split(word, asked)), words[-1]))
     return None
+
+
+def is_held_out(name: str) -> bool:
+    """Whether a name has a word such as `test` or `dev`."""
+    return any(_canonical(word) != "train" for word in _USUAL_WORD.findall(name.lower()))
+
+
+def splits_by_name(paths: Sequence[str], asked: str | None) -> dict[str, list[str]]:
+    """The files of each split. A file may be in none.
+
+    As in `datasets`, shards in `data/` come first, then folders' names, then files' names. `datasets` stops
+    at the first of these that names any split. Here a later one may still give a split that is missing.
+
+    >>> splits_by_name(["train/unit_test.csv", "train.csv", "test.csv"], None)
+    {'train': ['train/unit_test.csv'], 'test': ['test.csv']}
+    """
+    shards: dict[str, list[str]] = {}
+    by_folder: dict[str, list[str]] = {}
+    by_file: dict[str, list[str]] = {}
+    unnamed = []
+    folders_decide = _folders_are_splits(paths)
+    is_unusual = asked is not None and _canonical(asked) not in _USUAL
+    for path in paths:
+        folder, name = posixpath.split(path)
+        of_folder, of_file = split_of(f"{folder}/", asked), split_of(name, asked)
+        if shard := _PUSHED_SHARD.fullmatch(path):
+            shards.setdefault(shard[1], []).append(path)
+        elif of_file and not (of_folder and folders_decide):
+            by_file.setdefault(_canonical(of_file), []).append(path)
+        elif of_file and is_unusual and same_split(of_file, asked):
+            by_folder.setdefault(of_file, []).append(path)
+        elif of_folder:
+            (by_folder if folders_decide else by_file).setdefault(_canonical(of_folder), []).append(path)
+        else:
+            unnamed.append(path)
+    splits = dict(shards)
+    has_training_shards = not all(map(is_held_out, shards))
+    for split, files in (*by_folder.items(), *by_file.items()):
+        is_taken = any(same_split(other, split) for other in splits)
+        if not is_taken and not (split == "train" and has_training_shards):
+            splits[split] = files
+    if unnamed and all(map(is_held_out, splits)):
+        splits["train"] = unnamed
+    # Shards called `part` or the like are the training split to one who asks for that.
+    plain = [split for split in shards if not split_of(split)]
+    if len(plain) == 1 and same_split("train", asked or "train"):
+        others = [split for split in shards if split not in plain]
+        if all(map(is_held_out, others)):
+            splits["train"] = splits.pop(plain[0])
+    return splits
+
+
+def _folders_are_splits(paths: Sequence[str]) -> bool:
+    """False where one folder only holds the splits, whatever its own name says.
+
+    >>> _folders_are_splits(["training_data/chat_train.csv", "training_data/chat_test.csv"])
+    False
+    >>> _folders_are_splits(["train/chat.csv", "train/unit_test_generation.csv"])
+    True
+    """
+    named = {path: _canonical(split) for path in paths if (split := split_of(f"{posixpath.dirname(path)}/"))}
+    kinds = set(named.values())
+    if len(kinds) != 1 or (kinds != {"train"} and len(named) < len(paths)):
+        return True
+    splits_by_stem: dict[str, set[str]] = {}
+    for path in named:
+        *folders, stem = without_suffix(path).lower().split("/")
+        if of_file := split_of(stem):
+            is_plainly_held_out = _USUAL_WORD.fullmatch(stem) and is_held_out(stem)
+            if is_plainly_held_out and kinds == {"train"} and "train" not in folders:
+                return False
+            rest = re.sub(r"\d+", "", _USUAL_WORD.sub("", stem))
+            splits_by_stem.setdefault(rest, set()).add(_canonical(of_file))
+    return all(len(splits) == 1 for splits in splits_by_stem.values())
 
 
 def choose_split(names: Sequence[str], asked: str | None, where: str) -> tuple[str, list[str]]:
@@ -77,95 +153,3 @@ def choose_split(names: Sequence[str], asked: str | None, where: str) -> tuple[s
         f"{where}: took the split {quoted(found[0])}, and not {listed(others)}. Pass --split for another."
     )
     return found[0], [warning] if others and asked is None else []
-
-
-def choose_files(
-    paths: Sequence[str], card: Any, options: ReadOptions, where: str
-) -> tuple[list[str], list[str]]:
-    """The files to read, in order, and warnings. `paths` are relative; `card` is the README's YAML."""
-    paths = sorted(path for path in paths if not _is_housekeeping(path))
-    configs = card.get("configs") if isinstance(card, dict) else None
-    if isinstance(configs, list) and (configs := [each for each in configs if isinstance(each, dict)]):
-        config = _choose_config(configs, options.config, where)
-        if folder := str(config.get("data_dir") or "").strip("/"):
-            paths = [path for path in paths if path.startswith(f"{folder}/")]
-        if config.get("data_files"):
-            return _declared_files(paths, config["data_files"], folder, options.split, where)
-    elif options.config not in (None, "default"):
-        folders = sorted({path.split("/")[0] for path in paths if "/" in path and data_suffix(path)})
-        if options.config not in folders:
-            way_out = f"Pass --config with one of {listed(folders)}." if folders else "Leave out --config."
-            raise DataError(f"{where} has no configuration {quoted(options.config)}.\n{way_out}")
-        paths = [path for path in paths if path.startswith(f"{options.config}/")]
-    return _named_files(paths, options.split, where)
-
-
-def _is_housekeeping(path: str) -> bool:
-    parts = path.split("/")
-    hidden = any(part.startswith((".", "__")) for part in parts)
-    return hidden or parts[-1] == "_SUCCESS" or bool(_HOUSEKEEPING.fullmatch(parts[-1]))
-
-
-def _choose_config(configs: list[dict[str, Any]], asked: str | None, where: str) -> dict[str, Any]:
-    named = {str(config.get("config_name", "default")): config for config in configs}
-    if asked is None:
-        defaults = [config for name, config in named.items() if config.get("default") or name == "default"]
-        if defaults or len(named) == 1:
-            return (defaults or configs)[0]
-    elif asked in named:
-        return named[asked]
-    fault = "several configurations" if asked is None else f"no configuration {quoted(asked)}"
-    raise DataError(f"{where} has {fault}.\nPass --config with one of {listed(named, 40)}.")
-
-
-def _declared_files(
-    paths: list[str], declared: Any, folder: str, asked: str | None, where: str
-) -> tuple[list[str], list[str]]:
-    patterns: dict[str, list[Any]] = {}
-    if isinstance(declared, dict):
-        declared = [{"split": split, "path": path} for split, path in declared.items()]
-    for entry in declared if isinstance(declared, list) else [declared]:
-        split, path = (entry.get("split"), entry.get("path")) if isinstance(entry, dict) else (None, entry)
-        patterns.setdefault(str(split or "train"), []).extend(path if isinstance(path, list) else [path])
-    split, warnings = choose_split(list(patterns), asked, where)
-    files = []
-    for pattern in patterns[split]:
-        matches = _glob(str(PurePosixPath(folder, str(pattern))))
-        if not (found := [path for path in paths if matches.fullmatch(path)]):
-            raise DataError(f"{where} has no file {quoted(pattern)}, which its README.md lists for {split}.")
-        files += found
-    return list(dict.fromkeys(files)), warnings
-
-
-def _glob(pattern: str) -> re.Pattern[str]:
-    signs = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    pieces = re.split(r"(\*\*/?|\*|\?|\[(?:\w|0-9|a-z|A-Z)+\])", pattern)
-    return re.compile("".join(signs.get(p, p) if at % 2 else re.escape(p) for at, p in enumerate(pieces)))
-
-
-def _named_files(paths: list[str], asked: str | None, where: str) -> tuple[list[str], list[str]]:
-    data = [path for path in paths if data_suffix(path) and not _SETTINGS.fullmatch(path.split("/")[-1])]
-    # Beside other data, a .txt file is more often a note than records.
-    data = [path for path in data if data_suffix(path) != ".txt"] or data
-    if not data:
-        holds = f" It holds {listed(paths, 5)}." if paths else ""
-        raise DataError(
-            f"{where} has no data files.{holds}\nA folder is read by suffix: .jsonl, .json, .csv, .tsv, "
-            ".parquet, .arrow or .xlsx. Name other files one by one."
-        )
-    splits: dict[str | None, list[str]] = {}
-    for path in data:
-        split = split_of(path, asked)
-        splits.setdefault(split and _canonical(split), []).append(path)
-    if "train" not in splits and None in splits:
-        splits["train"] = splits.pop(None)
-    unnamed = splits.pop(None, [])
-    split, warnings = choose_split(sorted(map(str, splits)), asked, where)
-    if unnamed:
-        warnings.append(f"{where}: left out {listed(unnamed, 5)}, whose names give no split.")
-    if others := sorted(set(paths) - set(data)):
-        warnings.append(f"{where}: left out {listed(others, 5)}, as not data.")
-    stems = [re.sub(r"\.\w+$", "", _COMPRESSED.sub("", path)) for path in splits[split]]
-    if len(set(stems)) < len(stems):
-        warnings.append(f"{where}: files that differ only in their suffix were all read, and may be copies.")
-    return splits[split], warnings

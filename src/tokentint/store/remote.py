@@ -11,7 +11,7 @@ import xxhash
 
 from tokentint.cache import cache_folder
 from tokentint.errors import StoreError, TokentintError
-from tokentint.filesystems import advice_for, open_filesystem, version_of
+from tokentint.filesystems import advice_for, files_among, has_buckets, open_filesystem, version_of
 from tokentint.store import disk, writing
 from tokentint.store.manifest import (
     BUILDS,
@@ -50,7 +50,9 @@ class RemoteStore:
     def holds(self, key: str) -> bool:
         """Whether this build is there, whole, and now in the cache too. Refuses a foreign folder."""
         with self._explained():
-            names = [path.rstrip("/").rpartition("/")[2] for path in self._listing(self._root)]
+            names = self._names()
+            if not names:
+                self._require_bucket()
             data = self._files.cat_file(f"{self._root}/{MANIFEST}") if MANIFEST in names else b""
         writing.refuse_foreign(self.url, names, data)
         try:
@@ -67,7 +69,8 @@ class RemoteStore:
         """Copy the cached build, then the manifest, then remove older builds."""
         files, root, folder = self._files, self._root, build_folder(self.cache, manifest.key)
         with self._explained():
-            files.makedirs(f"{root}/{BUILDS}/{manifest.key}/tokenizer", exist_ok=True)
+            if not has_buckets(self.url):
+                files.makedirs(f"{root}/{BUILDS}/{manifest.key}/tokenizer", exist_ok=True)
             files.pipe_file(f"{root}/{MARKER}", b"")
             self._each(
                 "Uploading",
@@ -155,12 +158,32 @@ class RemoteStore:
         except StoreError:
             return None
 
-    def _listing(self, path: str) -> list[str]:
+    def _names(self) -> list[str]:
+        """What the store's folder holds. Markers of empty folders are nothing."""
         self._files.invalidate_cache()
         try:
-            return list(self._files.ls(path, detail=False))
+            entries = {entry["name"]: entry for entry in self._files.ls(self._root, detail=True)}
         except FileNotFoundError:
             return []
+        folders = [path for path, entry in entries.items() if entry["type"] == "directory"]
+        folders = [path for path in folders if path.strip("/") != self._root.strip("/")]
+        names = [path.rstrip("/").rpartition("/")[2] for path in files_among(entries) + folders]
+        if len(names) == len(folders) and not files_among(self._files.find(self._root, detail=True)):
+            return []
+        return names
+
+    def _require_bucket(self) -> None:
+        """Stop before the work is done, and not at the upload."""
+        bucket = self._root.strip("/").partition("/")[0]
+        if not has_buckets(self.url) or self._files.exists(bucket):
+            return
+        try:
+            with contextlib.suppress(PermissionError):  # One may have rights to a part of a bucket only.
+                self._files.ls(bucket)
+        except FileNotFoundError:
+            raise StoreError(
+                f'Cannot write {self.url}: there is no bucket "{bucket}".\nCheck its name, or create it.'
+            ) from None
 
     def _path(self, manifest: Manifest, name: str) -> str:
         return f"{self._root}/{BUILDS}/{manifest.key}/{name}"
