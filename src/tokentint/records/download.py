@@ -245,7 +245,7 @@ def _open(url: str, headers: dict[str, str], timeout: float) -> Response:
 class _Redirects(urllib.request.HTTPRedirectHandler):
     """Credentials follow a redirect within one server, or its step from http to https, and no other."""
 
-    def redirect_request(self, request: urllib.request.Request, *answer: Any) -> Any:  # type: ignore[override]
+    def redirect_request(self, request: urllib.request.Request, *answer: Any) -> Any:
         following = super().redirect_request(request, *answer)
         if following and (login := request.get_header("Authorization")):
             old, new = (urllib.parse.urlsplit(each.full_url.lower()) for each in (request, following))

@@ -98,7 +98,7 @@ def _ask_for_listing(repo: str, options: ReadOptions, earlier: dict[str, Any] | 
             if error.response.status_code != 404:
                 raise
             files, is_whole = [file.rfilename for file in info.siblings or ()], False
-    card = {"configs": info.card_data.to_dict().get("configs")} if info.card_data else None
+    card = {"configs": info.card_data.get("configs")} if info.card_data else None
     return {"commit": info.sha, "files": files, "card": card, "is_whole": is_whole}
 
 
