@@ -12,6 +12,9 @@ WORKBOOK_BYTES = 2**30
 WORKBOOK_CELLS = 2**25
 """A sheet's rows times its columns, out to its farthest cell."""
 
+WORKBOOK_EMPTY_CELLS = 2**23
+"""The empty cells among those, in all the sheets of an `.ods` or `.xls` workbook together."""
+
 TEMPLATE_EXTRA_CHARS = 16 * 2**20
 """What a chat template may write for one conversation, beyond four times the conversation's own text."""
 

@@ -13,6 +13,9 @@ class Missing(enum.Enum):
 MISSING = Missing.MISSING
 """Stands in a column where the record has no such field. A null is `None`."""
 
+ClassNames = dict[str, tuple[str, ...]]
+"""For each column of class numbers, the names that its source gives to 0, 1, 2 and so on."""
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -42,3 +45,6 @@ class Records:
     """Rows that could not be read. They count as records, and are `MISSING` in every column."""
     only_text: frozenset[str] = frozenset()
     """Columns that the reader has seen to hold nothing but strings, which saves a recipe looking."""
+    unread: Callable[[], dict[str, int]] = dict
+    """The fields that were not asked for and hold something, each with the first row in which it does."""
+    class_names: ClassNames = field(default_factory=dict)

@@ -6,11 +6,13 @@ import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
-import openpyxl
 import pytest
 
+from tests.records import workbooks
 from tests.records.reading import read, texts
+from tests.records.workbooks import ods_cell, ods_row
 from tokentint import limits
 from tokentint.errors import DataError
 from tokentint.records import open_source
@@ -81,11 +83,46 @@ def test_the_size_limit_holds_for_python_records(monkeypatch):
         open_source([{"text": "a" * 900}, {"text": "a" * 1001}])
 
 
-def test_a_stray_cell_in_a_sheets_far_corner_is_refused(tmp_path):
-    book = openpyxl.Workbook()
-    book.active["A1"] = book.active["XFD1048576"] = "text"
-    book.save(tmp_path / "a.xlsx")
-    assert "row 1,048,576 and column 16,384" in capped(tmp_path / "a.xlsx")
+@pytest.mark.parametrize("kind", workbooks.KINDS)
+def test_a_stray_cell_in_a_sheets_far_corner_is_refused(tmp_path, kind):
+    row, column = (65_536, 256) if kind == "xls" else (1_048_576, 16_384)
+    path = workbooks.save(tmp_path, kind, Data={(1, 1): "text", (row, column): "stray"})
+    assert f"row {row:,} and column {column:,}" in capped(path)
+
+
+def test_a_far_cell_after_repeated_rows_is_refused():
+    assert "row 1,000,003 and column 91" in capped(Path(__file__).with_name("far_cell.ods"))
+
+
+@pytest.mark.parametrize("kind", ["xls", "ods"])
+def test_sheets_that_are_held_at_once_count_together(tmp_path, kind):
+    sheets = {f"S{n}": {(1, 1): "text", (20_000, 200): "stray"} for n in range(20)}
+    assert "empty cells" in capped(workbooks.save(tmp_path, kind, **sheets))
+
+
+@pytest.mark.parametrize(
+    ("rows", "said"),
+    [
+        (ods_row(ods_cell("a", 16_384), 2**20), "row 1,048,576 and column 16,384"),
+        (ods_row(ods_cell("moss " * 2000), 2**20), "unpacks to more than"),
+        (ods_row(ods_cell("@").replace("@", '<text:s text:c="2000000000"/>')), "unpacks to more than"),
+        (ods_row(ods_cell(None, 16_000) + ods_cell(None)) * 5000, "more than 33,554,432 cells"),
+    ],
+    ids=["cells", "text", "spaces", "empty cells"],
+)
+def test_what_an_ods_file_repeats_is_counted(tmp_path, rows, said):
+    assert said in capped(workbooks.save_ods_rows(tmp_path / "a.ods", {"Data": rows}))
+
+
+@pytest.mark.parametrize(
+    "row",
+    ["<row><c r='XFD900000'><v>1</v></c></row>", f'<row r="900000">{"<c/>" * 999}<c><v>1</v></c></row>'],
+)
+def test_a_far_cell_is_found_however_its_place_is_written(tmp_path, row):
+    with zipfile.ZipFile(workbooks.save(tmp_path, "xlsx", Data={(1, 1): "text"})) as archive:
+        members = {name: archive.read(name).decode() for name in archive.namelist()}
+    members = {name: xml.replace("</sheetData>", f"{row}</sheetData>") for name, xml in members.items()}
+    assert "reaches row 900,000" in capped(workbooks.save_zip(tmp_path / "b.xlsx", members))
 
 
 def test_a_workbook_that_unpacks_too_far_is_refused(tmp_path, monkeypatch):

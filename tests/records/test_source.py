@@ -86,10 +86,10 @@ def test_a_detached_chunk_needs_no_file(write, name):
     assert chunk.read(["input"]).columns == {"input": ["", "007"]}
 
 
-def test_samples_pass_over_broken_rows_and_fields(write):
+def test_samples_pass_over_broken_rows_and_keep_the_names_of_broken_fields(write):
     path = write("a.jsonl", 'oops\n{"text":"a","bad":"\\ud800"}\n{"other":1}\n')
     assert open_source([path, write("b.csv", FILES["a.csv"])]).samples() == [
-        [{"text": "a"}, {"other": 1}],
+        [{"text": "a", "bad": None}, {"other": 1}],
         ROWS,
     ]
 
@@ -129,3 +129,10 @@ def test_every_real_file_reads_as_the_standard_library_reads_it(monkeypatch):
     for path in paths:
         rows = reference(path)
         assert read(path, list({name for row in rows for name in row})).rows == rows, path
+
+
+@pytest.mark.parametrize(("split", "expected"), [("train", [1, 4]), ("test", [0, 2, 3])])
+def test_a_folder_beats_a_word_in_the_name_of_a_file_that_is_named(write, split, expected):
+    names = ["test/held_out_from_train", "train/unit_test_generation", "training/test", "a/my_test", "a/b"]
+    paths = [write(f"{name}.jsonl", json.dumps({"text": at})) for at, name in enumerate(names)]
+    assert [row["text"] for row in read(paths, ["text"], split=split).rows] == expected

@@ -1,10 +1,13 @@
 import datetime
+from pathlib import Path
 
 import openpyxl
 import pytest
 
+from tests.records import workbooks
 from tests.records.reading import ROWS, read, texts
 from tests.records.test_tables import CELLS
+from tests.records.workbooks import ERROR, FAILED_FORMULA, sheet_of
 from tokentint.errors import DataError
 
 
@@ -52,3 +55,34 @@ def test_the_sheet_with_the_data_is_taken_and_the_rest_named(workbook):
 def test_a_damaged_workbook_is_refused(workbook, write):
     with pytest.raises(DataError, match="not a workbook"):
         read(write("b.xlsx", workbook(Data=CELLS).read_bytes()[:-200]))
+
+
+@pytest.mark.parametrize("kind", workbooks.KINDS)
+@pytest.mark.parametrize("copies", [1, 20])
+def test_each_kind_of_workbook_loads_with_no_warning(tmp_path, kind, copies):
+    found = read(workbooks.save(tmp_path, kind, Data=sheet_of([CELLS[0], *CELLS[1:] * copies])))
+    assert (found.rows, found.warnings) == (ROWS * copies, "")
+
+
+@pytest.mark.parametrize("kind", workbooks.KINDS)
+def test_error_cells_of_the_sheet_that_is_read_are_counted(tmp_path, kind):
+    data = sheet_of([["text", "label"], ["moss", ERROR], [], [FAILED_FORMULA, ERROR], ["fern", "b"]])
+    path = workbooks.save(tmp_path, kind, Notes=sheet_of([["Sum"], [ERROR]]), Data=data)
+    found = read(path, ["text", "label"], sheet="Data")
+    assert found.rows == [{"text": "moss", "label": ""}, {"text": "fern", "label": "b"}]
+    assert found.warnings == (
+        f'{path}, sheet "Data": an error such as #N/A was read as empty in 3 cells (B2, A4, B4).'
+    )
+
+
+def test_a_formula_that_was_never_worked_out_is_counted_too():
+    errors, formulas = read(Path(__file__).with_name("error_cells.xlsx")).warnings.splitlines()
+    assert "#N/A was read as empty in 2 cells (B2, A4)" in errors
+    assert "no saved result was read as empty in 1 cell (B3)" in formulas
+
+
+def test_cells_are_counted_through_a_long_sheet(workbook):
+    rows = [["text", "a", "b"], *[["moss " * 20, ERROR, "=A1"]] * 12_000]
+    errors, formulas = read(workbook(Data=rows), ["text"]).warnings.splitlines()
+    assert "12,000 cells (B2, B3, B4, B5, B6, B7, B8, B9 and 11992 more)" in errors
+    assert "12,000 cells (C2, " in formulas

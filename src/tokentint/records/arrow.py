@@ -12,7 +12,8 @@ import pyarrow as pa
 from tokentint import limits
 from tokentint.errors import DataError
 from tokentint.records.chunk import SAMPLE_ROWS, Chunk, Part, digest_of
-from tokentint.records.columns import Unusable, checked_records, find_column, quoted
+from tokentint.records.class_labels import names_in_schema
+from tokentint.records.columns import Unusable, checked_records, find_column, first_filled, quoted
 from tokentint.records.cutting import too_large
 from tokentint.records.fingerprint import Watch, hash_file
 from tokentint.records.spool import spool
@@ -78,6 +79,14 @@ def _values(column: Any, suspects: set[int]) -> list[Any]:
     return values
 
 
+def _lazy_values(column: Any) -> Iterator[Any]:
+    """A column's values in ever larger slices, for a reader that will most likely want only the first."""
+    start = 0
+    while start < len(column) and column.null_count < len(column):
+        yield from _values(column.slice(start, start + 1), set())
+        start += start + 1
+
+
 @dataclass(frozen=True, repr=False)
 class ArrowChunk(Chunk):
     first: int
@@ -96,8 +105,8 @@ class ArrowChunk(Chunk):
         except _DAMAGE as error:
             raise _damaged(self.name, error) from None
         values = {}
-        for column in columns:
-            at = find_column(column, names, self.name)
+        positions = {column: find_column(column, names, self.name) for column in columns}
+        for column, at in positions.items():
             values[column] = [MISSING] * len(table) if at is None else _values(table.column(at), suspects)
         return checked_records(
             len(table),
@@ -105,6 +114,11 @@ class ArrowChunk(Chunk):
             lambda row: (self.name, f"{self.unit} {self.first + row}"),
             lambda _: list(names),
             suspects=suspects,
+            unread=lambda: first_filled(
+                (name, _lazy_values(table.column(at)))
+                for at, name in enumerate(names)
+                if at not in positions.values()
+            ),
         )
 
     def opening(self) -> Self:
@@ -140,6 +154,12 @@ def _blocks(name: str, batches: Iterable[Any], size: int) -> Iterator[tuple[byte
         yield flush()
 
 
+def _ipc_reader(file: Any) -> Any:
+    random_access = file.read(6) == b"ARROW1"
+    file.seek(0)
+    return pa.ipc.open_file(file) if random_access else pa.ipc.open_stream(file)
+
+
 def _file_batches(path: str, parquet: bool) -> Iterator[Any]:
     with pa.OSFile(os.fsencode(path)) as file:
         if parquet:
@@ -152,9 +172,8 @@ def _file_batches(path: str, parquet: bool) -> Iterator[Any]:
             for group in range(reader.num_row_groups):
                 yield from reader.iter_batches(BATCH_ROWS, [group], use_threads=False)
             return
-        random_access = file.read(6) == b"ARROW1"
-        file.seek(0)
-        reader = pa.ipc.open_file(file) if random_access else pa.ipc.open_stream(file)
+        reader = _ipc_reader(file)
+        random_access = hasattr(reader, "get_batch")
         for batch in map(reader.get_batch, range(reader.num_record_batches)) if random_access else reader:
             _check_layout(batch)
             yield batch
@@ -179,11 +198,21 @@ def _row_count(path: str, parquet: bool) -> int:
     return sum(map(len, _file_batches(path, parquet)))
 
 
+def _schema(path: str, parquet: bool) -> Any:
+    with pa.OSFile(os.fsencode(path)) as file:
+        if parquet:
+            import pyarrow.parquet as pq
+
+            return pq.read_schema(file)
+        return _ipc_reader(file).schema
+
+
 def open_arrow_file(path: str, name: str, size: int, parquet: bool) -> Part:
     """The file is decoded by whoever iterates over the chunks, since a row group can be of any size."""
     watch, content = Watch(path, name), hash_file(path, name)
     try:
         total, count = os.path.getsize(path), _row_count(path, parquet)
+        class_names = names_in_schema(_schema(path, parquet))
     except _DAMAGE as error:
         raise _damaged(name, error) from None
 
@@ -206,7 +235,9 @@ def open_arrow_file(path: str, name: str, size: int, parquet: bool) -> Part:
 
     # Where a chunk ends rests on Arrow's count of bytes, which a release may change.
     digest = digest_of("arrow", pa.__version__, content)
-    return Part(name, total if count else 0, digest, chunks, count=count, check=check)
+    return Part(
+        name, total if count else 0, digest, chunks, count=count, check=check, class_names=class_names
+    )
 
 
 def open_tables(name: str, tables: Iterable[Any], size: int, stack: contextlib.ExitStack) -> Part:

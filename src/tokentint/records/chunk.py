@@ -2,13 +2,13 @@
 
 import abc
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import xxhash
 
 from tokentint.errors import DataError
-from tokentint.rows import Records
+from tokentint.rows import ClassNames, Records
 
 SAMPLE_ROWS = 20
 SAMPLE_BYTES = 2**16
@@ -93,6 +93,7 @@ class Head(Chunk):
             count=self.rows,
             columns={name: values[: self.rows] for name, values in records.columns.items()},
             problems={row: problem for row, problem in records.problems.items() if row < self.rows},
+            unread=lambda: {name: row for name, row in records.unread().items() if row < self.rows},
         )
 
     def detached(self) -> Self:
@@ -114,3 +115,4 @@ class Part:
     """Raises a `DataError` if the file has changed since it was hashed."""
     has_split: bool = False
     """It holds named splits, and is the one that was asked for."""
+    class_names: ClassNames = field(default_factory=dict)

@@ -1,7 +1,9 @@
 """From the names that a recipe asks for to the fields that records have."""
 
 import gc
+import itertools
 import json
+import math
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +21,9 @@ COMMON_NAMES = frozenset(
     sentence query document""".split()  # noqa: SIM905
 )
 """Names by which a header or a record is recognised where a file's layout leaves a doubt."""
+
+MOST_PLACES = 8
+"""The lines or cells that one warning names."""
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
 
@@ -47,8 +52,11 @@ def listed(names: Iterable[object], most: int = 12) -> str:
     '"a", "b" and 1 more'
     """
     every = list(names)
-    shown = ", ".join(map(quoted, every[:most]))
-    return shown if len(every) <= most else f"{shown} and {len(every) - most} more"
+    return some_of([*map(quoted, every[:most])], len(every))
+
+
+def some_of(shown: Sequence[str], total: int) -> str:
+    return ", ".join(shown) + (f" and {total - len(shown)} more" if total > len(shown) else "")
 
 
 def is_collection(value: object) -> bool:
@@ -73,6 +81,28 @@ def find_column(asked: str, names: Sequence[Any], where: str) -> int | None:
             f"{where}: {len(found)} columns could be {quoted(asked)}: {listed(twins)}.\nRename one{way_out}."
         )
     return found[0] if found else None
+
+
+def holds_something(value: object) -> bool:
+    """Nulls and empty strings, lists and objects hold nothing.
+
+    >>> [holds_something(value) for value in (None, "", [], float("nan"), 0, False)]
+    [False, False, False, False, True, True]
+    """
+    if isinstance(value, str | bytes | list | dict):
+        return bool(value)
+    return not (value is None or value is MISSING or (isinstance(value, float) and math.isnan(value)))
+
+
+def first_filled(
+    columns: Iterable[tuple[str, Iterable[Any]]], holds: Callable[[Any], bool] = holds_something
+) -> dict[str, int]:
+    """The first row in which each column holds something. No more of a column is looked at than that."""
+    firsts: dict[str, int] = {}
+    for name, values in columns:
+        if (row := next(itertools.compress(itertools.count(), map(holds, values)), None)) is not None:
+            firsts.setdefault(name, row)
+    return firsts
 
 
 @dataclass(frozen=True)
@@ -152,6 +182,8 @@ def checked_records(
     names: Callable[[int], list[str]],
     problems: dict[int, Problem] | None = None,
     suspects: Iterable[int] = (),
+    *,
+    unread: Callable[[], dict[str, int]],
 ) -> Records:
     """Records in which each row with a problem is blanked. `suspects` are rows to look through closely."""
     problems = dict(problems or {})
@@ -164,9 +196,9 @@ def checked_records(
     for values in columns.values():
         for row in problems:
             values[row] = MISSING
-    return Records(
-        count, columns, place, names, dict(sorted(problems.items())), frozenset() if problems else only_text
-    )
+    if problems:
+        only_text = frozenset()
+    return Records(count, columns, place, names, dict(sorted(problems.items())), only_text, unread)
 
 
 def records_from_objects(
@@ -198,4 +230,20 @@ def records_from_objects(
             columns[name] = [fields.get(keys[0], MISSING) for fields in rows]
         else:
             columns[name] = [pick(name, row, keys) for row in range(len(rows))]
-    return checked_records(len(rows), columns, place, lambda row: [*map(str, rows[row])], problems, suspects)
+
+    def unread() -> dict[str, int]:
+        read = set(map(column_key, asked))
+        sought = {key for folded, keys in spellings.items() if folded not in read for key in keys}
+        firsts = {}
+        for row, fields in enumerate(rows):
+            if not sought:
+                break
+            if not sought.isdisjoint(fields):
+                filled = [key for key in fields if key in sought and holds_something(fields[key])]
+                firsts |= dict.fromkeys(map(str, filled), row)
+                sought.difference_update(filled)
+        return firsts
+
+    return checked_records(
+        len(rows), columns, place, lambda row: [*map(str, rows[row])], problems, suspects, unread=unread
+    )

@@ -132,8 +132,12 @@ def scan(
     cutter: Callable[[IO[bytes]], Iterable[bytes]],
     skip: int = 0,
     advice: str = "Split it into smaller records.",
+    see: Callable[[bytes, int], None] | None = None,
 ) -> Scan:
-    """Run `cutter` over all but the first `skip` bytes. `advice` is for a record that is too large."""
+    """Run `cutter` over all but the first `skip` bytes. `advice` is for a record that is too large.
+
+    `see` is shown each block, and the number of its first line.
+    """
     cuts: list[Cut] = []
     watch = Watch(file.path, file.name)
     with file.open() as stream:
@@ -145,6 +149,8 @@ def scan(
                 cuts.append(Cut(start, len(data), xxhash.xxh3_64_intdigest(data), line))
                 if windows is None:
                     windows = looks_like_windows(data if len(cuts) > 1 else skipped + data, file.name)
+                if see:
+                    see(data, line)
                 start += len(data)
                 line += count_lines(data)
         except RecordTooLarge as error:

@@ -2,19 +2,23 @@
 
 import contextlib
 import io
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Self
 
 from tokentint import limits
-from tokentint.records.chunk import SAMPLE_BYTES, Part
-from tokentint.records.cutting import RecordTooLarge, TextChunk, cut_lines, finish_line, scan
+from tokentint.records.chunk import SAMPLE_BYTES, FileRange, Part
+from tokentint.records.cutting import Cut, RecordTooLarge, TextChunk, cut_lines, finish_line, scan
 from tokentint.records.dialect import WHOLE_LINE, Dialect, find_dialect, head_rows, tabs_are_quoted
-from tokentint.records.header import Header, find_header, header_warnings, is_record, table_records
+from tokentint.records.header import Header, find_header, header_warnings
+from tokentint.records.joined import LaterHeaders, NumberedHeaders
 from tokentint.records.options import ReadOptions
+from tokentint.records.table_rows import table_records
+from tokentint.records.table_search import TableSearch
 from tokentint.records.text import HEAD_BYTES, TextFile, from_windows
-from tokentint.rows import Problem, Records
+from tokentint.rows import Records
 
 
 def _cut_rows(stream: IO[bytes], size: int, dialect: Dialect) -> Iterator[bytes]:
@@ -37,6 +41,7 @@ def _cut_rows(stream: IO[bytes], size: int, dialect: Dialect) -> Iterator[bytes]
 class TableChunk(TextChunk):
     dialect: Dialect
     header: Header
+    later: NumberedHeaders
 
     def read(self, columns: Sequence[str]) -> Records:
         # Line by line, or one character outside ASCII would make the whole chunk a wide string.
@@ -45,20 +50,8 @@ class TableChunk(TextChunk):
             text, sound = list(map(bytes.decode, raw)), True
         except UnicodeDecodeError:
             text, sound = [line.decode("utf-8", "surrogateescape") for line in raw], False
-        found = [
-            (at, row)
-            for at, row in self.dialect.rows(text, self.line)
-            if isinstance(row, Problem) or is_record(row, self.header)
-        ]
-        lines = [at for at, _ in found]
-        return table_records(
-            [row for _, row in found],
-            self.header,
-            columns,
-            self.name,
-            lambda row: (self.name, f"line {self.line + lines[row]}"),
-            suspects=() if sound else range(len(found)),
-        )
+        numbered = [(self.line + at, row) for at, row in self.dialect.rows(text, self.line)]
+        return table_records(numbered, self.header, self.later, columns, self.name, "line", not sound)
 
     def opening(self) -> Self:
         data = self.load()
@@ -101,7 +94,7 @@ def open_table(file: TextFile, size: int, options: ReadOptions, suffix: str) -> 
     if suffix == ".txt" and not (tabular or options.delimiter or above or (given and len(given) > 1)):
         dialect, header = Dialect(WHOLE_LINE, quoted=False), Header(tuple(given or ["text"]), (), 0, 1, 1)
         return _open_rows(
-            file, size, dialect, header, 0, [f"{file.name}: each line was taken as one record."]
+            file, size, dialect, header, None, 0, [f"{file.name}: each line was taken as one record."]
         )
     dialect, warnings = _settle_quoting(file, dialect, head)
     lines, rows, _ = head_rows(dialect, head)
@@ -110,31 +103,45 @@ def open_table(file: TextFile, size: int, options: ReadOptions, suffix: str) -> 
     if dialect.backslashes:
         warnings.append(f'{file.name}: \\" was taken as a quote inside a cell, and \\\\ as one backslash.')
     above += lines[header.body] if header.body < len(lines) else head.count("\n") + 1
-    return _open_rows(file, size, dialect, header, above, warnings)
+    return _open_rows(file, size, dialect, header, given, above, warnings)
 
 
 def _open_rows(
-    file: TextFile, size: int, dialect: Dialect, header: Header, above: int, notes: list[str]
+    file: TextFile,
+    size: int,
+    dialect: Dialect,
+    header: Header,
+    given: Sequence[str] | None,
+    above: int,
+    notes: list[str],
 ) -> Part:
     """The part whose records start below the first `above` lines."""
     with file.open() as stream:
         skip = sum(len(stream.readline(16 * HEAD_BYTES)) for _ in range(above))
+    later = LaterHeaders(header, given)
+    search = TableSearch(dialect, later)
     found = scan(
         file,
         lambda stream: _cut_rows(stream, size, dialect) if dialect.quoted else cut_lines(stream, size),
         skip,
         advice="Look for a quote that is not closed, or split it into smaller records.",
+        see=search.see,
     )
     if found.windows:
-        header = replace(header, names=_from_windows(header.names), cells=_from_windows(header.cells))
-    part = found.part(
-        lambda _, cut, data: TableChunk(file.name, cut.size, data, cut.line, found.windows, dialect, header),
-        dialect,
-        header,
-    )
-    return replace(part, warnings=[*part.warnings, *notes])
+        later.first = _from_windows(header)
+        later.headers = [(line, _from_windows(each)) for line, each in later.headers]
+    ends = [*(cut.line for cut in found.cuts[1:]), math.inf]
+
+    def chunk(at: int, cut: Cut, data: bytes | FileRange) -> TableChunk:
+        headers = later.between(cut.line, ends[at])
+        return TableChunk(file.name, cut.size, data, cut.line, found.windows, dialect, *headers)
+
+    part = found.part(chunk, dialect, later.first, *later.headers)
+    return replace(part, warnings=[*part.warnings, *notes, *search.warnings(file.name)])
 
 
-def _from_windows(cells: tuple[str, ...]) -> tuple[str, ...]:
-    recoded = (from_windows(cell.encode("utf-8", "surrogateescape")) for cell in cells)
-    return tuple(cell.decode("utf-8", "surrogateescape") for cell in recoded)
+def _from_windows(header: Header) -> Header:
+    def recoded(cell: str) -> str:
+        return from_windows(cell.encode("utf-8", "surrogateescape")).decode("utf-8", "surrogateescape")
+
+    return replace(header, names=tuple(map(recoded, header.names)), cells=tuple(map(recoded, header.cells)))

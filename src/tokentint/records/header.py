@@ -1,21 +1,16 @@
-"""Finding the header among a table's first rows, and reading the rows below it. For text and workbooks."""
+"""Finding the header among a table's first rows. For text and workbooks."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tokentint.records.columns import (
     COMMON_NAMES,
-    Place,
-    checked_records,
     column_key,
-    find_column,
     listed,
     quoted,
 )
-from tokentint.rows import MISSING, Problem, Records
 
 HEAD_ROWS = 200
 """The rows from which a table's shape is judged."""
@@ -54,6 +49,28 @@ def _like_names(row: Sequence[str]) -> bool:
     cells = [cell.strip() for cell in row if cell.strip()]
     positions = len(cells) > 1 and cells == [str(at) for at in range(len(cells))]
     return positions or not any(_NOT_A_NAME.fullmatch(cell[:66]) for cell in cells)
+
+
+def name_keys(cells: Sequence[str]) -> frozenset[str]:
+    """The names by which a header is known again. Numbers are left out, as data is full of them."""
+    return frozenset(column_key(cell) for cell in cells if any(map(str.isalpha, cell)))
+
+
+def is_header_of(row: Sequence[str], known: frozenset[str]) -> bool:
+    """Whether `row` heads a table with the `known` columns: in any order, and maybe with more or fewer.
+
+    >>> known = name_keys(["prompt", "a", "b", "better", "worse"])
+    >>> is_header_of(["B", "Prompt", "id"], known), is_header_of(["Hi", "Yo", "Hey", "b", "a"], known)
+    (True, False)
+    """
+    cells = [cell.removeprefix("\ufeff").strip('"') for cell in row if cell.strip()]
+    keys = [*map(column_key, cells)]
+    shared = known.intersection(keys)
+    if len(shared) < 2 or len(set(keys)) < len(keys):
+        return False
+    new = [cell for cell, key in zip(cells, keys, strict=True) if key not in shared]
+    convincing = shared == known or len(shared & COMMON_NAMES) > 1 or len(shared) > len(new) - _common(new)
+    return convincing and _like_names(new)
 
 
 def _header_row(rows: list[list[str]], filled: list[int]) -> int | None:
@@ -98,6 +115,30 @@ def find_header(rows: list[list[str]], given: Sequence[str] | None) -> Header:
     >>> find_header([["Is moss green?", "yes"], ["Is snow?", "no"]], None).names
     ('0', '1')
     """
+    for start, end in _first_of_joined(rows):
+        if (header := _find_header(rows[:end], given)).body == start + 1:
+            return header
+    return _find_header(rows, given)
+
+
+def _first_of_joined(rows: list[list[str]]) -> Iterator[tuple[int, int]]:
+    """Where tables were joined, the first is judged alone. These are the rows where it may start and end."""
+    filled = [at for at, row in enumerate(rows) if not is_blank(row)]
+    like_names = [at for at in filled if _like_names(rows[at])]
+    for start in [at for at in like_names if at in filled[:_MOST_TITLE_ROWS]]:
+        cells = [cell.lstrip("\ufeff") for cell in rows[start]]
+        known = name_keys(cells)
+        lowered = {cell.strip().lower() for cell in cells} | known
+        for end in like_names:
+            has_rows = filled.index(end) > filled.index(start) + 1
+            if not has_rows or lowered.isdisjoint(cell.strip().lower() for cell in rows[end]):
+                continue
+            if [cell.lstrip("\ufeff") for cell in rows[end]] != cells and is_header_of(rows[end], known):
+                yield start, end
+                break
+
+
+def _find_header(rows: list[list[str]], given: Sequence[str] | None) -> Header:
     filled = [at for at, row in enumerate(rows) if not is_blank(row)]
     if not filled:
         return Header(tuple(given or ()), (), 0, 0, 0)
@@ -144,6 +185,9 @@ def header_warnings(
         warnings.append(
             f"{name}: {listed(header.cells)} was taken as the header. If it is data, pass --columns a,b,c."
         )
+    longest = max((len(row) for row in rows[header.body :] if not is_blank(row)), default=len(header.names))
+    if _common(unreached := header.names[longest:]):
+        warnings.append(f"{name}: the first rows all end before the header's {listed(unreached)}.")
     return warnings
 
 
@@ -152,45 +196,3 @@ def is_record(row: list[str], header: Header) -> bool:
     if len(header.names) == 1:
         return row == [""] or not is_blank(row)
     return not is_blank(row) and (row[0].lstrip("\ufeff"), *row[1:]) != header.cells
-
-
-def _width_problem(row: list[str], header: Header) -> Problem | None:
-    count, width = len(row), len(header.names)
-    if header.fewest <= count <= width or (width < count == header.padded and is_blank(row[width:])):
-        return None
-    cause = (
-        "A cell that holds the delimiter needs quotes around it."
-        if count > width
-        else f"{quoted(header.names[count])} is missing, or a cell with a line break lacks its quotes."
-    )
-    cells = "1 cell" if count == 1 else f"{count} cells"
-    return Problem(
-        "wrong number of cells", f"the row has {cells}, and the table has {width} columns. {cause}"
-    )
-
-
-def table_records(
-    rows: list[Any],
-    header: Header,
-    asked: Sequence[str],
-    name: str,
-    place: Place,
-    suspects: Iterable[int] = (),
-) -> Records:
-    """Records from lists of cells, among which a `Problem` stands for a row that could not be read."""
-    width, problems = len(header.names), {}
-    for at, row in enumerate(rows):
-        if type(row) is not list or len(row) != width:
-            problem = row if isinstance(row, Problem) else _width_problem(row, header)
-            if problem:
-                problems[at] = problem
-            rows[at] = [MISSING] * width if problem else row + [MISSING] * (width - len(row))
-    columns = {}
-    for column in asked:
-        found = find_column(column, header.names, name)
-        columns[column] = [MISSING] * len(rows) if found is None else [row[found] for row in rows]
-
-    def names(row: int) -> list[str]:
-        return [name for name, cell in zip(header.names, rows[row], strict=False) if cell is not MISSING]
-
-    return checked_records(len(rows), columns, place, names, problems, suspects)

@@ -8,6 +8,7 @@ from typing import Any
 
 from tokentint.errors import DataError
 from tokentint.records.chunk import Part
+from tokentint.records.class_labels import names_in_object
 from tokentint.records.columns import is_collection
 from tokentint.records.documents import rows_from_columns
 from tokentint.records.objects import open_objects
@@ -24,6 +25,10 @@ def open_in_memory(source: Any, options: ReadOptions, size: int, stack: contextl
         raise DataError(
             f"A {type(source).__name__} object is not a source.\nPass a path, a list of paths, or dicts."
         )
+    return replace(_open_rows(source, options, size, stack), class_names=names_in_object(source))
+
+
+def _open_rows(source: Any, options: ReadOptions, size: int, stack: contextlib.ExitStack) -> Part:
     stored = hasattr(source, "with_format") and hasattr(source, "num_rows")
     if hasattr(source, "to_batches") or (stored and source.format["type"] != "custom"):
         from tokentint.records.arrow import BATCH_ROWS, open_tables

@@ -14,6 +14,7 @@ from tokentint.records.columns import (
     Place,
     checked_records,
     column_key,
+    first_filled,
     quoted,
     records_from_objects,
     too_deep,
@@ -26,6 +27,7 @@ REFUSED = (msgspec.MsgspecError, ValueError, RecursionError)
 _MOST_FIELDS = 200
 _LENIENT = json.JSONDecoder(strict=False)
 _GAP = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+_NOTHING = re.compile(rb'null|""|\[\s*\]|\{\s*\}')
 _HINTS = {
     ("'", "“"): " JSON needs straight double quotes.",
     ("//", "/*", "#"): " JSON has no comments.",
@@ -65,10 +67,16 @@ def _read_alike(decode: Decode, spelling: dict[str, str], asked: Sequence[str], 
     """The fastest way, for records that have no other keys than the values of `spelling`."""
     key_of = {name: spelling[column_key(name)] for name in asked}
     used = tuple(dict.fromkeys(key_of.values()))
-    rows = decode(_row_type(used, tuple(key for key in spelling.values() if key not in used)))
+    unused = tuple(key for key in spelling.values() if key not in used)
+    rows = decode(_row_type(used, unused))
     columns = {name: [*map(attrgetter(f"f{used.index(key)}"), rows)] for name, key in key_of.items()}
     fields = functools.cache(lambda: decode(dict[str, msgspec.Raw]))
-    return checked_records(len(rows), columns, place, lambda row: list(fields()[row]))
+
+    def unread() -> dict[str, int]:
+        raw = ((key, map(attrgetter(f"f{at}"), rows)) for at, key in enumerate(unused, len(used)))
+        return first_filled(raw, lambda value: value is not MISSING and not _NOTHING.fullmatch(value))
+
+    return checked_records(len(rows), columns, place, lambda row: list(fields()[row]), unread=unread)
 
 
 def read_one_by_one(texts: Iterable[tuple[str, bytes]], asked: Sequence[str], name: str) -> Records:

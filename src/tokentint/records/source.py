@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from tokentint.errors import DataError
 from tokentint.records.chunk import SAMPLE_ROWS, Chunk, Head, Part, digest_of
+from tokentint.records.class_labels import with_classes
 from tokentint.records.columns import is_collection, listed, quoted
 from tokentint.records.formats import open_file
 from tokentint.records.locate import locate
@@ -33,6 +34,8 @@ class Source:
         """The sum of its chunks' sizes."""
         self.digest = digest_of(_VERSION, chunk_bytes(), [part.digest for part in parts])
         """Covers the content and all that decides how it is read: no name, path or time."""
+        self.class_names = [part.class_names for part in parts]
+        """What each file or object calls its classes. `digest` may not cover that."""
         self.warnings = warnings + [warning for part in parts for warning in part.warnings]
         """What was guessed or left out."""
 
@@ -81,7 +84,10 @@ def _samples(part: Part) -> list[dict[str, Any]]:
 
 
 def _dicts(chunk: Chunk) -> list[dict[str, Any]]:
-    """A chunk's first readable records, each without any field that cannot be read."""
+    """A chunk's first readable records.
+
+    A field that cannot be read is null. Its name still picks the recipe, and the run then says what is wrong.
+    """
     bare = chunk.read(())
     rows = list(itertools.islice((row for row in range(bare.count) if row not in bare.problems), SAMPLE_ROWS))
     names = {row: bare.names(row)[:_SAMPLE_FIELDS] for row in rows}
@@ -93,14 +99,11 @@ def _dicts(chunk: Chunk) -> list[dict[str, Any]]:
     for name in [name for name in every[:100] if name not in columns]:
         with contextlib.suppress(DataError):
             columns |= chunk.read([name]).columns
-    return [
-        {
-            name: columns[name][row]
-            for name in names[row]
-            if name in columns and columns[name][row] is not MISSING
-        }
-        for row in rows
-    ]
+
+    def value(name: str, row: int) -> Any:
+        return None if columns[name][row] is MISSING else columns[name][row]
+
+    return [{name: value(name, row) for name in names[row] if name in columns} for row in rows if names[row]]
 
 
 def _listed_sources(sources: Any) -> list[Any]:
@@ -142,18 +145,27 @@ def open_source(sources: Any, options: ReadOptions | None = None, progress: Prog
                 parts.append(replace(part, has_split=True) if found.has_splits else part)
         if options.split is not None:
             parts = _in_split(parts, options.split, warnings)
-        return Source(parts, warnings, stack.pop_all())
+        return Source(with_classes(parts), warnings, stack.pop_all())
+
+
+def _split_of_file(path: PurePath, asked: str) -> str:
+    """A folder that is called after a split beats a word in the file's name, but not the whole name.
+
+    >>> paths = ("test/held_out_from_train.jsonl", "data/my_test.csv", "training/test.csv", "data/a.csv")
+    >>> [_split_of_file(PurePath(path), "train") for path in paths]
+    ['test', 'test', 'test', 'train']
+    """
+    for name in (path.name.partition(".")[0], path.parent.name):
+        if same_split(name, asked) or same_split(name, split_of(name)):
+            return name
+    return split_of(path.name, asked) or "train"
 
 
 def _in_split(parts: list[Part], split: str, warnings: list[str]) -> list[Part]:
     """Apply a split to files that were named one by one. One whose name gives none is for training."""
     kept, others = list[Part](), list[Part]()
     for part in parts:
-        path = PurePath(part.name)
-        in_folder = same_split(path.parent.name, split) or same_split(
-            path.parent.name, split_of(path.parent.name)
-        )
-        named = split_of(path.name, split) or (path.parent.name if in_folder else "train")
+        named = _split_of_file(PurePath(part.name), split)
         (kept if part.has_split or same_split(named, split) else others).append(part)
     names = listed([part.name for part in others], 5)
     if not kept:

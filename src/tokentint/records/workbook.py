@@ -2,43 +2,39 @@
 
 import contextlib
 import datetime
-import functools
 import itertools
 import re
-import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
-from tokentint import limits
 from tokentint.errors import DataError, TokentintError
 from tokentint.records.chunk import Chunk, Part, digest_of
 from tokentint.records.columns import candidates, listed, quoted
 from tokentint.records.fingerprint import Watch, hash_file
-from tokentint.records.header import HEAD_ROWS, Header, find_header, header_warnings, is_record, table_records
+from tokentint.records.header import HEAD_ROWS, Header, find_header, header_warnings, is_record
+from tokentint.records.joined import LaterHeaders, NumberedHeaders
 from tokentint.records.options import ReadOptions
+from tokentint.records.sheet_survey import SheetSurvey
+from tokentint.records.sheets_xls import survey_xls
+from tokentint.records.sheets_zipped import survey_zipped
 from tokentint.records.spool import packed_blocks, spool
+from tokentint.records.table_rows import table_records
 from tokentint.rows import Records
-
-_CELL = re.compile(rb'<(?:\w+:)?c [^<>]*?\br="([A-Z]{1,9})(\d{1,12})"[^<>]*+(?<!/)>')
 
 
 @dataclass(frozen=True, repr=False)
 class SheetChunk(Chunk):
-    header: Header
     sheet: str
+    header: Header
+    later: NumberedHeaders
 
     def read(self, columns: Sequence[str]) -> Records:
         numbered = [msgspec.msgpack.decode(row) for row in msgspec.msgpack.decode(self.load())]
-        return table_records(
-            [cells for _, cells in numbered],
-            self.header,
-            columns,
-            self.name,
-            lambda row: (self.name, f"sheet {quoted(self.sheet)}, row {numbered[row][0]}"),
-        )
+        unit = f"sheet {quoted(self.sheet)}, row"
+        return table_records(numbered, self.header, self.later, columns, self.name, unit)
 
 
 def cell_text(value: Any) -> str:
@@ -56,29 +52,28 @@ def cell_text(value: Any) -> str:
     return str(value)
 
 
-def _check_size(path: str, name: str) -> None:
-    """Refuse what would not fit in memory: a sheet is held as a full rectangle, out to its farthest cell."""
-    advice = "Save the sheet as CSV, which is read as a stream."
-    with zipfile.ZipFile(path) as archive:
-        members = [member for member in archive.infolist() if member.filename.endswith((".xml", ".bin"))]
-        if sum(member.file_size for member in members) > limits.WORKBOOK_BYTES:
-            raise DataError(f"{name} unpacks to more than {limits.WORKBOOK_BYTES / 2**20:g} MiB.\n{advice}")
-        for member in members:
-            width, height, tail = 0, 0, b""
-            with archive.open(member) as xml:
-                while data := xml.read(2**22):
-                    found = _CELL.findall(tail + data)
-                    width = max([width, *map(_column_number, {letters for letters, _ in found})])
-                    height, tail = max([height, *map(int, {digits for _, digits in found})]), data[-256:]
-            if width * height > limits.WORKBOOK_CELLS:
-                raise DataError(
-                    f"{name} has a sheet that reaches row {height:,} and column {width:,}: more than "
-                    f"{limits.WORKBOOK_CELLS:,} cells.\nDelete stray cells far from the table. Or: {advice}"
-                )
+def _survey(path: str, name: str) -> list[SheetSurvey]:
+    with open(path, "rb") as file:
+        zipped = file.read(2) == b"PK"
+    return survey_zipped(path, name) if zipped else survey_xls(path, name)
 
 
-def _column_number(letters: bytes) -> int:
-    return functools.reduce(lambda number, letter: number * 26 + letter - 64, letters, 0)
+def _packed_rows(sheet: Any, later: LaterHeaders) -> Iterator[bytes]:
+    """The records below the header, each with its number. `later` is shown any that may be a header."""
+    is_name = re.compile(rf"\s*(?:{later.name_pattern()})\s*", re.IGNORECASE).fullmatch
+    for number, row in enumerate(_rows(sheet), 1):
+        if number > later.first.body and any(row):
+            above = later.current
+            if any(map(is_name, filter(None, row))):
+                later.see(number, row)
+            if later.current is above and is_record(row, above):
+                yield msgspec.msgpack.encode((number, row))
+
+
+def _chunk(name: str, data: bytes, title: str, later: LaterHeaders) -> SheetChunk:
+    rows = msgspec.msgpack.decode(data) if later.headers else None
+    first, last = (msgspec.msgpack.decode(rows[at])[0] for at in (0, -1)) if rows else (0, 0)
+    return SheetChunk(name, len(data), data, title, *later.between(first, last))
 
 
 def _rows(sheet: Any) -> Iterator[list[str]]:
@@ -130,22 +125,18 @@ def open_workbook(path: str, name: str, options: ReadOptions, size: int, stack: 
 
     watch, content = Watch(path, name), hash_file(path, name)
     try:
-        if zipfile.is_zipfile(path):
-            _check_size(path, name)
+        surveys = _survey(path, name)
         with open(path, "rb") as file, CalamineWorkbook.from_filelike(file) as book:
             title, warnings = _choose_sheet(book, name, options)
             sheet = book.get_sheet_by_name(title)
+            survey = dict(zip(book.sheet_names, surveys, strict=False)).get(title, SheetSurvey(name))
         head = list(itertools.islice(_rows(sheet), HEAD_ROWS))
         header = find_header(head, options.columns)
-        packed = (
-            msgspec.msgpack.encode((number, row))
-            for number, row in enumerate(_rows(sheet), 1)
-            if number > header.body and any(row) and is_record(row, header)
-        )
+        later = LaterHeaders(header, options.columns)
         part = spool(
             name,
-            packed_blocks(name, packed, size),
-            lambda data, _: SheetChunk(name, len(data), data, header, title),
+            packed_blocks(name, _packed_rows(sheet, later), size),
+            lambda data, _: _chunk(name, data, title, later),
             stack,
         )
     except BaseException as error:
@@ -157,10 +148,12 @@ def open_workbook(path: str, name: str, options: ReadOptions, size: int, stack: 
             f"{name} is not a workbook that can be read: {quoted(error, 200)}.\n"
             "Save it again with no password, or save the sheet as CSV."
         ) from None
+    where = f"{name}, sheet {quoted(title)}"
+    warnings += header_warnings(name, head, header, options.columns)
     return replace(
         part,
-        digest=digest_of(part.digest, header, title),
-        warnings=warnings + header_warnings(name, head, header, options.columns),
+        digest=digest_of(part.digest, header, title, *later.headers),
+        warnings=[*warnings, *later.warnings(where, "row"), *survey.warnings(where)],
         check=lambda: watch.check(lambda: hash_file(path, name) == content),
         has_split=bool(options.split and candidates(options.split, [title])),
     )

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,6 +90,9 @@ def capped(name: str, spec: Field, values: list[str], found: Findings) -> list[s
 def class_names(spec: Label, found: Findings) -> list[str | None]:
     """Each row's class: a declared name, else as written. None where it has none."""
     names: list[str | None] = []
+    stored = found.records.class_names.get(spec.column, ()) if spec.names else ()
+    matched = match_classes(stored, spec.names)
+    in_order = all(spec.names.index(name) == number for number, name in matched.items())
     for row, value in enumerate(found.records.columns[spec.column]):
         name = None
         if type(value) is float and value.is_integer():
@@ -95,7 +100,11 @@ def class_names(spec: Label, found: Findings) -> list[str | None]:
         if isinstance(value, bool):
             value = next((own for own in spec.names if own.lower() == str(value).lower()), int(value))
         written = str(value).strip() if isinstance(value, str | int) else None
-        if written is not None and (written not in _NO_CLASS or written.removesuffix(".0") in spec.names):
+        if type(value) is int and value in matched:
+            name = matched[value]
+        elif type(value) is int and 0 <= value < len(stored):
+            name = _unmatched_class(value, stored[value], in_order, spec, row, found)
+        elif written is not None and (written not in _NO_CLASS or written.removesuffix(".0") in spec.names):
             name = _class_name(written, spec, row, found)
         elif spec.optional and (written is not None or value is MISSING or _is_null(value)):
             found.note(f'"{spec.column}" gives no class, so the label is -1', [row])
@@ -109,6 +118,57 @@ def class_names(spec: Label, found: Findings) -> list[str | None]:
             found.absent(row, "label", spec.column, value, "a class")
         names.append(name)
     return names
+
+
+def match_classes(stored: tuple[str, ...], declared: tuple[str, ...]) -> dict[int, str]:
+    """The recipe's name for each class number whose name in the source means the same.
+
+    Names match if they are equal, or equal but for case and punctuation, or if one abbreviates the other.
+
+    >>> match_classes(("pos", "neutral", "Negative"), ("negative", "positive"))
+    {2: 'negative', 0: 'positive'}
+    """
+    exact = set(declared)
+    matched = {number: name for number, name in enumerate(stored) if name in exact}
+    only_numbers = sorted(stored) == sorted(map(str, range(len(stored))))
+    if only_numbers and all(class_number(name) is None for name in declared):
+        return {at: declared[int(name)] for at, name in enumerate(stored) if int(name) < len(declared)}
+    plain = {
+        name: re.sub(r"(?<=\w)[\W_]+(?=\w)", "", name.casefold().strip()) for name in (*stored, *declared)
+    }
+    for alike in (str.__eq__, _abbreviates):
+        taken = set(matched.values())
+        free = [name for name in declared if name not in taken]
+        fitting = {
+            number: [name for name in free if alike(plain[name], plain[stored_name])]
+            for number, stored_name in enumerate(stored)
+            if number not in matched
+        }
+        claims = Counter(name for names in fitting.values() for name in names)
+        matched |= {n: names[0] for n, names in fitting.items() if len(names) == 1 and claims[names[0]] == 1}
+    return matched
+
+
+def _abbreviates(one: str, other: str) -> bool:
+    short, long = sorted((one, other), key=len)
+    return len(short) >= 3 and short.isalpha() and long.startswith(short)
+
+
+def _unmatched_class(
+    number: int, stored: str, in_order: bool, spec: Label, row: int, found: Findings
+) -> str | None:
+    """A class that the recipe calls otherwise goes by its number, unless others show that to be wrong."""
+    if not in_order:
+        message = (
+            f'"{spec.column}" is {number}, which the source calls {stored[:80]!r}, and the classes of the '
+            f"{found.recipe} recipe are {', '.join(spec.names)}. Put the source's names under [label]."
+        )
+        found.problems.setdefault(row, Problem("unknown class", message))
+        return None
+    name = _class_name(str(number), spec, row, found)
+    if name is not None and name != str(number):
+        found.note(f"the source's class {stored[:80]!r} was taken for {name!r}, by its number alone", [row])
+    return name
 
 
 def class_number(name: str) -> int | None:
