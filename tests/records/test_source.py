@@ -111,10 +111,10 @@ def test_json_lines_need_no_heavy_import(write):
 
 
 def reference(path):
-    with open(path, encoding="utf-8", newline="") as file:
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8", newline="") as file:
         if path.suffix == ".json":
             return json.load(file)
-        if path.suffix == ".jsonl":
+        if ".jsonl" in path.suffixes:
             return [json.loads(line) for line in file]
         if path.suffix == ".tsv":
             return [dict(zip("012", line.rstrip("\n").split("\t"), strict=True)) for line in file]
@@ -128,7 +128,9 @@ def test_every_real_file_reads_as_the_standard_library_reads_it(monkeypatch):
     assert len(paths) >= 16
     for path in paths:
         rows = reference(path)
-        assert read(path, list({name for row in rows for name in row})).rows == rows, path
+        expected = [row if isinstance(row, dict) else "not an object" for row in rows]
+        found = read(path, list({name for row in rows if isinstance(row, dict) for name in row}))
+        assert [getattr(row, "reason", row) for row in found.rows] == expected, path
 
 
 @pytest.mark.parametrize(("split", "expected"), [("train", [1, 4]), ("test", [0, 2, 3])])

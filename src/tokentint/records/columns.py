@@ -234,7 +234,7 @@ def records_from_objects(
     def unread() -> dict[str, int]:
         read = set(map(column_key, asked))
         sought = {key for folded, keys in spellings.items() if folded not in read for key in keys}
-        firsts = {}
+        firsts: dict[str, int] = {}
         for row, fields in enumerate(rows):
             if not sought:
                 break

@@ -18,7 +18,7 @@ from tokentint.records import Chunk, Source
 from tokentint.render.values import class_number
 from tokentint.run.executor import Executor
 from tokentint.run.job import Job, Outcome, Task, WrongFastIdsError
-from tokentint.run.setup import unused_columns
+from tokentint.run.unread import unread_in_store
 from tokentint.spans import Layout
 from tokentint.store import disk, writing
 from tokentint.store.manifest import FORMAT, Manifest, ShardEntry, TokenizerInfo, build_folder, shard_name
@@ -69,9 +69,8 @@ class Build:
     def key(self) -> str:
         # The digest sorts keys, and a template can see their order inside a variable.
         variables = {name: repr(value) for name, value in self.job.renderer.key.get("variables", {}).items()}
-        return _digest(
-            FORMAT, RULES, self.source.digest, self.job.tokenizer.fingerprint, self.settings, variables
-        )
+        source = (self.source.digest, self.source.class_names)
+        return _digest(FORMAT, RULES, source, self.job.tokenizer.fingerprint, self.settings, variables)
 
     @property
     def first_key(self) -> str:
@@ -176,7 +175,7 @@ def _fill(
         fallback=" ".join(fallbacks) or None,
         warnings=build.warnings,
         sources=list(sources),
-        unused_columns=unused_columns(source.samples(), renderer),
+        unused_columns=unread_in_store(entry.tally for entry in entries),
         totals=totals,
         files=files,
         shards=entries,

@@ -12,6 +12,7 @@ from tokentint.errors import TokentintError
 from tokentint.pieces import SplitAt
 from tokentint.records import Chunk
 from tokentint.render.base import Rendered, Renderer
+from tokentint.run.unread import unread_in_chunk
 from tokentint.spans import SPAN, Sequences, ends_kept
 from tokentint.store.disk import write_atomically
 from tokentint.store.shard import Remarks, Skip, encode_shard
@@ -86,6 +87,7 @@ class Job:
             vocab_size=self.tokenizer.vocab_size,
             labels=labels,
             remarks=Remarks(skipped, {note: rows for note, rows in kept.items() if rows}),
+            unread=unread_in_chunk(records),
         )
         return parts, outcome
 

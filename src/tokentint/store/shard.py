@@ -2,6 +2,7 @@
 
 import struct
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,8 @@ class Tally(msgspec.Struct, frozen=True):
     notes: dict[str, int]
     labels: list[str]
     """The names that the shard's label numbers stand for."""
+    unread: list[str] = []
+    """Columns that hold something, and that the recipe does not read."""
 
 
 class Header(msgspec.Struct, frozen=True):
@@ -75,7 +78,14 @@ def trained_tokens(batch: Sequences) -> int:
 
 
 def encode_shard(
-    batch: Sequences, *, origin: str, records: int, vocab_size: int, labels: list[str], remarks: Remarks
+    batch: Sequences,
+    *,
+    origin: str,
+    records: int,
+    vocab_size: int,
+    labels: list[str],
+    remarks: Remarks,
+    unread: Iterable[str] = (),
 ) -> list[bytes | memoryview]:
     """The parts of a shard's file, in order. `batch.record` counts from the shard's first record."""
     id_bytes = id_bytes_for(vocab_size)
@@ -110,6 +120,7 @@ def encode_shard(
         skipped=dict(Counter(skip.reason for skip in remarks.skipped)),
         notes={note: len(rows) for note, rows in remarks.notes.items()},
         labels=labels,
+        unread=list(unread),
     )
     header = msgspec.json.encode(Header(origin, tally, id_bytes, sections), order="deterministic")
     header += b" " * (-len(header) % _ALIGN)
