@@ -171,6 +171,16 @@ def test_saved_splits_stay_apart(root):
             assert texts(path, split=split) == list(expected["text"])
         with pytest.raises(DataError, match='one of "train_sft", "train_gen", "other"'):
             read(path)
+    make(root.parent, ["more.jsonl"])
+    with pytest.raises(DataError, match='"train_sft", "train_gen" would be merged'):
+        read(root.parent)
+
+
+def test_a_saved_split_without_rows(root):
+    datasets.DatasetDict(train=rows("train"), test=rows("test").select([])).save_to_disk(root)
+    assert texts(root) == list(datasets.load_from_disk(root / "train")["text"])
+    with pytest.raises(DataError, match='"test" has no rows'):
+        read(root, split="test")
 
 
 @pytest.mark.parametrize("inside", ["", "train"])

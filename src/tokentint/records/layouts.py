@@ -174,10 +174,21 @@ class _Choice:
             shards = [path for files in splits.values() for path in files]
             self.left_out(inside, shards, "which the saved data set does not list")
             if at == folder or (inside == data and list(splits) != ["train"]):
-                return self.present(splits[self.one_split(splits)], paths)
+                split = self.one_split(splits)
+                if not splits[split]:
+                    raise DataError(f"{self.where}: the split {quoted(split)} has no rows.")
+                return self.present(splits[split], paths)
             stale = set(inside) - set(self.present(shards, paths))
             data = [path for path in data if path not in stale]
-        return self.named(data, prefix)
+        files = self.named(data, prefix)
+        for at, splits in saved.items():
+            merged = [name for name, shards in splits.items() if not set(shards).isdisjoint(files)]
+            if len(merged) > 1:
+                raise DataError(
+                    f"{self.where} holds the saved data set {quoted(at)} among other data, and its splits "
+                    f"{listed(merged)} would be merged.\nName its own folder, and pass --split."
+                )
+        return files
 
     def present(self, shards: list[str], paths: list[str]) -> list[str]:
         if missing := sorted(set(shards) - set(paths)):

@@ -35,7 +35,7 @@ def fetch_enough(
 
     Where all were downloaded before, all are given, so that a store made from them all is still reused.
     """
-    if options.limit is None or all(map(is_here, names)):
+    if options.limit is None or len(names) == 1 or all(map(is_here, names)):
         return {name: fetch(name) for name in names}
     paths, wanted = {}, options.limit
     for name in names:

@@ -19,7 +19,8 @@ def saved_data_sets(
 
     def index(path: str, key: str) -> Any:
         folder = posixpath.dirname(path)
-        if not any(other.startswith(folder) and other.endswith(".arrow") for other in paths):
+        signs = (".arrow", "dataset_info.json")
+        if not any(other.startswith(folder) and other.endswith(signs) for other in paths):
             return None
         try:
             return list(json.loads(Path(fetch(path)).read_bytes())[key])
