@@ -75,3 +75,30 @@ def test_a_torch_checkpoint_resumes_on_its_own_batches(stores, name):
     assert [batch[key].tolist() for batch in loader] == [
         each[key] for each in CHECKPOINTS[name]["batches"][:-1]
     ]
+
+
+def test_a_trainer_resumes_an_old_checkpoint_on_its_own_batches(stores, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from tokentint.adapters.transformers import Trainer
+
+    def train(checkpoint, **arguments):
+        model = transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(vocab_size=390, n_layer=1, n_head=1, n_embd=8)
+        )
+        seen = []
+        model.register_forward_pre_hook(
+            lambda _, __, inputs: seen.append(inputs["input_ids"].tolist()), with_kwargs=True
+        )
+        arguments = transformers.TrainingArguments(
+            tmp_path, per_device_train_batch_size=4, seed=0, **arguments
+        )
+        Trainer(model, arguments, train_dataset=stores["text"], max_length=16).train(checkpoint)
+        return seen
+
+    train(None, max_steps=1)
+    path = tmp_path / "checkpoint-1" / "trainer_state.json"
+    state = json.loads(path.read_text())
+    state["stateful_callbacks"]["tokentint"]["loader"] = CHECKPOINTS["chunked"]["torch_state"]["loader"]
+    path.write_text(json.dumps(state))
+    expected = [batch["input_ids"] for batch in CHECKPOINTS["chunked"]["batches"]]
+    assert train(True, max_steps=1 + len(expected), save_strategy="no") == expected

@@ -55,6 +55,7 @@ def export(
     train_on: TrainOn = None,
     keep_false: bool = False,
     beyond_model: bool = False,
+    min_kept: float | None = None,
     force: bool = False,
 ) -> Export:
     """Write the examples in source order, and warn of what fitting cut or dropped.
@@ -64,7 +65,7 @@ def export(
     An existing file is replaced only if it is an earlier export, or with `force`.
     `out="-"` is standard output.
     """
-    fitting = Fitting(max_length, overflow, train_on, keep_false, beyond_model)
+    fitting = Fitting(max_length, overflow, train_on, keep_false, beyond_model, min_kept)
     if out == STANDARD_OUTPUT:
         return _export_to_standard_output(data, format_of(out, to), fitting)
     return export_together({Path(out): data}, format_of(out, to), fitting, force)[0]

@@ -5,20 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import transformers
 
 from tokentint.adapters import trainer_settings as settled
 from tokentint.adapters.checkpoint_settings import SavesStopTokens, saved_tokenizer
 from tokentint.adapters.evaluation_sets import evaluation_name, naming
 from tokentint.adapters.model_inputs import ModelInputs, backbone, takes_colors
 from tokentint.adapters.packing_check import probe
+from tokentint.adapters.resuming import ResumeGuard
 from tokentint.adapters.torch import DataLoader, Dataset
 from tokentint.batch import Collator
 from tokentint.batch.collating import Batch
 from tokentint.batch.columns import IGNORE
 from tokentint.errors import SettingError
-
-_CHECKPOINT_KEY = "tokentint"
 
 
 class StoreTraining(SavesStopTokens):
@@ -52,7 +50,7 @@ class StoreTraining(SavesStopTokens):
         self._eval_sums: torch.Tensor | None = None
         self._evaluated = 0
         self._eval_sets: dict[int, tuple[Any, Dataset]] = {}
-        self._resume_guard = _ResumeGuard()
+        self._resume_guard = ResumeGuard()
         self.add_callback(self._resume_guard)
         self._stop_where_trained(data)
         # Fitted now, so that a set with nothing left fails before training and not after it.
@@ -91,6 +89,10 @@ class StoreTraining(SavesStopTokens):
         names = "num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context"
         return {name: getattr(self.args, f"dataloader_{name}", None) for name in names}
 
+    def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
+        self._resume_guard.read(resume_from_checkpoint, self.args)
+        return super().train(resume_from_checkpoint, *more, **options)
+
     def get_train_dataloader(self) -> DataLoader:
         """Not given to accelerate, which would divide one rank's batches among all ranks."""
         if self.train_dataset is None:
@@ -109,7 +111,7 @@ class StoreTraining(SavesStopTokens):
             **self._fitting,
             **self._arranging,
         )
-        self._resume_guard.loader = loader
+        self._resume_guard.watch(loader, args)
         return loader
 
     def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
@@ -221,25 +223,3 @@ class _Collate:
 
     def __call__(self, examples: list[dict[str, Any]]) -> Batch:
         return self.keep(self.collate(examples))
-
-
-class _ResumeGuard(transformers.TrainerCallback):
-    """Trainer resumes by its step count alone, which means other examples if the data has changed."""
-
-    loader: DataLoader
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        loader = self.loader.loader
-        rows = self.loader.global_batch_size * args.gradient_accumulation_steps
-        saved = state.stateful_callbacks.get(_CHECKPOINT_KEY)
-        if saved and not args.ignore_data_skip:
-            try:
-                loader.load_state_dict(saved["loader"])
-                if saved["rows_in_update"] != rows:
-                    raise SettingError(
-                        f"The checkpoint's updates had {saved['rows_in_update']} rows, and these have {rows}."
-                        "\nKeep the product of batch size, ranks and accumulation steps."
-                    )
-            except SettingError as error:
-                raise SettingError(f"{error}\nTo go on regardless, set ignore_data_skip=True.") from None
-        state.stateful_callbacks[_CHECKPOINT_KEY] = {"loader": loader.state_dict(), "rows_in_update": rows}

@@ -7,7 +7,7 @@ from tokentint.errors import SettingError
 from tokentint.plan import Mix
 from tokentint.store import Store
 
-FITTING = ("max_length", "overflow", "train_on", "keep_false", "beyond_model")
+FITTING = ("max_length", "overflow", "train_on", "keep_false", "beyond_model", "min_kept")
 PADDING = ("padding_side", "pad_to_multiple_of", "pad_id", "pad_color", "encoder_decoder")
 ARRANGING = ("pack", "group_by_length", "max_tokens", "shuffle")
 

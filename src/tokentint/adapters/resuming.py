@@ -1,0 +1,54 @@
+"""Keeping the loader's checkpoint in a trainer's, and checking it before the trainer resumes."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.trainer_utils import get_last_checkpoint
+
+from tokentint.adapters.torch import DataLoader
+from tokentint.errors import SettingError
+
+_KEY = "tokentint"
+
+
+class ResumeGuard(transformers.TrainerCallback):
+    """Trainer resumes by its step count alone, which means other examples if the data has changed."""
+
+    def __init__(self) -> None:
+        self._saved: dict[str, Any] | None = None
+
+    def read(self, checkpoint: Any, args: Any) -> None:
+        """Takes `resume_from_checkpoint`. Trainer itself reads the state only after counting the steps."""
+        self._saved = None
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(args.output_dir)
+        if (
+            checkpoint
+            and not args.ignore_data_skip
+            and (path := Path(checkpoint, "trainer_state.json")).is_file()
+        ):
+            self._saved = json.loads(path.read_bytes()).get("stateful_callbacks", {}).get(_KEY)
+
+    def watch(self, batches: DataLoader, args: Any) -> None:
+        """Refuse batches that do not go on from the checkpoint. Give them its cuts, if it has its own."""
+        self._loader, self._rows = (
+            batches.loader,
+            batches.global_batch_size * args.gradient_accumulation_steps,
+        )
+        if self._saved is None:
+            return
+        place = {"global_batch_size": batches.global_batch_size, "epoch": 0, "step": 0}
+        try:
+            batches.load_state_dict({"loader": self._saved["loader"]} | place)
+            if self._saved["rows_in_update"] != self._rows:
+                raise SettingError(
+                    f"The checkpoint's updates had {self._saved['rows_in_update']} rows, and these have "
+                    f"{self._rows}.\nKeep the product of batch size, ranks and accumulation steps."
+                )
+        except SettingError as error:
+            raise SettingError(f"{error}\nTo go on regardless, set ignore_data_skip=True.") from None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        state.stateful_callbacks[_KEY] = {"loader": self._loader.state_dict(), "rows_in_update": self._rows}
