@@ -45,6 +45,7 @@ fitting = _together(
     value("--train-on", "all|last|ROLE,...", "Default: what the model generates."),
     switch("--keep-false", "Keep the chats that are labelled false."),
     switch("--beyond-model", "Allow a --max-length above the model's own."),
+    value("--min-kept", "SHARE", "Drop an example that would keep less of some field.", type=float),
 )
 """The fields of `Fitting`."""
 
