@@ -1,10 +1,11 @@
 import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import tokentint as tt
-from tests.support import GPT2
+from tests.support import GPT2, SHARED
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Test processes run side by side, and the models are tiny.
 # Should a test lose the address of its own S3 server, its requests still stay on this machine.
@@ -14,7 +15,31 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
+# `pytest --hypothesis-profile random` tries other examples on each run.
+settings.register_profile("random", settings.get_profile("seeded"), derandomize=False, print_blob=True)
 settings.load_profile("seeded")
+
+# A test that takes its cases from a listing of missing files has an empty parameter set.
+FOR_WANT_OF_SHARED = re.compile(r"\.\./shared|got empty parameter set|" + re.escape(str(SHARED)))
+
+
+def fail_a_skip_for_want_of_shared(report):
+    if report.skipped and SHARED.is_dir() and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if FOR_WANT_OF_SHARED.search(reason):
+            report.outcome = "failed"
+            report.longrepr = f"{SHARED} is present, so no test may skip for want of it. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_a_skip_for_want_of_shared((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_a_skip_for_want_of_shared((yield))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -16,7 +16,8 @@ GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROBERTA = "FacebookAI/roberta-base"
 
-needs_shared = pytest.mark.skipif(not DATA.is_dir(), reason="needs the third-party data in ../shared")
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the third-party data in ../shared")
+"""Where that folder is present, a test fails if a file is missing from it."""
 
 
 def write_jsonl(path, rows):
