@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
-from tests.support import DATA, GPT2, ROOT, needs_shared
+from tests.support import GPT2, ROOT
+from tests.tokenize.oracle import library
+from tests.tokenize.support import both, each, source
 
 EXAMPLES = ROOT / "examples"
 
@@ -62,10 +64,10 @@ def test_bytes_per_token(run):
     assert f"{len(corpus):,} bytes in {len(tokens):,} tokens" in run("bytes_per_token.py")
 
 
-@needs_shared
-def test_bytes_per_token_with_a_rank_file_of_ones_own(run, tmp_path):
+@each(*both("kimi"))
+def test_bytes_per_token_with_a_rank_file_of_ones_own(name, run, tmp_path):
     (tmp_path / "own.txt").write_text("hello world")
-    ranks = DATA / "tokenizers" / "qwen.tiktoken"
-    assert "11 bytes in 2 tokens" in run(
-        "bytes_per_token.py", "own.txt", "--ranks", ranks, "--preset", "kimi-audio"
-    )
+    ranks, preset = source(name)
+    tokens = library(name).encoding.encode("hello world")
+    output = run("bytes_per_token.py", "own.txt", "--ranks", ranks, "--preset", preset)
+    assert f"11 bytes in {len(tokens)} tokens" in output

@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import tokentint as tt
+from tests.awkward import awkward_rows
 from tests.support import DATA, GPT2, ROBERTA, SHARED, SMOLLM2, needs_shared, read_jsonl, run_command
 
 CNN = DATA / "cnn_dailymail/validation_1000.csv"
@@ -48,19 +49,29 @@ def test_export_matches_the_original(name, tmp_path):
     assert [{key: ours[row["record"]][key] for key in row} for row in expected] == expected
 
 
-@needs_shared
-def test_summaries_stay_whole_at_300_tokens(gpt2):
+@pytest.fixture(params=["awkward", pytest.param("cnn", marks=needs_shared)])
+def stories_file(request, tmp_path):
+    if request.param == "cnn":
+        return CNN
+    path = tmp_path / "stories.csv"
+    with path.open("w", newline="", encoding="utf-8") as file:
+        rows = ((row["output"] * (1 + n % 9), row["instruction"]) for n, row in enumerate(awkward_rows(100)))
+        csv.writer(file).writerows([("article", "highlights"), *rows])
+    return path
+
+
+def test_summaries_stay_whole_at_300_tokens(gpt2, stories_file):
     reference = AutoTokenizer.from_pretrained(GPT2)
-    with CNN.open(newline="", encoding="utf-8") as file:
+    with stories_file.open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     spaces = str.maketrans("\t\r\n", "   ")
     articles = reference([row["article"].translate(spaces) for row in rows]).input_ids
     summaries = reference([row["highlights"].translate(spaces) for row in rows]).input_ids
 
-    data = tt.prepare(CNN, gpt2, recipe="cnn-dailymail")
+    data = tt.prepare(stories_file, gpt2, recipe="cnn-dailymail")
     batches = list(tt.Loader(data, batch_size=1, max_length=300, shuffle=False))
 
-    assert len(batches) == 1000
+    assert len(batches) == len(rows) >= 100
     for batch, article, summary in zip(batches, articles, summaries, strict=True):
         room = 300 - len(summary) - 3
         assert batch["input_ids"][0].tolist() == [EOS, *article[:room], START, *summary, EOS]

@@ -11,6 +11,7 @@ from transformers import (
 )
 
 import tokentint as tt
+from tests.awkward import awkward_rows
 from tests.support import DATA, GPT2, ROBERTA, SMOLLM2, needs_shared
 from tokentint.batch import Accuracy, Loader, examples
 from tokentint.plan import Fitting, fit
@@ -36,9 +37,26 @@ def test_a_fitted_chat_is_the_templates_text_for_a_shorter_conversation(train_on
             assert [row["input_ids"] for row in fitted(store, limit, train_on=train_on)] == [expected]
 
 
-@needs_shared
-def test_real_pairs_keep_one_prompt_and_both_answers():
-    store = tt.prepare(DATA / "chat/dpo_en_demo.json", SMOLLM2, on_error="skip")
+def awkward_pairs():
+    return [
+        {
+            "prompt": [{"role": "user", "content": row["output"] * 4}],
+            "chosen": [{"role": "assistant", "content": row["instruction"].strip()}],
+            "rejected": [{"role": "assistant", "content": "No."}],
+        }
+        for row in awkward_rows(100)
+    ]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        pytest.param(awkward_pairs(), id="awkward"),
+        pytest.param(DATA / "chat/dpo_en_demo.json", id="third-party", marks=needs_shared),
+    ],
+)
+def test_pairs_keep_one_prompt_and_both_answers(source):
+    store = tt.prepare(source, SMOLLM2, on_error="skip")
     whole, shortened = {row["record"]: row for row in fitted(store)}, 0
     for row in fitted(store, 400):
         prompts = []

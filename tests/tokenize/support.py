@@ -1,11 +1,15 @@
 """Real tokenizers, each loaded once, and short ways to write pieces."""
 
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
+from tests import small_tokenizers
+from tests.awkward import FRAGMENTS
+from tests.awkward import awkward_texts as awkward_texts
 from tests.support import DATA as SHARED_DATA
 from tests.support import GPT2, ROBERTA, SMOLLM2, needs_shared
 from tokentint.pieces import Pieces
@@ -25,46 +29,57 @@ SOURCES = {
     "kimi": (FILES / "qwen.tiktoken", "kimi-audio"),
     "cl100k": (FILES / "cl100k_base.tiktoken", "cl100k_base"),
     "mistral": (FILES / "mistral-v1" / "tokenizer.model",),
+    "small-deepseek": (small_tokenizers.deepseek_style,),
+    "small-phi-3": (small_tokenizers.phi3_style,),
+    "small-llama-2": (small_tokenizers.llama2_style,),
+    "small-kimi": (small_tokenizers.rank_file, "kimi-audio"),
+    "small-cl100k": (small_tokenizers.rank_file, "cl100k_base"),
+    "small-mistral": (small_tokenizers.sentencepiece_bpe,),
 }
+"""A hub name, a third-party file, or the function that makes a small one of its kind; and a preset."""
 TEMPLATE, ANSWER = 0, DATA | GENERATED
 
-FRAGMENTS = [
-    *"aZ19 .,'-=<>|\n\t\r▁éßſİ中あ한ก😀½²٣",
-    *"\x00\x04\x1c\x85\xa0\u0301\u180e\u200b\u200d\u2028\u3000\ufeff\ufffd",
-    *["  ", "   ", "\n\n", "\r\n", "'s", "'LL", " the", "ing", "e\u0301", "2024", "Hello", "👩‍👧", "<think>"],
-]
 AWKWARD = st.lists(st.sampled_from(FRAGMENTS) | st.characters(codec="utf-8"), max_size=12).map("".join)
 
 
+def cases(*names):
+    """Parameters, of which those for third-party files skip where these are absent."""
+    return [
+        pytest.param(name, marks=[needs_shared] if isinstance(SOURCES[name][0], Path) else [])
+        for name in names
+    ]
+
+
 def each(*names):
-    local = [name for name in names if not isinstance(SOURCES[name][0], str)]
-    return pytest.mark.parametrize(
-        "name", [pytest.param(name, marks=[needs_shared] if name in local else []) for name in names]
-    )
+    return pytest.mark.parametrize("name", cases(*names))
+
+
+def both(*names):
+    """These third-party tokenizers, and the small ones of their kinds."""
+    return [*names, *(f"small-{name}" for name in names)]
+
+
+def source(name):
+    """The arguments of `load_tokenizer`."""
+    place, *preset = SOURCES[name]
+    return (place() if callable(place) else place, *preset)
 
 
 @cache
 def ours(name):
-    return load_tokenizer(*SOURCES[name])
+    return load_tokenizer(*source(name))
 
 
 @cache
 def theirs(name):
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(SOURCES[name][0])
+    return AutoTokenizer.from_pretrained(source(name)[0])
 
 
 @cache
 def encoder(name, **options):
     return Encoder(ours(name), **options)
-
-
-def awkward_texts(count, extra=()):
-    random = np.random.default_rng(0)
-    fragments = [*FRAGMENTS, *extra]
-    draws = (random.integers(len(fragments), size=random.integers(1, 12)) for _ in range(count))
-    return ["".join(fragments[n] for n in draw) for draw in draws]
 
 
 def pieces_of(*rows):

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import pytest
@@ -7,18 +8,24 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.awkward import awkward_rows
+from tests.small_tokenizers import DEEPSEEK_PATTERNS
 from tests.support import DATA as SHARED_DATA
 from tests.support import SHARED, SMOLLM2, needs_shared
+from tests.tokenize.oracle import expected_ids
 from tests.tokenize.support import (
     ANSWER,
     AWKWARD,
     TEMPLATE,
     awkward_texts,
+    both,
     by_piece,
     each,
     encoder,
     ours,
     pieces_of,
+    source,
+    template_ids,
     theirs,
 )
 from tokentint.errors import DataError, SettingError
@@ -26,15 +33,30 @@ from tokentint.spans import DATA, GENERATED
 from tokentint.tokenize import Encoder, hub, load_tokenizer
 from tokentint.tokenize.encoder import LOSSY, QUOTED, STRADDLED
 
-FAST = ("gpt2", "smollm2", "roberta", "deepseek", "phi-3", "kimi", "mistral")
+FAST = ("gpt2", "smollm2", "roberta", "small-llama-2", *both("deepseek", "phi-3", "kimi", "mistral"))
 MODES = ("generation", "pieces", "nowhere")
 
 
-def assert_same(fast, slow):
+def compare_paths_and_oracle(name, rows, **options):
+    """Returns the number of rows that the oracle could judge. On the others, the paths must still agree."""
+    pieces = pieces_of(*rows)
+    fast, slow = encoder(name, **options).encode(pieces), encoder(name, fast=False, **options).encode(pieces)
     assert (fast.engine, fast.fallback) == ("fastokens", None)
     assert slow.engine != "fastokens"
     assert by_piece(fast) == by_piece(slow)
     assert fast.notes == slow.notes
+
+    ids, judged = by_piece(fast), 0
+    for number, (row, start) in enumerate(zip(rows, pieces.offsets, strict=False)):
+        actual, expected = ids[start : start + len(row)], expected_ids(name, row, **options)
+        if expected is None:
+            continue
+        if number in fast.notes.get(LOSSY, ()):
+            # After a dropped byte the library's offsets are wrong, so only its ids count.
+            actual, expected = list(chain(*actual)), list(chain(*expected))
+        assert actual == expected, row
+        judged += 1
+    return judged
 
 
 def spellings(name):
@@ -45,14 +67,14 @@ def spellings(name):
 @each(*FAST)
 @settings(max_examples=40)
 @given(data=st.data())
-def test_fast_and_reference_paths_agree(name, data):
+def test_both_paths_give_the_reference_librarys_ids(name, data):
     special = spellings(name)
     halves = [half for each in special for half in (each[:2], each[2:])]
     what = AWKWARD | st.sampled_from(special + halves) | st.sampled_from([ours(name).bos_id or 0, 5])
     piece = st.tuples(what, st.sampled_from([TEMPLATE, DATA, GENERATED, ANSWER]))
-    pieces = pieces_of(*data.draw(st.lists(st.lists(piece, max_size=6), max_size=4)))
+    rows = data.draw(st.lists(st.lists(piece, max_size=6), max_size=4))
     options = {"split_at": data.draw(st.sampled_from(MODES)), "allow_special": data.draw(st.booleans())}
-    assert_same(encoder(name, **options).encode(pieces), encoder(name, fast=False, **options).encode(pieces))
+    compare_paths_and_oracle(name, rows, **options)
 
 
 @each(*FAST)
@@ -61,14 +83,18 @@ def test_paths_agree_on_a_large_awkward_chunk(name, split_at):
     texts = awkward_texts(4000, spellings(name)[:2])
     flags = np.random.default_rng(1).integers(4, size=len(texts)).tolist()
     flat = list(zip(texts, flags, strict=True))
-    pieces = pieces_of(*(flat[n : n + 2] for n in range(0, len(flat), 2)))
-    options = {"split_at": split_at, "allow_special": False}
-    assert_same(encoder(name, **options).encode(pieces), encoder(name, fast=False, **options).encode(pieces))
+    rows = [flat[n : n + 2] for n in range(0, len(flat), 2)]
+    assert compare_paths_and_oracle(name, rows, split_at=split_at, allow_special=False) > 0.95 * len(rows)
 
 
-@each("gpt2", "smollm2", "deepseek", "phi-3")
-@needs_shared
-def test_real_rows_match_transformers_offsets(name):
+def third_party_rows():
+    files = (SHARED_DATA / "alpaca" / file for file in ("alpaca_en_demo.json", "alpaca_zh_demo.json"))
+    return [row for file in files for row in json.loads(file.read_text())[:100]]
+
+
+@each("gpt2", "smollm2", *both("deepseek", "phi-3"))
+@pytest.mark.parametrize("records", [awkward_rows, pytest.param(third_party_rows, marks=needs_shared)])
+def test_rows_match_transformers_offsets(name, records):
     rows = [
         [
             ("### Instruction:\n", TEMPLATE),
@@ -76,8 +102,7 @@ def test_real_rows_match_transformers_offsets(name):
             (" \n\n", TEMPLATE),
             (row["output"], ANSWER),
         ]
-        for file in ("alpaca_en_demo.json", "alpaca_zh_demo.json")
-        for row in json.loads((SHARED_DATA / "alpaca" / file).read_text())[:100]
+        for row in records()
     ]
     expected = []
     for row in rows:
@@ -129,7 +154,7 @@ def test_who_gets_a_token_in_three_pieces(flags, owner):
     assert counts.tolist() == [int(n == owner) for n in range(3)]
 
 
-@each("phi-3", "mistral")
+@each(*both("phi-3", "mistral"))
 def test_prefix_spaces(name):
     tokenizer = ours(name)
     marked, bare = tokenizer.token_id("▁the"), tokenizer.token_id("the")
@@ -141,7 +166,9 @@ def test_prefix_spaces(name):
     assert last(("Say:\n", 0), ("the", ANSWER)) == bare
     assert last(("Say:", 0), (" the", ANSWER)) == marked
     assert last(("Say:\n", 0), ("the", ANSWER), split_at="pieces") == marked
-    assert last(("a", 0), (tokenizer.eos_id, 0), ("the", DATA)) == (bare if name == "phi-3" else marked)
+    assert last(("a", 0), (tokenizer.eos_id, 0), ("the", DATA)) == (
+        bare if name.endswith("phi-3") else marked
+    )
 
 
 @each("bert", "t5")
@@ -203,10 +230,10 @@ def test_a_normaliser_cannot_make_a_control_token():
     assert encoded.notes[QUOTED] == [0]
 
 
-@needs_shared
+@each(*both("deepseek"))
 @pytest.mark.parametrize("fast", [True, False])
-def test_markers_are_guarded_and_other_added_tokens_are_not(fast):
-    tokenizer = ours("deepseek")
+def test_markers_are_guarded_and_other_added_tokens_are_not(name, fast):
+    tokenizer = ours(name)
     user, think = tokenizer.token_id("<｜User｜>"), tokenizer.token_id("<think>")
     pieces = pieces_of([("<｜User｜>", 0), ("<｜User｜><think>", DATA)])
     template, data = by_piece(Encoder(tokenizer, markers=frozenset({"<｜User｜>"}), fast=fast).encode(pieces))
@@ -257,6 +284,33 @@ def test_a_wrong_fast_path_is_given_up(monkeypatch, word, when):
         "tokenizers",
         f"fastokens and tokenizers disagreed on {when}",
     )
+
+
+def test_a_fast_path_that_goes_wrong_in_a_later_chunk_is_given_up(monkeypatch):
+    tokenizer = ours("gpt2")
+    encoder("gpt2")
+    key = ("native", frozenset())
+    native = tokenizer.spec.backends[key]
+    wrong = replace(native, tokenizer=Swapped(native.tokenizer, "zebra", "wrong"))
+    monkeypatch.setitem(tokenizer.spec.backends, key, wrong)
+    words, one_encoder = ["horse", "zebra", "mule"], Encoder(tokenizer)
+    chunks = [one_encoder.encode(pieces_of([(word, DATA)])) for word in words]
+    assert [chunk.ids.tolist() for chunk in chunks] == theirs("gpt2")(words).input_ids
+    assert [chunk.engine for chunk in chunks] == ["fastokens", "tokenizers", "tokenizers"]
+
+
+@pytest.mark.xfail(strict=True, reason="fastokens' general regex engine takes U+180E for white space")
+def test_a_pattern_that_fastokens_does_not_know_splits_as_the_library_does():
+    reference = tokenizers.Tokenizer.from_file(str(source("small-deepseek")[0] / "tokenizer.json"))
+    patterns = [
+        pattern.replace("\r\n", r"\r\n") for pattern in DEEPSEEK_PATTERNS
+    ]  # The same, spelt otherwise.
+    splits = [tokenizers.pre_tokenizers.Split(tokenizers.Regex(each), "isolated") for each in patterns]
+    to_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    reference.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([*splits, to_bytes])
+    texts = awkward_texts(4000)
+    expected = [encoding.ids for encoding in reference.encode_batch(texts)]
+    assert template_ids(load_tokenizer(reference), texts) == expected
 
 
 def test_bad_input():

@@ -8,8 +8,8 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from tests.support import GPT2, SMOLLM2, needs_shared
-from tests.tokenize.support import FILES, awkward_texts, each, ours, template_ids, theirs
+from tests.support import GPT2, SMOLLM2
+from tests.tokenize.support import awkward_texts, both, each, ours, source, template_ids, theirs
 from tokentint.errors import TokenizerError
 from tokentint.tokenize import Encoder, families, hub, load, load_tokenizer
 
@@ -30,15 +30,15 @@ def assert_same_as(tokenizer, reference, engine=None):
     assert tokenizer.facts.adds_bos == (reference.encode("a")[0] == reference.bos_token_id)
 
 
-@each("gpt2", "smollm2", "roberta", "bert", "t5", "xlm-r", "deepseek", "phi-3")
+@each("gpt2", "smollm2", "roberta", "bert", "t5", "xlm-r", *both("deepseek", "phi-3"))
 def test_ids_and_names_are_autotokenizers(name):
     assert_same_as(ours(name), theirs(name))
     assert ours(name).facts.chat_templates.get("default") == theirs(name).chat_template
     assert ours(name).warnings == ()
 
 
-def variant(tmp_path, source, model_type=None, **config):
-    shutil.copy(source / "tokenizer.json", tmp_path)
+def variant(tmp_path, folder, model_type=None, **config):
+    shutil.copy(folder / "tokenizer.json", tmp_path)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     if model_type:
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
@@ -60,7 +60,7 @@ def test_byte_level_classes(tmp_path, config):
     assert_same_as(load_tokenizer(folder), AutoTokenizer.from_pretrained(folder), "fastokens")
 
 
-@needs_shared
+@each(*both("phi-3"))
 @pytest.mark.parametrize(
     "config",
     [
@@ -70,8 +70,8 @@ def test_byte_level_classes(tmp_path, config):
         {"tokenizer_class": "GemmaTokenizer"},
     ],
 )
-def test_marked_space_classes(tmp_path, config):
-    folder = variant(tmp_path, FILES / "phi-3-mini", **config)
+def test_marked_space_classes(name, tmp_path, config):
+    folder = variant(tmp_path, source(name)[0], **config)
     assert_same_as(load_tokenizer(folder), AutoTokenizer.from_pretrained(folder), "fastokens")
 
 
@@ -109,24 +109,24 @@ def test_facts_from_the_configuration():
     assert (facts.generation_stops, facts.max_length) == (("<|im_end|>",), 8192)
 
 
-@needs_shared
-def test_a_file_is_taken_as_it_is():
-    path = FILES / "phi-3-mini" / "tokenizer.json"
+@each(*both("phi-3"))
+def test_a_file_is_taken_as_it_is(name):
+    path = source(name)[0] / "tokenizer.json"
     tokenizer = load_tokenizer(path)
     assert tokenizer.encode(" a") == tokenizers.Tokenizer.from_file(str(path)).encode(" a").ids
-    assert tokenizer.encode(" a") != ours("phi-3").encode(" a")
-    assert tokenizer.eos_id == 32000
+    assert tokenizer.encode(" a") != ours(name).encode(" a")
+    assert tokenizer.eos_id == theirs(name).eos_token_id
     assert "pass the folder" in tokenizer.warnings[0]
 
 
 def test_an_objects_truncation_and_padding_play_no_part():
-    source = AutoTokenizer.from_pretrained(SMOLLM2)
-    before = load_tokenizer(source)
-    source(["a b c d e", "a"], truncation=True, max_length=3, padding="max_length")
-    after = load_tokenizer(source)
+    loaded = AutoTokenizer.from_pretrained(SMOLLM2)
+    before = load_tokenizer(loaded)
+    loaded(["a b c d e", "a"], truncation=True, max_length=3, padding="max_length")
+    after = load_tokenizer(loaded)
     assert after.fingerprint == before.fingerprint
     assert_same_as(after, theirs("smollm2"))
-    assert load_tokenizer(source.backend_tokenizer).encode("a b c d e") == before.encode("a b c d e")
+    assert load_tokenizer(loaded.backend_tokenizer).encode("a b c d e") == before.encode("a b c d e")
 
 
 def test_the_fingerprint_is_of_content(tmp_path):
@@ -166,13 +166,13 @@ def test_bad_files(tmp_path, file, content, message):
 
 
 def test_bad_sources(tmp_path):
-    for source, message in [
+    for place, message in [
         (tmp_path, "has no tokenizer.json"),
         (tmp_path / "no", "no file or folder"),
         (3, "int"),
     ]:
         with pytest.raises(TokenizerError, match=message):
-            load_tokenizer(source)
+            load_tokenizer(place)
     with pytest.raises(TokenizerError, match="--tokenizer-revision"):
         load_tokenizer(tmp_path, revision="main")
     with pytest.raises(TokenizerError, match="not a tiktoken rank file"):

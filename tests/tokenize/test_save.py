@@ -6,7 +6,7 @@ import sentencepiece
 from transformers import AutoTokenizer, GenerationConfig
 
 from tests.support import ROOT
-from tests.tokenize.support import awkward_texts, each, ours, template_ids
+from tests.tokenize.support import awkward_texts, both, each, ours, template_ids
 from tokentint.tokenize import load_tokenizer
 
 
@@ -19,7 +19,7 @@ def assert_round_trip(tokenizer, folder, texts):
     assert load_tokenizer(folder) == tokenizer
 
 
-@each("gpt2", "roberta", "bert", "t5", "phi-3", "kimi", "cl100k", "mistral")
+@each("gpt2", "roberta", "bert", "t5", "small-llama-2", *both("phi-3", "kimi", "cl100k", "mistral"))
 def test_transformers_gets_the_same_ids(name, tmp_path):
     tokenizer = load_tokenizer(ours(name), added_tokens=["[K]", "[START]"])
     texts = awkward_texts(500, ["[K]", "[START]", next(iter(tokenizer.special_tokens)), " " * 15, " " * 19])

@@ -4,11 +4,21 @@ import json
 import numpy as np
 import pytest
 import tiktoken
-import torch
 from tiktoken_ext import openai_public
 
 from tests.support import SHARED, SMOLLM2, needs_shared
-from tests.tokenize.support import awkward_texts, by_piece, each, encoder, ours, pieces_of
+from tests.tokenize.oracle import library
+from tests.tokenize.support import (
+    awkward_texts,
+    both,
+    by_piece,
+    cases,
+    each,
+    encoder,
+    ours,
+    pieces_of,
+    source,
+)
 from tokentint.errors import DataError, TokenizerError
 from tokentint.spans import DATA
 from tokentint.tokenize import Encoder, cuts, hub, load_tokenizer, presets
@@ -29,9 +39,9 @@ def test_kimi_audio_matches_the_original():
         assert tokenizer.detokenize(row["ids_all_special"]) == row["text"]
 
 
-@needs_shared
-def test_kimi_audio_names():
-    tokenizer, base = ours("kimi"), 151643
+@each(*both("kimi"))
+def test_kimi_audio_names(name):
+    tokenizer, base = ours(name), len(source(name)[0].read_bytes().splitlines())
     assert (tokenizer.vocab_size, len(tokenizer.special_tokens)) == (base + 421, 421)
     assert (tokenizer.pad_id, tokenizer.unk_id, tokenizer.pad_token_id) == (
         base + 420,
@@ -43,14 +53,14 @@ def test_kimi_audio_names():
     assert tokenizer.special_tokens["<|reserved_token_0|>"] == base + 5
     assert tokenizer.tokenize("", eos=False) == [base]
     assert len(tokenizer.vocab) == len(tokenizer.inv_vocab) == tokenizer.vocab_size
-    assert all(tokenizer.vocab[name] == id for id, name in tokenizer.inv_vocab.items())
+    assert all(tokenizer.vocab[spelling] == id for id, spelling in tokenizer.inv_vocab.items())
 
 
-@needs_shared
-def test_allowed_and_disallowed_special_tokens():
-    tokenizer = ours("kimi")
-    assert tokenizer.encode("[EOS][EOT]", allowed_special={"[EOS]"}) == [151644, *tokenizer.encode("[EOT]")]
-    assert tokenizer.encode("[EOS]", allowed_special={"[EOS]"}, disallowed_special="all") == [151644]
+@each(*both("kimi"))
+def test_allowed_and_disallowed_special_tokens(name):
+    tokenizer, eos = ours(name), len(source(name)[0].read_bytes().splitlines()) + 1
+    assert tokenizer.encode("[EOS][EOT]", allowed_special={"[EOS]"}) == [eos, *tokenizer.encode("[EOT]")]
+    assert tokenizer.encode("[EOS]", allowed_special={"[EOS]"}, disallowed_special="all") == [eos]
     with pytest.raises(DataError, match=r"'\[EOT\]'.*\n.*allowed_special"):
         tokenizer.encode("a [EOT]", disallowed_special="all")
     with pytest.raises(TokenizerError, match="set of spellings"):
@@ -58,6 +68,8 @@ def test_allowed_and_disallowed_special_tokens():
 
 
 def test_decoding_and_bytes():
+    import torch
+
     tokenizer = ours("gpt2")
     ids = tokenizer.encode("né 中", eos=True)
     for form in (ids, np.array(ids, np.uint16), torch.tensor(ids)):
@@ -73,11 +85,11 @@ def test_decoding_and_bytes():
         ours("t5").encode("a", bos=True)
 
 
-@needs_shared
+@pytest.mark.parametrize("file", cases(*both("cl100k")))
 @pytest.mark.parametrize("name", ["gpt2", "p50k_edit", "cl100k_base", "o200k_base", "o200k_harmony"])
-def test_openai_presets_are_tiktokens(name, monkeypatch):
-    # Their files cannot be fetched here, so all are given cl100k's ranks.
-    ranks = ours("cl100k").spec.model.ranks
+def test_openai_presets_are_tiktokens(name, file, monkeypatch):
+    # Their files cannot be fetched here, so all are given the same ranks.
+    ranks = ours(file).spec.model.ranks
     for loader in ("load_tiktoken_bpe", "data_gym_to_mergeable_bpe_ranks"):
         monkeypatch.setattr(openai_public, loader, lambda *args, **kwargs: ranks)
     stated, preset = openai_public.ENCODING_CONSTRUCTORS[name](), presets.PRESETS[name]
@@ -86,7 +98,7 @@ def test_openai_presets_are_tiktokens(name, monkeypatch):
     if name == "cl100k_base":
         reference = tiktoken.Encoding(**stated)
         for text in awkward_texts(500):
-            assert ours("cl100k").encode(text) == reference.encode_ordinary(text)
+            assert ours(file).encode(text) == reference.encode_ordinary(text)
     elif name.startswith("o200k"):
         assert preset.pattern == stated["pat_str"]
 
@@ -127,7 +139,7 @@ def test_bad_rank_files_and_options(rank_file):
         load_tokenizer(rank_file, "qwen")
 
 
-@each("gpt2", "deepseek", "phi-3", "kimi", "t5")
+@each("gpt2", "t5", *both("deepseek", "phi-3", "kimi"))
 def test_cutting_a_long_text_changes_no_id(name, monkeypatch):
     text = "".join(awkward_texts(1500)) + "没有空格的文字，" * 600
     pieces = pieces_of([(text[:7001], 0), (text[7001:], DATA)])
@@ -139,17 +151,15 @@ def test_cutting_a_long_text_changes_no_id(name, monkeypatch):
     assert by_piece(encoder(name).encode(pieces)) == by_piece(whole)
 
 
-@needs_shared
-def test_no_cut_at_400_000_characters():
+@each(*both("kimi"))
+def test_no_cut_at_400_000_characters(name):
     text = "An unbroken sentence. " * 19_000
-    ranks = ours("kimi").spec.model
-    reference = tiktoken.Encoding("k", pat_str=ranks.pattern, mergeable_ranks=ranks.ranks, special_tokens={})
-    assert ours("kimi").encode(text) == reference.encode_ordinary(text)
+    assert ours(name).encode(text) == library(name).encoding.encode_ordinary(text)
 
 
 @pytest.mark.parametrize("fast", [True, False])
 @pytest.mark.parametrize("text", ["~" * 1_200_000, " " * 1_200_000 + "x"], ids=["tildes", "spaces"])
-@each("kimi")
+@each(*both("kimi"))
 def test_long_runs_lose_nothing_and_spare_their_neighbours(name, text, fast):
     rows = ["before", text, "after"]
     encoded = encoder(name, fast=fast).encode(pieces_of(*([(row, DATA)] for row in rows)))
@@ -159,7 +169,6 @@ def test_long_runs_lose_nothing_and_spare_their_neighbours(name, text, fast):
 
 def test_a_text_that_fastokens_refuses_keeps_the_fast_path():
     text = " " * 1_200_000 + "x"
-    source = hub.fetch(SMOLLM2, None) / "tokenizer.json"
-    tokenizer = load_tokenizer(source)
+    tokenizer = load_tokenizer(hub.fetch(SMOLLM2, None) / "tokenizer.json")
     encoded = Encoder(tokenizer).encode(pieces_of([(text, DATA)]))
     assert (tokenizer.decode(encoded.ids) == text, encoded.engine) == (True, "fastokens")
