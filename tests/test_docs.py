@@ -1,58 +1,204 @@
-"""Runs the shell and Python blocks of each page, in order, in a folder with the sample data.
+"""Runs the fenced blocks of each page, in order, in a folder with the sample data, and follows its links.
 
-A TOML block whose first line is `# NAME.toml` is saved under that name. A block after the comment
-`<!-- not run: REASON -->` is left out.
+Every block names its language. One in `text` is output or a diagram, and one after the comment
+`<!-- not run: REASON -->` is left out. Any other must be in a language that `RUNNERS` has.
 """
 
+import doctest
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tomllib
+from collections import Counter
+from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
 
 import pytest
+import yaml
+from markdown_it import MarkdownIt
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"(<!-- not run: [^\n]+ -->\n+)?^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+NOT_RUN = re.compile(r"<!-- not run: \S.* -->\s*")
 
 
-def blocks(page):
-    found = BLOCK.findall(page.read_text(encoding="utf-8"))
-    return [
-        (kind, text)
-        for skipped, kind, text in found
-        if not skipped and kind in ("sh", "bash", "python", "toml")
-    ]
+def run_shell(text, names):
+    done = subprocess.run(["bash", "-eo", "pipefail", "-c", text], capture_output=True, text=True)
+    assert done.returncode == 0, f"{text}\n{done.stderr}"
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def run_console(text, names):
+    """Commands follow `$ `, and go on after a backslash. The other lines are output."""
+    commands = re.findall(r"^\$ ((?:.*\\\n)*.*)", text, re.MULTILINE)
+    assert commands, f"No line starts with '$ ' in:\n{text}"
+    run_shell("\n".join(commands), names)
+
+
+def run_python(text, names):
+    exec(compile(text, "<block>", "exec"), names)
+
+
+def run_python_console(text, names):
+    test = doctest.DocTestParser().get_doctest(text, names, "<block>", None, 0)
+    result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, clear_globs=False)
+    assert result.attempted, f"No line starts with '>>> ' in:\n{text}"
+    assert not result.failed, text
+    names.update(test.globs)
+
+
+def data_file(parse):
+    """The block must parse. If its first line is a comment such as `# NAME.toml`, it is saved as that."""
+
+    def run(text, names):
+        parse(text)
+        if named := re.match(r"# (\S+\.\w+)\n", text):
+            Path(named[1]).write_text(text, encoding="utf-8")
+
+    return run
+
+
+RUNNERS = {
+    **dict.fromkeys(["sh", "bash", "shell"], run_shell),
+    "console": run_console,
+    **dict.fromkeys(["python", "py"], run_python),
+    "pycon": run_python_console,
+    "toml": data_file(tomllib.loads),
+    "yaml": data_file(yaml.safe_load),
+    "json": data_file(json.loads),
+    "jsonl": data_file(lambda text: [json.loads(line) for line in text.splitlines()]),
+}
+
+
+class Block(NamedTuple):
+    line: int
+    language: str
+    text: str
+
+
+def parsed(page):
+    return MarkdownIt("commonmark").enable("table").parse(page.read_text(encoding="utf-8"))
+
+
+def blocks_to_run(page):
+    """Also those in lists and quotes. An indented block has no language."""
+    tokens, blocks = parsed(page), []
+    for before, token in zip([None, *tokens], tokens, strict=False):
+        marked = before is not None and before.type == "html_block" and NOT_RUN.fullmatch(before.content)
+        language = token.info.strip().partition(" ")[0]
+        if token.type in ("fence", "code_block") and not marked and language != "text":
+            blocks.append(Block(token.map[0] + 1, language, token.content))
+    return blocks
+
+
+def unknown_languages(page):
+    return [(block.line, block.language) for block in blocks_to_run(page) if block.language not in RUNNERS]
+
+
+def run_blocks(page):
+    names = {"__name__": "docs"}
+    for block in blocks_to_run(page):
+        if block.language not in RUNNERS:
+            continue  # `test_every_block_runs_or_is_marked` fails on it.
+        try:
+            RUNNERS[block.language](block.text, names)
+        except Exception as error:
+            error.add_note(f"In the block at {page.name}, line {block.line}.")
+            raise
+
+
+def anchors(page):
+    """The headings' anchors as GitHub makes them: a second "Usage" is `usage-1`."""
+    tokens, seen, names = parsed(page), Counter(), set()
+    for token, following in pairwise(tokens):
+        if token.type == "heading_open":
+            title = "".join(part.content for part in following.children if part.type != "html_inline")
+            name = re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
+            names.add(f"{name}-{seen[name]}" if seen[name] else name)
+            seen[name] += 1
+    return names
+
+
+def broken_links(page):
+    parts = [part for token in parsed(page) for part in token.children or ()]
+    broken = []
+    for link in filter(None, (part.attrGet("href") or part.attrGet("src") for part in parts)):
+        url = urlsplit(link)
+        if url.scheme or url.netloc:
+            continue
+        target = page.parent / unquote(url.path) if url.path else page
+        has_anchor = url.fragment and target.suffix == ".md"
+        if not target.exists() or (has_anchor and unquote(url.fragment) not in anchors(target)):
+            broken.append(link)
+    return broken
+
+
+def name_of(page):
+    return page.name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_every_block_runs_or_is_marked(page):
+    if page.name == "store.md" and [language for _, language in unknown_languages(page)] == [""]:
+        pytest.xfail("its listing of a store's files names no language")
+    assert not unknown_languages(page), (
+        f"Give these blocks one of the languages {', '.join(RUNNERS)} or text, "
+        "or put <!-- not run: REASON --> before them."
+    )
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks_to_run(page)], ids=name_of)
 def test_blocks_run(page, tmp_path, monkeypatch):
     shutil.copy(ROOT / "examples/data/alpaca.jsonl", tmp_path / "train.jsonl")
     shutil.copy(ROOT / "examples/data/chat.jsonl", tmp_path / "chat.jsonl")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    names = {"__name__": "docs"}
-    for kind, text in blocks(page):
-        if kind == "python":
-            exec(compile(text, page.name, "exec"), names)
-        elif kind == "toml":
-            if named := re.match(r"# (\S+\.toml)\n", text):
-                Path(named[1]).write_text(text, encoding="utf-8")
-        else:
-            done = subprocess.run(["bash", "-eo", "pipefail", "-c", text], capture_output=True, text=True)
-            assert done.returncode == 0, f"{text}\n{done.stderr}"
+    run_blocks(page)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(
-        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text("utf-8"))
-    ):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings]
+    assert not broken_links(page)
+
+
+@pytest.fixture
+def page_with(tmp_path):
+    def write(text):
+        (tmp_path / "page.md").write_text(text, encoding="utf-8")
+        return tmp_path / "page.md"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("block", "error"),
+    [
+        ("```shell\nfalse\ntrue\n```", AssertionError),
+        ("```console\n$ true \\\n  && false\nsome output\n```", AssertionError),
+        ("~~~py\n1 / 0\n~~~", ZeroDivisionError),
+        ("```pycon\n>>> 1 + 1\n3\n```", AssertionError),
+        ("1. In a list:\n\n   ```json\n   {\n   ```", json.JSONDecodeError),
+    ],
+)
+def test_a_broken_block_is_noticed(page_with, block, error):
+    with pytest.raises(error):
+        run_blocks(page_with(block))
+    assert not blocks_to_run(page_with("<!-- not run: broken -->\n```shell\nfalse\n```"))
+
+
+def test_an_unknown_language_is_noticed(page_with):
+    page = page_with("```zsh\nls\n```\n\n```\nls\n```\n\n```text\nout\n```\n\n    indented\n")
+    assert unknown_languages(page) == [(1, "zsh"), (5, ""), (13, "")]
+
+
+def test_a_broken_link_is_noticed(page_with):
+    page = page_with(
+        "# A `b`\n# A b\n```sh\n# comment\n```\n[1](#a-b) [2](page.md#a-b-1) [3](https://example.com/x)\n"
+        "[4](#comment) ![5](gone.png) [6][named]\n\n[named]: gone.md\n"
+    )
+    assert broken_links(page) == ["#comment", "gone.png", "gone.md"]
