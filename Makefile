@@ -1,11 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UV ?= $(BIN)/uv
 # Other releases of torch pull gigabytes of GPU libraries, which no test needs.
 TORCH := torch==2.13.0
+CORE_TESTS := tests/test_dependencies.py tests/test_preparation.py \
+	$(addprefix tests/,compatibility records render tokenize store plan batch report cli) \
+	tests/adapters/test_exporting.py
 # The test libraries are compiled on first use, which is quicker than compiling all of them on install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test test-floors lint
 
 demo: .venv/core
 	$(BIN)/tokentint prepare examples/data/alpaca.jsonl --tokenizer openai-community/gpt2 --out out/demo
@@ -13,6 +17,10 @@ demo: .venv/core
 
 test: .venv/test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# tests/floors.py checks that the floors are what is installed, and skips what needs an optional library.
+test-floors: .venv-floors/ready
+	.venv-floors/bin/pytest -p tests.floors --numprocesses 2 --dist loadfile -rfE $(CORE_TESTS)
 
 lint: .venv/test
 	$(BIN)/ruff check .
@@ -31,6 +39,19 @@ $(BIN)/pip:
 .venv/test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile $(TORCH) uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python $(TORCH) --editable '.[test]'
+	touch $@
+
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+
+# Each dependency at the lowest version that pyproject.toml allows, on the oldest Python that it allows.
+# Old releases have no wheels for later Pythons. The test tools are at their newest.
+.venv-floors/ready: pyproject.toml Makefile | $(UV)
+	$(UV) venv --quiet --clear --python 3.11 .venv-floors
+	$(UV) pip compile --quiet --python .venv-floors/bin/python --resolution lowest-direct --only-binary :all: \
+		--no-deps pyproject.toml --output-file .venv-floors/floors.txt
+	$(UV) pip install --quiet --python .venv-floors/bin/python --requirement .venv-floors/floors.txt \
+		--editable '.[test-core]'
 	touch $@
 
 -include adapters.mk

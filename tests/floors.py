@@ -1,0 +1,64 @@
+"""The pytest plugin of `make test-floors`, which has every dependency at its lowest allowed version.
+
+The optional libraries need later versions than those, so they are absent, and a test that imports one skips.
+"""
+
+import re
+from importlib.metadata import version
+
+import pytest
+from packaging.version import Version
+
+from tests.requirements import bound, core_requirements
+from tests.support import needs_shared
+
+OPTIONAL = "accelerate|datasets|lightning|moto|pandas|ray|s3fs|torch|transformers|trl"
+ABSENT = re.compile(rf"^E +ModuleNotFoundError: No module named '({OPTIONAL})'", re.MULTILINE)
+
+NOT_FOUND = re.compile(rf'find_spec\("({OPTIONAL})"\)\.origin.*\n.*\nE +AttributeError: .NoneType')
+"""Some tests read a library's files without importing it."""
+MUST_RUN = {
+    "tests/test_dependencies.py",
+    "tests/records/test_arrow.py",
+    "tests/records/test_hub.py",
+    "tests/records/test_workbook.py",
+    "tests/tokenize/test_encoder.py",
+    "tests/tokenize/test_hub.py",
+}
+"""Each is the main test of some dependency, so it may not skip whole for an import at its top."""
+
+
+def pytest_configure():
+    wrong = [
+        f"{requirement} is at {version(requirement.name)}"
+        for requirement in core_requirements()
+        if Version(version(requirement.name)) != bound(requirement, ">=")
+    ]
+    if wrong:
+        raise pytest.UsageError(
+            f"Not at their floors: {'; '.join(wrong)}.\n"
+            "Each floor in pyproject.toml must be a release that has a wheel and installs beside the others."
+        )
+
+
+def pytest_collection_modifyitems(items):
+    """Leave out the cases on third-party data: they are the slowest, and others of their kind remain."""
+    items[:] = [item for item in items if needs_shared.mark not in item.iter_markers()]
+
+
+def skip_if_a_library_is_absent(report):
+    if report.failed and report.nodeid not in MUST_RUN:
+        absent = ABSENT.search(report.longreprtext) or NOT_FOUND.search(report.longreprtext)
+        if absent:
+            report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"needs {absent[1]}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return skip_if_a_library_is_absent((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return skip_if_a_library_is_absent((yield))
