@@ -123,7 +123,14 @@ def test_each_pair_of_stray_quotes_is_named(write):
 
 
 @pytest.mark.parametrize(
-    "cell", ["Dear Sir\nWell, yes\nYours, Al", "def f(a,b):\n    pass\nf(1,2)", "One\nTwo"]
+    "cell",
+    [
+        "Dear Sir\nWell, yes\nYours, Al",
+        "def f(a,b):\n    pass\nf(1,2)",
+        "One\nTwo",
+        "Cities:\n有8,336人\nOslo has 700,000",
+        'He said\n"Go," twice',
+    ],
 )
 def test_an_ordinary_cell_of_several_lines_gets_no_warning(write, cell):
     found = read(write("a.csv", table([PAIR, ["q", cell]])), PAIR)

@@ -28,17 +28,21 @@ class LaterHeaders:
         self._doubtful: list[int] = []
         # R's row numbers have a column, and no cell in the header.
         self._unnamed = len(first.names) - len(given or first.cells or first.names)
-        self._spellings = first.cells or tuple(given or ())
-        pairs = zip(self._spellings, first.names[self._unnamed :], strict=False)
+        self._cells = first.cells or tuple(given or ())
+        pairs = zip(self._cells, first.names[self._unnamed :], strict=False)
         self._names = {column_key(cell): name for cell, name in pairs if cell.strip()}
-        self._known = name_keys(self._spellings)
+        self._known = name_keys(self._cells)
+        self._longest_name = max(map(len, self._cells), default=0) + 80
 
-    def name_pattern(self) -> str:
-        """Matches, if case is ignored, each name by which a header is recognised."""
-        names = {cell.strip() for cell in self._spellings if column_key(cell) in self._known} | COMMON_NAMES
-        return "|".join("[ _-]+".join(map(re.escape, re.split("[ _-]+", name))) for name in sorted(names))
+    def spellings(self) -> set[str]:
+        """The usual ways to write the names of a header, for picking the rows that are worth showing."""
+        names = {cell.strip() for cell in self._cells if column_key(cell) in self._known} | COMMON_NAMES
+        names |= {re.sub("[ _-]+", gap, name) for name in names for gap in " _-"}
+        return {case(name) for name in names for case in (str, str.lower, str.upper, str.capitalize)}
 
     def see(self, number: int, row: list[str]) -> None:
+        if max(map(len, row), default=0) > self._longest_name:
+            return
         if not is_header_of(row, self._known):
             cells = [column_key(cell) for cell in row if cell.strip()]
             if len(set(cells)) == len(cells) > 1 and COMMON_NAMES.issuperset(cells):

@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -60,11 +59,11 @@ def _survey(path: str, name: str) -> list[SheetSurvey]:
 
 def _packed_rows(sheet: Any, later: LaterHeaders) -> Iterator[bytes]:
     """The records below the header, each with its number. `later` is shown any that may be a header."""
-    is_name = re.compile(rf"\s*(?:{later.name_pattern()})\s*", re.IGNORECASE).fullmatch
+    names = later.spellings()
     for number, row in enumerate(_rows(sheet), 1):
         if number > later.first.body and any(row):
             above = later.current
-            if any(map(is_name, filter(None, row))):
+            if not names.isdisjoint(map(str.lower, map(str.strip, row))):
                 later.see(number, row)
             if later.current is above and is_record(row, above):
                 yield msgspec.msgpack.encode((number, row))
