@@ -1,5 +1,8 @@
 """The stores and loaders of which each release keeps a record."""
 
+import hashlib
+import json
+
 import numpy as np
 
 import tokentint as tt
@@ -67,3 +70,7 @@ def examples_of(store):
 def following_batches(loader):
     """The rest of the epoch, and the first batch of the next."""
     return [*map(plain, loader), plain(next(iter(loader)))]
+
+
+def digest_of(batches):
+    return hashlib.sha256(json.dumps(batches).encode()).hexdigest()

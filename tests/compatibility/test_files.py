@@ -12,6 +12,8 @@ from tests.support import run_command
 RELEASE = Path(__file__).with_name("440f836")
 EXAMPLES = json.loads((RELEASE / "examples.json").read_text())
 CHECKPOINTS = json.loads((RELEASE / "checkpoints.json").read_text())
+FORMAT_2 = json.loads(RELEASE.with_name("checkpoints_of_format_2.json").read_text())
+"""For the same stores. Never write these again either."""
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -61,6 +63,14 @@ def test_a_checkpoint_resumes_on_its_own_batches(stores, name):
     loader = tt.Loader(choose(stores), **settings)
     loader.load_state_dict(json.loads(saved_again))
     assert cases.following_batches(loader) == CHECKPOINTS[name]["batches"]
+
+
+@pytest.mark.parametrize("name", cases.LOADERS)
+def test_a_checkpoint_of_format_2_resumes_on_its_own_batches(stores, name):
+    choose, settings = cases.LOADERS[name]
+    loader = tt.Loader(choose(stores), **settings)
+    loader.load_state_dict(FORMAT_2[name]["state"])
+    assert cases.digest_of(cases.following_batches(loader)) == FORMAT_2[name]["batches"]
 
 
 @pytest.mark.parametrize("name", cases.LOADERS)

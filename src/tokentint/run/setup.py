@@ -177,13 +177,3 @@ def tokenizer_loader(source: Any, preset: str | None, **settings: Any) -> Callab
 
 def columns_of(samples: list[Sample]) -> list[str]:
     return list(dict.fromkeys(str(name) for sample in samples for record in sample for name in record))
-
-
-def unused_columns(samples: list[Sample], renderer: Renderer) -> list[str]:
-    """The columns of the first records that hold something, and that the recipe does not read."""
-    read = set(map(column_key, renderer.columns))
-    if any(column.isdigit() for column in renderer.columns):
-        return []
-    filled = [{name: value for name, value in record.items() if value} for own in samples for record in own]
-    unused = [name for name in columns_of([filled]) if name and column_key(name) not in read]
-    return [f"the unnamed column {name}" if name.isdigit() else name for name in unused]
