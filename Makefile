@@ -20,7 +20,8 @@ test: .venv/test
 
 # tests/floors.py checks that the floors are what is installed, and skips what needs an optional library.
 test-floors: .venv-floors/ready
-	.venv-floors/bin/pytest -p tests.floors --numprocesses 2 --dist loadfile -rfE $(CORE_TESTS)
+	.venv-floors/bin/pytest -p tests.floors --override-ini addopts=--import-mode=importlib \
+		--numprocesses 2 --dist loadfile $(CORE_TESTS)
 
 lint: .venv/test
 	$(BIN)/ruff check .

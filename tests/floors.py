@@ -12,11 +12,13 @@ from packaging.version import Version
 from tests.requirements import bound, core_requirements
 from tests.support import needs_shared
 
-OPTIONAL = "accelerate|datasets|lightning|moto|pandas|ray|s3fs|torch|transformers|trl"
-ABSENT = re.compile(rf"^E +ModuleNotFoundError: No module named '({OPTIONAL})'", re.MULTILINE)
-
-NOT_FOUND = re.compile(rf'find_spec\("({OPTIONAL})"\)\.origin.*\n.*\nE +AttributeError: .NoneType')
-"""Some tests read a library's files without importing it."""
+OPTIONAL = "accelerate|boto3|botocore|datasets|lightning|moto|pandas|ray|s3fs|torch|transformers|trl"
+# Some tests do not import a library, but look for its files.
+SIGNS_OF_ABSENCE = [
+    rf"\nE +ModuleNotFoundError: No module named '({OPTIONAL})'",
+    rf"\nE .*PackageNotFoundError: No package metadata was found for ({OPTIONAL})\b",
+    rf"find_spec\(.({OPTIONAL}).\)\.origin.*\n.*\nE +AttributeError: 'NoneType'",
+]
 MUST_RUN = {
     "tests/test_dependencies.py",
     "tests/records/test_arrow.py",
@@ -48,9 +50,9 @@ def pytest_collection_modifyitems(items):
 
 def skip_if_a_library_is_absent(report):
     if report.failed and report.nodeid not in MUST_RUN:
-        absent = ABSENT.search(report.longreprtext) or NOT_FOUND.search(report.longreprtext)
-        if absent:
-            report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"needs {absent[1]}")
+        for sign in SIGNS_OF_ABSENCE:
+            if absent := re.search(sign, report.longreprtext):
+                report.outcome, report.longrepr = "skipped", (report.fspath, 0, f"needs {absent[1]}")
     return report
 
 
