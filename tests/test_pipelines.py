@@ -74,6 +74,8 @@ def test_summaries_stay_whole_at_300_tokens(gpt2, stories_file):
     assert len(batches) == len(rows) >= 100
     for batch, article, summary in zip(batches, articles, summaries, strict=True):
         room = 300 - len(summary) - 3
+        while room < len(article) and reference.decode(article[:room]).endswith("\ufffd"):
+            room -= 1  # No cut falls inside a character.
         assert batch["input_ids"][0].tolist() == [EOS, *article[:room], START, *summary, EOS]
     capped = [row for row, article in enumerate(articles) if len(article) > 720]
     assert data.notes()["the input was cut to its cap of 720 tokens"] == capped
