@@ -299,7 +299,6 @@ def test_a_fast_path_that_goes_wrong_in_a_later_chunk_is_given_up(monkeypatch):
     assert [chunk.engine for chunk in chunks] == ["fastokens", "tokenizers", "tokenizers"]
 
 
-@pytest.mark.xfail(strict=True, reason="fastokens' general regex engine takes U+180E for white space")
 def test_a_pattern_that_fastokens_does_not_know_splits_as_the_library_does():
     reference = tokenizers.Tokenizer.from_file(str(source("small-deepseek")[0] / "tokenizer.json"))
     patterns = [

@@ -2,9 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -152,7 +152,8 @@ class Pipeline(FieldsOnly):
             raise NoFastPath(f"fastokens has no {self.settings['type']} model")
         if self.settings.get("continuing_subword_prefix") or self.settings.get("end_of_word_suffix"):
             raise NoFastPath("the vocabulary marks the inside or the end of words")
-        bare, unsafe = self.without_prefix(), None
+        bare = self.without_prefix()
+        unsafe: Callable[[str], bool] | None = None
         no_prefix_before: tuple[str, ...] = (" ",)
         if self.byte_level:
             if any(step["type"] != "NFC" for step in self.normalizer):
@@ -167,6 +168,8 @@ class Pipeline(FieldsOnly):
             bare = replace(bare, normalizer=(MARK_SPACES,), pre_tokenizer=())
         if skips_digits := self._can_skip_digits(added):
             bare, unsafe = replace(bare, pre_tokenizer=bare.pre_tokenizer[1:]), digits.has_other_numerals
+        if any("Regex" in step.get("pattern", {}) for step in bare.pre_tokenizer):
+            unsafe = partial(_splits_otherwise_or, unsafe)
         try:
             tokenizer = fastokens.Tokenizer.from_json_str(bare.to_json(added).decode())
         except ValueError as error:
@@ -279,6 +282,11 @@ def find_marked(vocab: dict[str, int], text: str) -> int | None:
     if found is None and len(text) == 1 and text.isascii():
         return vocab.get(f"<0x{ord(text):02X}>")
     return found
+
+
+def _splits_otherwise_or(unsafe: Callable[[str], bool] | None, text: str) -> bool:
+    """fastokens' regex engine takes U+180E for a space, and does not fold the long s."""
+    return "\u180e" in text or "\u017f" in text or (unsafe is not None and unsafe(text))
 
 
 def _not_nfc(text: str) -> bool:
