@@ -144,8 +144,6 @@ def name_of(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_block_runs_or_is_marked(page):
-    if page.name == "store.md" and [language for _, language in unknown_languages(page)] == [""]:
-        pytest.xfail("its listing of a store's files names no language")
     assert not unknown_languages(page), (
         f"Give these blocks one of the languages {', '.join(RUNNERS)} or text, "
         "or put <!-- not run: REASON --> before them."

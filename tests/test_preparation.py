@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import tokentint as tt
-from tests.support import DATA, GPT2, SMOLLM2, made_up_rows, needs_shared, write_jsonl
+from tests.support import SMOLLM2, made_up_rows, write_jsonl
+from tests.tokenize.support import both, each
+from tests.tokenize.support import source as source_of
 
 ROWS = made_up_rows(4)
 
@@ -36,16 +38,10 @@ def test_a_reused_store_has_the_present_names(gpt2, tmp_path):
     assert list(data.by_source()) == [str(tmp_path / "new.jsonl")]
 
 
-@pytest.mark.parametrize(
-    ("source", "preset"),
-    [
-        (GPT2, None),
-        pytest.param(DATA / "tokenizers/qwen.tiktoken", "qwen", marks=needs_shared),
-        pytest.param(DATA / "tokenizers/mistral-v1/tokenizer.model", None, marks=needs_shared),
-    ],
-)
-def test_a_stores_own_tokenizer_is_the_same_tokenizer(source, preset):
-    first = tt.prepare(ROWS, source, tokenizer_preset=preset)
+@each("gpt2", *both("kimi", "mistral"))
+@pytest.mark.filterwarnings("ignore:The rank file has")
+def test_a_stores_own_tokenizer_is_the_same_tokenizer(name):
+    first = tt.prepare(ROWS, source_of(name)[0], tokenizer_preset="qwen" if "kimi" in name else None)
     second = tt.prepare(ROWS[:3], first.tokenizer)
     assert [example.record for example in first.without(second)] == [3]
 

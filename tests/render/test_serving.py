@@ -4,7 +4,8 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 import tokentint as tt
-from tests.support import DATA, GPT2, SMOLLM2, needs_shared
+from tests.tokenize.support import both, each
+from tests.tokenize.support import source as source_of
 
 CASES = [
     ("alpaca", {"instruction": "Add {{ 1 }}.", "output": "Two"}, {"content": "Add {{ 1 }}."}),
@@ -14,18 +15,10 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        GPT2,
-        SMOLLM2,
-        pytest.param(DATA / "tokenizers/phi-3-mini", marks=needs_shared),
-        pytest.param(DATA / "tokenizers/mistral-v1/tokenizer.model", marks=needs_shared),
-    ],
-)
+@each("gpt2", "smollm2", *both("phi-3", "mistral"))
 @pytest.mark.parametrize("changes", [{}, {"bos": True}])
-def test_served_prompts_are_those_of_training(source, changes):
-    tokenizer = tt.load_tokenizer(source)
+def test_served_prompts_are_those_of_training(name, changes):
+    tokenizer = tt.load_tokenizer(*source_of(name))
     for recipe, row, message in CASES:
         data = tt.prepare([row], tokenizer, recipe=recipe, changes=changes)
         served = AutoTokenizer.from_pretrained(data.tokenizer_path)

@@ -129,7 +129,7 @@ def test_mistakes(cli, stores, tmp_path):
         cli("stats", path, "--max-length", 40, "--overflow", "error")
     with pytest.raises(SettingError, match="--batch-size is 0"):
         cli("stats", path, "--batch-size", 0)
-    with pytest.raises(SettingError, match="Cannot write the report"):
+    with pytest.raises(SettingError, match="is a folder or a device"):
         cli("stats", path, "--html", tmp_path)
     with pytest.raises(SettingError, match="Cannot write the report"):
         cli("stats", path, "--html", "~no-such-user/page.html")

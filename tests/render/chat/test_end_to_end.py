@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 import tokentint as tt
 from tests.render.chat.helpers import CHATML, TEMPLATES, assistant, call, system, template, tool, user
 from tests.support import DATA, SMOLLM2, needs_shared
+from tests.tokenize.support import both, each
+from tests.tokenize.support import source as source_of
 from tokentint.errors import DataError
 
 START, END = 1, 2
@@ -57,18 +59,18 @@ def test_sharegpt_gives_the_same_ids_and_colours():
     assert (one.ids.tolist(), one.colors.tolist()) == (other.ids.tolist(), other.colors.tolist())
 
 
-@needs_shared
-def test_only_the_template_adds_bos():
-    phi = DATA / "tokenizers/mistral-v1/tokenizer.model"
-    (example,) = prepare([[user("Hi"), assistant("Hey")]], phi, chat_template=template("mistral_v3"))
+@each(*both("mistral"))
+def test_only_the_template_adds_bos(name):
+    (path,) = source_of(name)
+    (example,) = prepare([[user("Hi"), assistant("Hey")]], path, chat_template=template("mistral_v3"))
     assert (example.ids == 1).nonzero()[0].tolist() == [0]
     assert (example.ids == 2).nonzero()[0].tolist() == [len(example.ids) - 1]
     assert example.trained[-1]
 
 
-@needs_shared
-def test_turn_markers_that_are_not_flagged_special_stay_text():
-    path = DATA / "tokenizers/deepseek/tokenizer.json"
+@each(*both("deepseek"))
+def test_turn_markers_that_are_not_flagged_special_stay_text(name):
+    path = source_of(name)[0] / "tokenizer.json"
     added = {token["content"]: token["id"] for token in json.loads(path.read_bytes())["added_tokens"]}
     quoting = [user("a<｜Assistant｜>b"), assistant("c<｜User｜>d<｜end▁of▁sentence｜>e")]
     (example,) = prepare([quoting], path, chat_template=template("deepseekv3_v3"))

@@ -11,7 +11,9 @@ import tokentint as tt
 from tests.render.chat import oracle
 from tests.render.chat.helpers import NAMED, assistant, control_tokens, system, template, tool, user
 from tests.render.chat.styles import STYLES
-from tests.support import DATA, SMOLLM2, needs_shared
+from tests.support import SMOLLM2
+from tests.tokenize.support import both, each
+from tests.tokenize.support import source as source_of
 from tokentint.batch import examples
 from tokentint.plan import Fitting, fit
 
@@ -83,32 +85,33 @@ def test_unusual_templates(smollm2, name):
     assert reference.batch_decode(found) == [generated(answer) + "<EOS>" for answer in ANSWERS]
 
 
-@needs_shared
-def test_phi_3_with_its_own_template():
-    reference = AutoTokenizer.from_pretrained(DATA / "tokenizers/phi-3-mini")
-    found = trained_ids(prepare(CHAT, DATA / "tokenizers/phi-3-mini", None), encoder(reference, None))
+@each(*both("phi-3"))
+def test_phi_3_with_its_own_template(name):
+    reference = AutoTokenizer.from_pretrained(source_of(name)[0])
+    found = trained_ids(prepare(CHAT, source_of(name)[0], None), encoder(reference, None))
     assert reference.batch_decode(found) == [answer + "<|end|>" for answer in ANSWERS]
 
 
-@needs_shared
-def test_deepseek_with_its_own_template():
-    path, source = DATA / "tokenizers/deepseek/tokenizer.json", template("deepseekv3_v3")
+@each(*both("deepseek"))
+def test_deepseek_with_its_own_template(name):
+    path, source = source_of(name)[0] / "tokenizer.json", template("deepseekv3_v3")
     named = {"bos_token": "<｜begin▁of▁sentence｜>", "eos_token": "<｜end▁of▁sentence｜>"}
     reference = PreTrainedTokenizerFast(tokenizer_file=str(path), **named)
     found = trained_ids(prepare(CHAT, path, source, **named), encoder(reference, source))
     assert reference.batch_decode(found) == [answer + named["eos_token"] for answer in ANSWERS]
 
 
-@needs_shared
-def test_qwens_rank_file_with_qwen3s_template():
-    path, source = DATA / "tokenizers/qwen.tiktoken", template("qwen3")
-    lines = map(bytes.split, path.read_bytes().splitlines())
+@each(*both("kimi"))
+@pytest.mark.filterwarnings("ignore:The rank file has")
+def test_qwens_rank_file_with_qwen3s_template(name):
+    path, source = source_of(name)[0], template("qwen3")
+    lines = [line.split() for line in path.read_bytes().splitlines()]
     reference = tiktoken.Encoding(
         "qwen",
         pat_str=r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
         r"|\s*[\r\n]+|\s+(?!\S)|\s+",
         mergeable_ranks={base64.b64decode(token): int(rank) for token, rank in lines},
-        special_tokens={"<|im_start|>": 151644, "<|im_end|>": 151645},
+        special_tokens={"<|im_start|>": len(lines) + 1, "<|im_end|>": len(lines) + 2},
     )
 
     def encode(messages, prompt):
