@@ -7,9 +7,9 @@ import argparse
 import time
 from pathlib import Path
 
-from tokentint.pieces import TokenizerFacts
+from tokentint.core.pieces import TokenizerFacts
+from tokentint.core.records import MISSING, Records
 from tokentint.render.chat import ChatOptions, ChatRenderer
-from tokentint.rows import MISSING, Records
 from tokentint.tokenize import load_tokenizer
 
 TURNS = (100, 200, 400, 1000)

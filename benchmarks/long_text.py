@@ -15,8 +15,8 @@ import time
 
 import numpy as np
 
-from tokentint.pieces import Pieces
-from tokentint.spans import DATA
+from tokentint.core.pieces import Pieces
+from tokentint.core.spans import DATA
 from tokentint.tokenize import Encoder, load_tokenizer
 
 TEXTS = ("spaces", "no-spaces", "prose")

@@ -4,8 +4,8 @@ import msgspec
 import numpy as np
 import xxhash
 
-from tokentint.arrays import offsets_of
-from tokentint.spans import SPAN, Layout, Sequences
+from tokentint.core.arrays import offsets_of
+from tokentint.core.spans import SPAN, Layout, Sequences
 from tokentint.store import disk, open_store, writing
 from tokentint.store.manifest import Manifest, ShardEntry, TokenizerInfo, shard_name
 from tokentint.store.shard import Remarks, Shard, encode_shard

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from tokentint.cache import cache_folder
+from tokentint.core.escapes import printable
+from tokentint.core.pieces import SplitAt
+from tokentint.core.progress import Bar
+from tokentint.core.user_cache import cache_folder
 from tokentint.errors import DataError, RecipeError, SettingError
-from tokentint.escapes import printable
-from tokentint.pieces import SplitAt
-from tokentint.progress import Bar
 from tokentint.records import ReadOptions, Source, open_source
 from tokentint.run.build import Build, build_store, stop_at_bad_row
 from tokentint.run.executor import start_executor

@@ -3,7 +3,7 @@
 import random
 
 from tests.stores import make_store
-from tokentint.spans import DATA, FINAL, GENERATED, KEEP_HEAD
+from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD
 
 VOCAB, BOS, EOS, FIRST = 400, 1, 2, 200
 ANSWER = GENERATED | FINAL

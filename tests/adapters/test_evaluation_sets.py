@@ -9,8 +9,8 @@ from tests.adapters.trainers import KINDS, make_trainer, toy_tokenizer
 from tests.stores import LAYOUT, make_store
 from tokentint.adapters.lightning import DataModule
 from tokentint.adapters.trl import DPOTrainer
+from tokentint.core.spans import Layout, View
 from tokentint.errors import DataError
-from tokentint.spans import Layout, View
 
 
 def answer_of(length, token=7):

@@ -9,9 +9,9 @@ from tests.stores import LAYOUT, make_store
 from tests.support import made_up_rows, read_jsonl, run_command, write_jsonl
 from tokentint import Loader, prepare
 from tokentint.adapters import export, exporting
+from tokentint.core.spans import Layout, View
 from tokentint.errors import DataError, SettingError, StoreError
 from tokentint.plan import mix
-from tokentint.spans import Layout, View
 
 ONE = [([1, 5], 0, 0), ([7, 2], 3, ANSWER)]
 CLOZE = Layout(

@@ -10,8 +10,8 @@ from tests.adapters.helpers import ANSWER, BOS, EOS, VOCAB, plain_descent, tiny_
 from tests.adapters.trainers import make_trainer, toy_tokenizer
 from tests.stores import make_store
 from tokentint.adapters.trl import DPOTrainer, SFTTrainer
+from tokentint.core.spans import DATA, KEEP_HEAD, Layout, View
 from tokentint.errors import SettingError
-from tokentint.spans import DATA, KEEP_HEAD, Layout, View
 
 
 @pytest.fixture(scope="module")

@@ -9,9 +9,9 @@ import pytest
 from tests.plan.made import CHAT, CLOZE, EOS, PAIRS, chat, cloze, numbered, qa, run
 from tests.stores import LAYOUT
 from tokentint.batch import Loader, examples
+from tokentint.core.spans import DATA, View
 from tokentint.errors import DataError, SettingError
 from tokentint.plan import fit, mix
-from tokentint.spans import DATA, View
 
 PROMPTS = replace(LAYOUT, task="prompt")
 X = -100

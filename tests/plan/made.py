@@ -4,8 +4,8 @@ import itertools
 
 from tests.stores import LAYOUT, make_store
 from tokentint.batch import examples
+from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, View
 from tokentint.plan import Fitting, fit
-from tokentint.spans import DATA, FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, View
 
 EOS = 2
 ANSWER = DATA | GENERATED | FINAL

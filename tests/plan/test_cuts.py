@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.plan.made import CHAT, EOS, PAIRS, chat, ids_of, reasons, run
-from tokentint.spans import MUTED, REPEATED
+from tokentint.core.spans import MUTED, REPEATED
 
 THREE = ([10], [30]), ([11], [31]), ([12], [32])
 

@@ -24,9 +24,9 @@ from tests.plan.made import (
     run,
 )
 from tests.stores import LAYOUT
+from tokentint.core.spans import DATA, KEEP_HEAD, KEEP_TAIL, MUTED, REPEATED
 from tokentint.errors import DataError, SettingError
 from tokentint.plan import Fitting, describe, fit, fitted
-from tokentint.spans import DATA, KEEP_HEAD, KEEP_TAIL, MUTED, REPEATED
 
 
 @pytest.mark.parametrize(

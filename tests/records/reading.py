@@ -3,8 +3,8 @@
 import pickle
 from dataclasses import dataclass
 
+from tokentint.core.records import MISSING
 from tokentint.records import ReadOptions, open_source
-from tokentint.rows import MISSING
 
 ROWS = [
     {"instruction": "Name a fruit, please.", "input": "", "output": "Plum – très bon"},

@@ -13,7 +13,7 @@ import pytest
 from tests.records import workbooks
 from tests.records.reading import read, texts
 from tests.records.workbooks import ods_cell, ods_row
-from tokentint import limits
+from tokentint.core import limits
 from tokentint.errors import DataError
 from tokentint.records import open_source
 

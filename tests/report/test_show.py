@@ -11,8 +11,8 @@ from rich.color import Color, ColorSystem
 import tokentint as tt
 from tests.report.conftest import quietly_prepare
 from tests.support import GPT2, run_command
+from tokentint.core.escapes import printable
 from tokentint.errors import DataError, SettingError
-from tokentint.escapes import printable
 from tokentint.paint import palette
 from tokentint.paint.runs import Folding, Run, Unit, make_rows, runs_in, units
 from tokentint.paint.terminal import SHADES

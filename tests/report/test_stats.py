@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 import tokentint as tt
 from tests.report.conftest import quietly_prepare
 from tests.stores import make_store
+from tokentint.core.spans import GENERATED
 from tokentint.errors import DataError, SettingError
 from tokentint.plan import Fitting
 from tokentint.report import stats
 from tokentint.report.findings import find
 from tokentint.report.stats import Spread, measure
-from tokentint.spans import GENERATED
 
 pytestmark = pytest.mark.filterwarnings("ignore:Of .* examples, fitting")
 

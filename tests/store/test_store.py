@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import tokentint as tt
 from tests.stores import make_store
 from tests.support import made_up_rows, write_jsonl
+from tokentint.core.spans import GENERATED
 from tokentint.errors import SettingError, StoreError
-from tokentint.spans import GENERATED
 from tokentint.store.opening import verify_store
 
 EXAMPLES = [[([1, n], 0, 0), ([7] * (n % 4), 3, GENERATED), ([2], 3, GENERATED)] for n in range(1500)]

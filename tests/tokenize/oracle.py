@@ -14,7 +14,7 @@ import tokenizers
 
 from tests.small_tokenizers import QWEN_PATTERN
 from tests.tokenize.support import ours, source, theirs
-from tokentint.spans import DATA, GENERATED
+from tokentint.core.spans import DATA, GENERATED
 
 
 def with_places(text, ids, sizes):

@@ -12,8 +12,8 @@ from tests.awkward import FRAGMENTS
 from tests.awkward import awkward_texts as awkward_texts
 from tests.support import DATA as SHARED_DATA
 from tests.support import GPT2, ROBERTA, SMOLLM2, needs_shared
-from tokentint.pieces import Pieces
-from tokentint.spans import DATA, GENERATED
+from tokentint.core.pieces import Pieces
+from tokentint.core.spans import DATA, GENERATED
 from tokentint.tokenize import Encoder, load_tokenizer
 
 FILES = SHARED_DATA / "tokenizers"

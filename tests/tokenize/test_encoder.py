@@ -28,8 +28,8 @@ from tests.tokenize.support import (
     template_ids,
     theirs,
 )
+from tokentint.core.spans import DATA, GENERATED
 from tokentint.errors import DataError, SettingError
-from tokentint.spans import DATA, GENERATED
 from tokentint.tokenize import Encoder, hub, load_tokenizer
 from tokentint.tokenize.encoder import LOSSY, QUOTED, STRADDLED
 

@@ -19,8 +19,8 @@ from tests.tokenize.support import (
     pieces_of,
     source,
 )
+from tokentint.core.spans import DATA
 from tokentint.errors import DataError, TokenizerError
-from tokentint.spans import DATA
 from tokentint.tokenize import Encoder, cuts, hub, load_tokenizer, presets
 from tokentint.tokenize.encoder import LOSSY
 

@@ -8,8 +8,8 @@ import numpy as np
 import tokentint as tt
 from tests.tokenize.oracle import expected_ids
 from tests.tokenize.support import both, by_piece, each, source
-from tokentint import spans
-from tokentint.pieces import Pieces
+from tokentint.core import spans
+from tokentint.core.pieces import Pieces
 from tokentint.tokenize import Encoder, words
 
 SCRAPS = [*string.printable, *"\x00\x1c\x7f▁é", "'s", "'t", "'re", "'ll", "'d", " the", "tree", "  ", "\n\n"]

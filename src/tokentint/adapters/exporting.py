@@ -16,9 +16,9 @@ from tokentint.adapters.earlier_exports import is_jsonl_export, is_parquet_expor
 from tokentint.adapters.output_files import STANDARD_OUTPUT, standard_output, whole_or_absent
 from tokentint.adapters.runs import runs
 from tokentint.adapters.targets import check_target
-from tokentint.arrays import Ints
 from tokentint.batch import examples
 from tokentint.batch.columns import has_label_column
+from tokentint.core.arrays import Ints
 from tokentint.errors import SettingError, StoreError
 from tokentint.plan import Fitting, Mix, Pool, describe
 from tokentint.plan.fitting import Overflow, TrainOn, one_of

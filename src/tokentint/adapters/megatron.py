@@ -8,10 +8,10 @@ from typing import BinaryIO
 import numpy as np
 
 from tokentint.adapters.runs import runs
-from tokentint.arrays import Ints, offsets_of
+from tokentint.core.arrays import Ints, offsets_of
+from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
 from tokentint.plan import Pool, token_colors, token_trained
-from tokentint.spans import Layout
 
 NOTE = (
     "Megatron's format holds no loss mask, and its GPTDataset trains on every token. To train on fewer, "

@@ -11,8 +11,8 @@ import numpy as np
 
 from tokentint.adapters.model_inputs import ModelInputs
 from tokentint.batch import Collator
+from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
-from tokentint.spans import Layout
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tokentint.arrays import Ints
+from tokentint.core.arrays import Ints
 from tokentint.plan import Pool
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Ints, offsets_of
+from tokentint.core.arrays import Ints, offsets_of
+from tokentint.core.spans import Layout
 from tokentint.plan import Fit, Pool, token_colors, token_trained
-from tokentint.spans import Layout
 
 IGNORE = -100
 """The label of an untrained token, until a `Collator` puts its own ignore index there."""

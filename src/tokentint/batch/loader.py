@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tokentint.arrays import Ints
 from tokentint.batch import checkpoint
 from tokentint.batch.checks import check_collator
 from tokentint.batch.collating import Batch, Collator
 from tokentint.batch.columns import IGNORE, examples, read_columns
+from tokentint.core.arrays import Ints
 from tokentint.errors import SettingError
 from tokentint.plan import Fitting, Mix, Pool, describe, ordering
 from tokentint.plan.fitting import Overflow, TrainOn, whole_number

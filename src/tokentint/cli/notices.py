@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-from tokentint.escapes import printable
+from tokentint.core.escapes import printable
 
 
 def say(line: str) -> None:

@@ -10,8 +10,8 @@ import click
 
 from tokentint.cli import options as o
 from tokentint.cli.notices import say
+from tokentint.core.escapes import printable
 from tokentint.errors import SettingError
-from tokentint.escapes import printable
 
 _FOR_THE_TOKENIZER = ("preset", "pattern", "special_tokens", "tokenizer_revision")
 """`--eos-token` and its like go to `prepare`, since they may name a token that the recipe adds."""

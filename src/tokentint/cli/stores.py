@@ -2,7 +2,7 @@
 
 import click
 
-from tokentint.escapes import printable
+from tokentint.core.escapes import printable
 
 
 @click.command()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tokentint.arrays import Bools, Ints
+from tokentint.core.arrays import Bools, Ints
 from tokentint.paint.runs import Folding, Panel, Picture, TokenBytes, counted, describe_example, make_rows
 from tokentint.paint.web import picture_html, stylesheet
 

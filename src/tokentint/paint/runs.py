@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokentint.arrays import Bools, Ints
-from tokentint.escapes import printable
+from tokentint.core.arrays import Bools, Ints
+from tokentint.core.escapes import printable
 
 TokenBytes = Callable[[int], bytes]
 

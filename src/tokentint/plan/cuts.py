@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Bools, Ints, offsets_of, ranges, row_sums
-from tokentint.characters import CharacterEdges, Ids
+from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
+from tokentint.core.characters import CharacterEdges, Ids
+from tokentint.core.spans import DATA, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, Sequences, ends_kept
 from tokentint.plan.fitting import TrainOn
 from tokentint.plan.tokens import span_trained
-from tokentint.spans import DATA, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, Sequences, ends_kept
 
 LATER_TURNS = "later turns dropped"
 CLOSING_TEXT = "template text after the last answer dropped"

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
+from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
 from tokentint.plan.fitting import one_of, whole_number
-from tokentint.spans import Layout
 from tokentint.store import Store
 from tokentint.store.manifest import TokenizerInfo
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Ints, offsets_of, ranges
+from tokentint.core.arrays import Ints, offsets_of, ranges
 from tokentint.plan.packing import best_fit
 from tokentint.plan.shuffling import Items, permutation, sorted_by
 

@@ -5,7 +5,7 @@ from bisect import bisect_left, insort
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Ints, ranges
+from tokentint.core.arrays import Ints, ranges
 
 
 def best_fit(histogram: Ints, width: int) -> tuple[NDArray[np.uint32], int]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tokentint.arrays import Bools, Ints, offsets_of
+from tokentint.core.arrays import Bools, Ints, offsets_of
+from tokentint.core.spans import Sequences
 from tokentint.errors import DataError, SettingError
 from tokentint.plan.fitted import (
     LABELLED_FALSE,
@@ -21,7 +22,6 @@ from tokentint.plan.mixing import Mix
 from tokentint.plan.ordering import Seeds
 from tokentint.plan.sequences import join, select
 from tokentint.plan.shuffling import Items, permutation
-from tokentint.spans import Sequences
 from tokentint.store import Store
 
 _WAYS_OUT = {

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tokentint.arrays import Ints, offsets_of, ranges, row_sums
-from tokentint.spans import SPAN, Sequences
+from tokentint.core.arrays import Ints, offsets_of, ranges, row_sums
+from tokentint.core.spans import SPAN, Sequences
 
 
 def sequences_of(examples: Ints, views: int) -> Ints:

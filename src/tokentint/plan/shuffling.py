@@ -4,7 +4,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokentint.arrays import Ints
+from tokentint.core.arrays import Ints
 from tokentint.store.choosing import splitmix
 
 Items = NDArray[np.uint32]

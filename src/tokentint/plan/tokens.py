@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Bools
+from tokentint.core.arrays import Bools
+from tokentint.core.spans import FINAL, GENERATED, MUTED, REPEATED, Layout, Sequences
 from tokentint.plan.fitting import TrainOn
-from tokentint.spans import FINAL, GENERATED, MUTED, REPEATED, Layout, Sequences
 
 
 def token_colors(sequences: Sequences) -> NDArray[np.uint8]:

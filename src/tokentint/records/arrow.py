@@ -9,7 +9,8 @@ from typing import Any, Self
 import msgspec
 import pyarrow as pa
 
-from tokentint import limits
+from tokentint.core import limits
+from tokentint.core.records import MISSING, Records
 from tokentint.errors import DataError
 from tokentint.records.chunk import SAMPLE_ROWS, Chunk, Part, digest_of
 from tokentint.records.class_labels import names_in_schema
@@ -17,7 +18,6 @@ from tokentint.records.columns import Unusable, checked_records, find_column, fi
 from tokentint.records.cutting import too_large
 from tokentint.records.fingerprint import Watch, hash_file
 from tokentint.records.spool import spool
-from tokentint.rows import MISSING, Records
 
 BATCH_ROWS = 256
 """Rows decoded at a time: few, since a row may be large."""

@@ -7,8 +7,8 @@ from typing import Self
 
 import xxhash
 
+from tokentint.core.records import ClassNames, Records
 from tokentint.errors import DataError
-from tokentint.rows import ClassNames, Records
 
 SAMPLE_ROWS = 20
 SAMPLE_BYTES = 2**16

@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import msgspec
 
+from tokentint.core.records import ClassNames, Records
 from tokentint.records.chunk import Chunk, Part
 from tokentint.records.columns import candidates, listed, quoted
-from tokentint.rows import ClassNames, Records
 
 
 def names_in_schema(schema: Any) -> ClassNames:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tokentint import limits
+from tokentint.core import limits
+from tokentint.core.records import MISSING, Problem, Records
 from tokentint.errors import DataError
-from tokentint.rows import MISSING, Problem, Records
 
 Place = Callable[[int], tuple[str, str]]
 

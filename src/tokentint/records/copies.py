@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-from tokentint.cache import cache_folder
+from tokentint.core.user_cache import cache_folder
 from tokentint.errors import DataError
 from tokentint.records.chunk import digest_of
 from tokentint.records.options import ReadOptions

@@ -7,8 +7,8 @@ from typing import IO
 import numpy as np
 import xxhash
 
-from tokentint import limits
-from tokentint.arrays import Bools, Ints
+from tokentint.core import limits
+from tokentint.core.arrays import Bools, Ints
 from tokentint.errors import DataError
 from tokentint.records.chunk import Chunk, FileRange, Part, changed, digest_of
 from tokentint.records.fingerprint import Watch

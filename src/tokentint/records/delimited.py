@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Self
 
-from tokentint import limits
+from tokentint.core import limits
+from tokentint.core.records import Records
 from tokentint.records.chunk import SAMPLE_BYTES, FileRange, Part
 from tokentint.records.cutting import Cut, RecordTooLarge, TextChunk, cut_lines, finish_line, scan
 from tokentint.records.dialect import WHOLE_LINE, Dialect, find_dialect, head_rows, tabs_are_quoted
@@ -18,7 +19,6 @@ from tokentint.records.options import ReadOptions
 from tokentint.records.table_rows import table_records
 from tokentint.records.table_search import TableSearch
 from tokentint.records.text import HEAD_BYTES, TextFile, from_windows
-from tokentint.rows import Records
 
 
 def _cut_rows(stream: IO[bytes], size: int, dialect: Dialect) -> Iterator[bytes]:

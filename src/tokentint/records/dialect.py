@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tokentint import limits
+from tokentint.core import limits
+from tokentint.core.records import Problem
 from tokentint.records.header import HEAD_ROWS, Header, find_header, is_blank
-from tokentint.rows import Problem
 
 WHOLE_LINE = "\ue000"
 """The delimiter of a table with one column: a private-use character, so that commas stay text."""

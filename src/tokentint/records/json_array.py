@@ -11,14 +11,14 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint import limits
+from tokentint.core import limits
+from tokentint.core.records import Problem, Records
 from tokentint.errors import DataError
 from tokentint.records.chunk import SAMPLE_BYTES, Part
 from tokentint.records.columns import records_from_objects
 from tokentint.records.cutting import RecordTooLarge, TextChunk, scan
 from tokentint.records.json_values import REFUSED, decode_leniently, read_at_once
 from tokentint.records.text import TextFile
-from tokentint.rows import Problem, Records
 
 _STEP = 2**18
 _FIRST_KEY = re.compile(rb'\{\s*("[^"]*")')

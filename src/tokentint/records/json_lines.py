@@ -7,11 +7,11 @@ from typing import Self
 import msgspec
 import numpy as np
 
+from tokentint.core.records import Records
 from tokentint.records.chunk import SAMPLE_BYTES, Part
 from tokentint.records.cutting import TextChunk, cut_lines, line_feeds, scan
 from tokentint.records.json_values import read_at_once, read_one_by_one
 from tokentint.records.text import TextFile
-from tokentint.rows import Records
 
 
 def _object_lines(data: bytes) -> int | None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from tokentint.core.records import MISSING, Problem, Records
 from tokentint.records.columns import (
     Place,
     checked_records,
@@ -19,7 +20,6 @@ from tokentint.records.columns import (
     records_from_objects,
     too_deep,
 )
-from tokentint.rows import MISSING, Problem, Records
 
 REFUSED = (msgspec.MsgspecError, ValueError, RecursionError)
 """What msgspec raises for input that it does not take."""

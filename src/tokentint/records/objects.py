@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from tokentint import limits
+from tokentint.core import limits
+from tokentint.core.records import Problem, Records
 from tokentint.records.chunk import Chunk, Part
 from tokentint.records.columns import Unusable, records_from_objects, too_deep
 from tokentint.records.spool import packed_blocks, spool
-from tokentint.rows import Problem, Records
 
 _BIG_INTEGER, _BAD_TEXT, _FOREIGN, _TOO_DEEP = range(4)
 _UNPACKABLE = (ValueError, TypeError, OverflowError, RecursionError, msgspec.EncodeError)

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from tokentint.core.filesystems import advice_for, files_among, open_filesystem, version_of
 from tokentint.errors import DataError
-from tokentint.filesystems import advice_for, files_among, open_filesystem, version_of
 from tokentint.records.cards import README, YAML_CARD, read_card
 from tokentint.records.chunk import changed, digest_of
 from tokentint.records.columns import quoted

@@ -6,7 +6,7 @@ gives an error such as `#N/A` as an empty cell. So the cells' places are looked 
 
 from dataclasses import dataclass, field
 
-from tokentint import limits
+from tokentint.core import limits
 from tokentint.errors import DataError
 from tokentint.records.columns import MOST_PLACES, some_of
 

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tokentint import limits
+from tokentint.core import limits
 from tokentint.records.sheet_survey import SheetSurvey, check_together, check_unpacked_size
 
 _END, _PASSWORD, _SHEET, _DIMENSIONS = 0x0A, 0x2F, 0x85, 0x200

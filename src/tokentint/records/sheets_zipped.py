@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO
 
-from tokentint import limits
+from tokentint.core import limits
 from tokentint.records.sheet_survey import SheetSurvey, check_together, check_unpacked_size
 
 _ATTRIBUTE = re.compile(rb"""([\w:.-]++)\s*=\s*(?:"([^"]*)"|'([^']*)')""")

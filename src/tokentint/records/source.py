@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, Self
 
+from tokentint.core.records import MISSING
 from tokentint.errors import DataError
 from tokentint.records.chunk import SAMPLE_ROWS, Chunk, Head, Part, digest_of
 from tokentint.records.class_labels import with_classes
@@ -16,7 +17,6 @@ from tokentint.records.formats import open_file
 from tokentint.records.locate import locate
 from tokentint.records.options import Progress, ReadOptions, chunk_bytes
 from tokentint.records.splits import same_split, split_of
-from tokentint.rows import MISSING
 
 _VERSION = 1
 """Raise this when the same bytes come to be read or cut in another way, so that no old store is reused."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 import xxhash
 
-from tokentint import limits
+from tokentint.core import limits
 from tokentint.errors import DataError
 from tokentint.records.chunk import Chunk, Part, digest_of
 from tokentint.records.cutting import too_large

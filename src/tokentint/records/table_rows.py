@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
+from tokentint.core.records import MISSING, Problem, Records
 from tokentint.records.columns import checked_records, find_column, first_filled, quoted
 from tokentint.records.header import Header, is_blank, is_record
-from tokentint.rows import MISSING, Problem, Records
 
 
 def _width_problem(row: list[str], header: Header) -> Problem | None:

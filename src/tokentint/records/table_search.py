@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tokentint.arrays import Bools, Ints
+from tokentint.core.arrays import Bools, Ints
 from tokentint.records.columns import MOST_PLACES, some_of
 from tokentint.records.dialect import WHOLE_LINE, Dialect
 from tokentint.records.joined import LaterHeaders

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from tokentint.core.records import Records
 from tokentint.errors import DataError, TokentintError
 from tokentint.records.chunk import Chunk, Part, digest_of
 from tokentint.records.columns import candidates, listed, quoted
@@ -21,7 +22,6 @@ from tokentint.records.sheets_xls import survey_xls
 from tokentint.records.sheets_zipped import survey_zipped
 from tokentint.records.spool import packed_blocks, spool
 from tokentint.records.table_rows import table_records
-from tokentint.rows import Records
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,9 +6,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.pieces import Json, Pieces
-from tokentint.rows import Problem, Records
-from tokentint.spans import Layout
+from tokentint.core.pieces import Json, Pieces
+from tokentint.core.records import Problem, Records
+from tokentint.core.spans import Layout
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tokentint.core.pieces import TokenizerFacts
 from tokentint.errors import RecipeError
-from tokentint.pieces import TokenizerFacts
 from tokentint.render.recipe import Recipe, field_named, load_recipe, with_columns
 from tokentint.render.template import TemplateRenderer
 

@@ -2,9 +2,9 @@
 
 import json
 
+from tokentint.core.spans import GENERATED
 from tokentint.render.parts import Part, Variant, fields_of
 from tokentint.render.recipe import Recipe
-from tokentint.spans import GENERATED
 
 
 def serving_template(recipe: Recipe, variants: list[Variant], spaced_bos: str | None) -> str | None:

@@ -7,17 +7,17 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint import spans
-from tokentint.arrays import Bools, Ints, offsets_of, ranges
+from tokentint.core import spans
+from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
+from tokentint.core.pieces import Json, Pieces, TokenizerFacts
+from tokentint.core.records import MISSING, Problem, Records
+from tokentint.core.spans import GENERATED
 from tokentint.errors import RecipeError
-from tokentint.pieces import Json, Pieces, TokenizerFacts
 from tokentint.render.base import Rendered
 from tokentint.render.parts import Part, Variant, fields_of, roles_of, take_apart, views_of
 from tokentint.render.recipe import Recipe
 from tokentint.render.serving import serving_template
 from tokentint.render.values import Findings, capped, class_names, field_text
-from tokentint.rows import MISSING, Problem, Records
-from tokentint.spans import GENERATED
 
 
 class TemplateRenderer:

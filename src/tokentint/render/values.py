@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokentint.core.records import MISSING, Problem, Records
 from tokentint.render.recipe import Field, Label
-from tokentint.rows import MISSING, Problem, Records
 
 _KINDS = {bool: "true or false", list: "a list", dict: "an object", bytes: "binary data"}
 _LARGEST_CLASS = 100_000

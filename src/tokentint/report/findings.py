@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from tokentint.arrays import Ints
+from tokentint.core.arrays import Ints
 from tokentint.paint.runs import counted
 from tokentint.plan.fitted import LABELLED_FALSE
 from tokentint.report.stats import Stats

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tokentint.arrays import Ints
+from tokentint.core.arrays import Ints
 from tokentint.plan import Fit, Fitting, fit
 from tokentint.plan.fitting import Overflow, whole_number
 from tokentint.plan.ordering import grouped

@@ -3,7 +3,7 @@
 import itertools
 import shlex
 
-from tokentint.escapes import printable
+from tokentint.core.escapes import printable
 from tokentint.store import Store
 
 _SKIPS_LISTED = 5

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tokentint.arrays import Ints, offsets_of, ranges, row_sums
-from tokentint.characters import CharacterEdges
+from tokentint.core.arrays import Ints, offsets_of, ranges, row_sums
+from tokentint.core.characters import CharacterEdges
+from tokentint.core.pieces import SplitAt
+from tokentint.core.spans import SPAN, Sequences, ends_kept
 from tokentint.errors import TokentintError
-from tokentint.pieces import SplitAt
 from tokentint.records import Chunk
 from tokentint.render.base import Rendered, Renderer
 from tokentint.run.unread import unread_in_chunk
-from tokentint.spans import SPAN, Sequences, ends_kept
 from tokentint.store.disk import write_atomically
 from tokentint.store.shard import Remarks, Skip, encode_shard
 from tokentint.tokenize import Encoder, Tokenizer

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokentint.core.pieces import SplitAt
 from tokentint.errors import RecipeError, SettingError
-from tokentint.pieces import SplitAt
 from tokentint.records import column_key
 from tokentint.render.base import Renderer
 from tokentint.render.choose import (

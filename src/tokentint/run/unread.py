@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tokentint.rows import Records
+from tokentint.core.records import Records
 from tokentint.store.shard import Tally
 
 _MOST = 100

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokentint.arrays import Bools, Ints
+from tokentint.core.arrays import Bools, Ints
 from tokentint.errors import SettingError
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokentint.arrays import Bools, Ints, offsets_of, row_sums
-from tokentint.spans import FINAL, GENERATED, Sequences
+from tokentint.core.arrays import Bools, Ints, offsets_of, row_sums
+from tokentint.core.spans import FINAL, GENERATED, Sequences
 from tokentint.store.shards import Shards
 
 _BLOCK_TOKENS = 2**22

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.spans import GENERATED, Layout, Sequences
+from tokentint.core.spans import GENERATED, Layout, Sequences
 
 if TYPE_CHECKING:
     from tokentint.tokenize import Tokenizer

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import msgspec
 import xxhash
 
+from tokentint.core.spans import Layout
 from tokentint.errors import StoreError
-from tokentint.spans import Layout
 from tokentint.store.shard import Tally
 
 FORMAT = 1

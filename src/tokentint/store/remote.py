@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 import xxhash
 
-from tokentint.cache import cache_folder
+from tokentint.core.filesystems import advice_for, files_among, has_buckets, open_filesystem, version_of
+from tokentint.core.user_cache import cache_folder
 from tokentint.errors import StoreError, TokentintError
-from tokentint.filesystems import advice_for, files_among, has_buckets, open_filesystem, version_of
 from tokentint.store import disk, writing
 from tokentint.store.manifest import (
     BUILDS,

@@ -20,9 +20,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokentint.arrays import Bools, Ints, offsets_of, ranges
+from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
+from tokentint.core.spans import DATA, FINAL, GENERATED, Sequences
 from tokentint.errors import SettingError
-from tokentint.spans import DATA, FINAL, GENERATED, Sequences
 from tokentint.store.duplicates import blocks
 from tokentint.store.shards import Shards
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tokentint.characters import CharacterEdges
+from tokentint.core.characters import CharacterEdges
 from tokentint.store.manifest import TOKENIZER
 from tokentint.store.shards import checked_file
 

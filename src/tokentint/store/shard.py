@@ -12,8 +12,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokentint.arrays import offsets_of
-from tokentint.spans import GENERATED, Sequences
+from tokentint.core.arrays import offsets_of
+from tokentint.core.spans import GENERATED, Sequences
 
 MAGIC = b"TTSHARD1"
 _START = struct.Struct("<8sQ")

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Ints, offsets_of, row_sums
+from tokentint.core.arrays import Ints, offsets_of, row_sums
+from tokentint.core.spans import SPAN, Layout, Sequences
 from tokentint.errors import StoreError
-from tokentint.spans import SPAN, Layout, Sequences
 from tokentint.store.disk import Lease, checksum
 from tokentint.store.manifest import ShardEntry, shard_name
 from tokentint.store.shard import Shard, check_file

@@ -12,10 +12,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokentint.arrays import Bools, Ints
-from tokentint.characters import CharacterEdges
+from tokentint.core.arrays import Bools, Ints
+from tokentint.core.characters import CharacterEdges
+from tokentint.core.spans import Layout, Sequences
 from tokentint.errors import SettingError
-from tokentint.spans import Layout, Sequences
 from tokentint.store.choosing import choose_records, share_of
 from tokentint.store.duplicates import blocks
 from tokentint.store.example import Example, first_example

@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from tokentint.core.spans import Layout
 from tokentint.errors import StoreError
-from tokentint.spans import Layout
 from tokentint.store import disk
 from tokentint.store.duplicates import blocks, repeats
 from tokentint.store.manifest import (

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tokentint.arrays import offsets_of
+from tokentint.core.arrays import offsets_of
 from tokentint.tokenize.located import lengths_of
 
 _PLACE = re.compile(r"\s\s[0-9]")

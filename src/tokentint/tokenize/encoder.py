@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Ints, offsets_of, ranges
+from tokentint.core.arrays import Ints, offsets_of, ranges
+from tokentint.core.pieces import Pieces, SplitAt
+from tokentint.core.spans import DATA
 from tokentint.errors import SettingError
-from tokentint.pieces import Pieces, SplitAt
-from tokentint.spans import DATA
 from tokentint.tokenize.cuts import LONG, long_cuts
 from tokentint.tokenize.engines import FastEngine, ReferenceEngine, left_to_engine
 from tokentint.tokenize.matcher import Matcher

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Bools, Ints, offsets_of, ranges, row_sums
+from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
 from tokentint.errors import TokenizerError, TokentintError
 from tokentint.tokenize.located import Located
 from tokentint.tokenize.runs import STAND_IN, Runs, Tokens, not_ascii

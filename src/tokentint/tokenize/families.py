@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 
-from tokentint.pieces import Json
+from tokentint.core.pieces import Json
 from tokentint.tokenize import steps
 from tokentint.tokenize.merges import bpe_settings
 from tokentint.tokenize.pipeline import MARK_SPACES, Pipeline

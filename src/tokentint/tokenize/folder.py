@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from tokentint.core.pieces import Json
 from tokentint.errors import TokenizerError
-from tokentint.pieces import Json
 from tokentint.tokenize import mistral
 from tokentint.tokenize.families import FAMILIES, GENERIC, Family, choose_class
 from tokentint.tokenize.pipeline import Pipeline, TokenizerFile, read_tokenizer_file

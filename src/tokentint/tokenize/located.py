@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Bools, Ints, offsets_of
+from tokentint.core.arrays import Bools, Ints, offsets_of
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from tokentint.pieces import Json
+from tokentint.core.pieces import Json
 
 
 def merges_json(ranked: Sequence[str]) -> bytes:

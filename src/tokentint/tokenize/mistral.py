@@ -6,7 +6,7 @@ Some of Mistral's models were published with another split pattern than they wer
 
 from dataclasses import replace
 
-from tokentint.pieces import Json
+from tokentint.core.pieces import Json
 from tokentint.tokenize import steps
 from tokentint.tokenize.pipeline import Pipeline
 from tokentint.tokenize.spec import Spec

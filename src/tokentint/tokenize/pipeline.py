@@ -11,8 +11,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentint.core.pieces import Json
 from tokentint.errors import TokenizerError
-from tokentint.pieces import Json
 from tokentint.tokenize import alphabet, digits, words
 from tokentint.tokenize.spec import Added, FieldsOnly, Native, NoFastPath, Prefix, Reference
 from tokentint.tokenize.steps import byte_level

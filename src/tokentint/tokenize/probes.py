@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Ints
-from tokentint.pieces import Pieces
-from tokentint.spans import DATA, GENERATED
+from tokentint.core.arrays import Ints
+from tokentint.core.pieces import Pieces
+from tokentint.core.spans import DATA, GENERATED
 from tokentint.tokenize.spec import Spec
 
 _TEXTS = (

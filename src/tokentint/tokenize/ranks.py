@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import offsets_of
+from tokentint.core.arrays import offsets_of
 from tokentint.errors import TokenizerError
 from tokentint.tokenize import alphabet, steps
 from tokentint.tokenize.located import Located, lengths_of, spans_over

@@ -7,10 +7,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Bools, Ints, offsets_of, ranges
+from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
+from tokentint.core.pieces import Pieces, SplitAt
+from tokentint.core.spans import DATA, GENERATED
 from tokentint.errors import DataError
-from tokentint.pieces import Pieces, SplitAt
-from tokentint.spans import DATA, GENERATED
 from tokentint.tokenize.cuts import LONG
 from tokentint.tokenize.located import lengths_of
 from tokentint.tokenize.matcher import Matcher, Part

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from tokentint.core.pieces import Json
 from tokentint.errors import TokenizerError
-from tokentint.pieces import Json
 from tokentint.tokenize.folder import OWN_KEY, RANKS_FILE, SENTENCEPIECE_FILE, TEMPLATES_FOLDER
 from tokentint.tokenize.ranks import Ranks
 from tokentint.tokenize.spec import NAMES, Spec

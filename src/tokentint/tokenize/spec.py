@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokentint.pieces import Json
+from tokentint.core.pieces import Json
 from tokentint.tokenize.located import Located
 
 if TYPE_CHECKING:

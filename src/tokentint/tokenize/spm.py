@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
+from tokentint.core.pieces import Json
 from tokentint.errors import TokenizerError
-from tokentint.pieces import Json
 from tokentint.tokenize import steps
 from tokentint.tokenize.located import DropFinder, Located, from_char_spans
 from tokentint.tokenize.merges import bpe_settings, merges_json

@@ -1,6 +1,6 @@
 """Steps of a `tokenizer.json` that several kinds of tokenizer share."""
 
-from tokentint.pieces import Json
+from tokentint.core.pieces import Json
 
 GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 QWEN_PATTERN = (

@@ -11,9 +11,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from tokentint.core.pieces import Pieces, TokenizerFacts
+from tokentint.core.spans import DATA
 from tokentint.errors import DataError, TokenizerError
-from tokentint.pieces import Pieces, TokenizerFacts
-from tokentint.spans import DATA
 from tokentint.tokenize.encoder import Encoder
 from tokentint.tokenize.engines import reference_of
 from tokentint.tokenize.save import save

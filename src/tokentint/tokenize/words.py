@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tokentint.arrays import Bools, offsets_of
+from tokentint.core.arrays import Bools, offsets_of
 from tokentint.tokenize import alphabet
 from tokentint.tokenize.located import lengths_of
 

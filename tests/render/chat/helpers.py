@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from tokentint import spans
-from tokentint.pieces import TokenizerFacts
+from tokentint.core import spans
+from tokentint.core.pieces import TokenizerFacts
+from tokentint.core.records import MISSING, Records
 from tokentint.render.chat import ChatOptions, ChatRenderer
-from tokentint.rows import MISSING, Records
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 ORIGINALS = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))

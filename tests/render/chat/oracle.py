@@ -11,7 +11,7 @@ import os.path
 from unittest import mock
 
 from tests.render.chat.helpers import DAY, NAMED, assistant, call, system, tool, user
-from tokentint import spans
+from tokentint.core import spans
 
 TOOLS = [
     {

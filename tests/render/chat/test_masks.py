@@ -20,7 +20,7 @@ from tests.render.chat.helpers import (
     tool,
     user,
 )
-from tokentint import spans
+from tokentint.core import spans
 from tokentint.errors import RecipeError, SettingError, TokenizerError
 from tokentint.render.chat import ChatOptions, ChatRenderer, check_template
 from tokentint.render.chat.plans import HISTORY_LOST, LEFT_OUT, SPLIT

@@ -21,7 +21,7 @@ from tests.render.chat.helpers import (
     tool,
     user,
 )
-from tokentint import spans
+from tokentint.core import spans
 from tokentint.render.chat import PreferenceRenderer, looks_like
 from tokentint.render.chat.renderer import IDENTICAL, LABELLED_FALSE, ODD_LABEL
 

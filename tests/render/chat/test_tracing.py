@@ -18,7 +18,7 @@ from tests.render.chat.helpers import (
     tool,
     user,
 )
-from tokentint import spans
+from tokentint.core import spans
 from tokentint.render.chat.sandbox import Template
 from tokentint.render.chat.trace import SLOT, Source, Trace, skeleton_of
 

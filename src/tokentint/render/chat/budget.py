@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from tokentint import limits
+from tokentint.core import limits
 from tokentint.errors import RecipeError
 
 _CHECK_SECONDS = 0.02

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from tokentint.core.pieces import TokenizerFacts
 from tokentint.errors import RecipeError, TokenizerError
-from tokentint.pieces import TokenizerFacts
 from tokentint.render.chat.messages import Conversation, parse_messages
 from tokentint.render.chat.sandbox import RefusedError, compile_template
 from tokentint.render.chat.script import Draft, Form, Null, Script, Written

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tokentint import spans
+from tokentint.core import spans
 from tokentint.render.chat.dialect import Dialect
 from tokentint.render.chat.messages import COLOUR_OF_ROLE
 from tokentint.render.chat.script import Draft, Script

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from tokentint import limits
-from tokentint.rows import Problem
+from tokentint.core import limits
+from tokentint.core.records import Problem
 
 COLOUR_OF_ROLE = {
     "system": "system",

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tokentint.arrays import offsets_of
+from tokentint.core.arrays import offsets_of
+from tokentint.core.pieces import Json, Pieces, TokenizerFacts
+from tokentint.core.records import Problem, Records
+from tokentint.core.spans import Layout, View
 from tokentint.errors import RecipeError, SettingError
-from tokentint.pieces import Json, Pieces, TokenizerFacts
 from tokentint.render.base import Rendered
 from tokentint.render.chat import shapes
 from tokentint.render.chat.dialect import learn
@@ -18,8 +20,6 @@ from tokentint.render.chat.messages import Conversation, RowError
 from tokentint.render.chat.options import ChatOptions
 from tokentint.render.chat.plans import LABEL, Plan, Planner
 from tokentint.render.chat.sandbox import compile_template
-from tokentint.rows import Problem, Records
-from tokentint.spans import Layout, View
 
 LABELLED_FALSE = "labelled false, and so left out of batches and exports unless you pass --keep-false"
 IDENTICAL = "the chosen and rejected answers are the same"

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator
 from itertools import takewhile
 from typing import Any, Literal
 
+from tokentint.core.records import MISSING, Records
 from tokentint.errors import SettingError
 from tokentint.render.chat.messages import (
     SYSTEM,
@@ -17,7 +18,6 @@ from tokentint.render.chat.messages import (
     parse_messages,
     parse_tools,
 )
-from tokentint.rows import MISSING, Records
 
 _SHARED = {
     "messages": ("messages", "conversations", "conversation"),

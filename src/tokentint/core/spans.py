@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Ints
+from tokentint.core.arrays import Ints
 
 SPAN = np.dtype([("length", "<u4"), ("turn", "<u4"), ("role", "u1"), ("flags", "u1")])
 """One span. `length` counts tokens and is never 0; `role` indexes `Layout.roles`.

@@ -19,7 +19,7 @@ class Pieces:
     role: NDArray[np.uint8]
     turn: NDArray[np.uint32]
     flags: NDArray[np.uint8]
-    """The bits in `tokentint.spans`."""
+    """The bits in `tokentint.core.spans`."""
     offsets: NDArray[np.int64]
     """Sequence s is pieces `offsets[s]` up to `offsets[s + 1]`."""
 

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.arrays import Bools, Ints
+from tokentint.core.arrays import Bools, Ints
 
 _UNKNOWN = -1
 

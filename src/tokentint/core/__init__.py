@@ -1,0 +1,1 @@
+"""The types that pass between layers, and small tools that all of them use."""
