@@ -12,7 +12,7 @@ from pathlib import Path
 
 from measure import run, tokentint
 
-from tokentint.records import flan_subsets
+from tokentint.sources import flan_subsets
 
 
 def write_subsets(folder: Path, megabytes: float) -> None:

@@ -15,10 +15,10 @@ from tokentint.core.pieces import SplitAt
 from tokentint.core.progress import Bar
 from tokentint.core.user_cache import cache_folder
 from tokentint.errors import DataError, RecipeError, SettingError
-from tokentint.records import ReadOptions, Source, open_source
 from tokentint.run.build import Build, build_store, stop_at_bad_row
 from tokentint.run.executor import start_executor
 from tokentint.run.setup import ChatSettings, RecipeLike, make_job, tokenizer_loader
+from tokentint.sources import ReadOptions, Source, open_source
 from tokentint.store import Store, writing
 from tokentint.store.choosing import share_of
 from tokentint.store.opening import is_remote

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.records.server import serving
-from tokentint.records import download
+from tokentint.sources.find import download
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pickle
 from dataclasses import dataclass
 
 from tokentint.core.records import MISSING
-from tokentint.records import ReadOptions, open_source
+from tokentint.sources import ReadOptions, open_source
 
 ROWS = [
     {"instruction": "Name a fruit, please.", "input": "", "output": "Plum – très bon"},

@@ -4,7 +4,7 @@ import pytest
 
 from tests.records.reading import ROWS, read, texts
 from tokentint.errors import DataError
-from tokentint.records import open_source
+from tokentint.sources import open_source
 
 CHATS = [
     {"messages": [{"role": "user", "content": "Lamp"}, {"role": "assistant", "call": {"on": True}}]},

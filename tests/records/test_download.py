@@ -10,7 +10,8 @@ import pytest
 from tests.records.reading import read, texts
 from tests.records.server import serving
 from tokentint.errors import DataError
-from tokentint.records import FLAN_URL, download, flan_subsets, open_source
+from tokentint.sources import FLAN_URL, flan_subsets, open_source
+from tokentint.sources.find import download
 
 WORDS = [f"row {n}" for n in range(100, 200)]
 BODY = "".join(json.dumps({"text": word}) + "\n" for word in WORDS).encode()
@@ -66,7 +67,7 @@ def test_a_missing_file_is_not_retried_and_its_secret_not_shown(server):
 
 def test_processes_that_ask_at_once_share_one_download(server, url):
     server.faults += ["slow"]
-    script = f"from tokentint.records import open_source; print(open_source({url!r}).count())"
+    script = f"from tokentint.sources import open_source; print(open_source({url!r}).count())"
     runs = [subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) for _ in range(3)]
     assert [run.communicate()[0] for run in runs] == [b"100\n"] * 3
     assert len(server.sent) == 1

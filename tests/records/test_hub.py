@@ -7,7 +7,8 @@ import pytest
 from tests.records.reading import read, texts
 from tests.records.server import COMMIT
 from tokentint.errors import DataError
-from tokentint.records import ReadOptions, download, open_source
+from tokentint.sources import ReadOptions, open_source
+from tokentint.sources.find import download
 
 FILES = [f"{config}/{split}-00000-of-00001.jsonl" for config in ("1.0", "2.0") for split in ("train", "test")]
 CONFIGS = [

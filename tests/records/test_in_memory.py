@@ -9,7 +9,7 @@ import pytest
 from tests.records.reading import ROWS, read, texts
 from tests.records.test_arrow import CHATS
 from tokentint.errors import DataError
-from tokentint.records import open_source
+from tokentint.sources import open_source
 
 
 @pytest.mark.usefixtures("any_chunk_size")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.records import workbooks
 from tests.records.reading import read
 from tests.records.test_tables import table
-from tokentint.records import ReadOptions, open_source
+from tokentint.sources import ReadOptions, open_source
 
 pytestmark = pytest.mark.usefixtures("any_chunk_size")
 

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from tests.records.reading import FIELDS, ROWS, read, texts
 from tokentint.errors import DataError
-from tokentint.records import json_array, open_source
+from tokentint.sources import open_source
+from tokentint.sources.formats import json_array
 
 pytestmark = pytest.mark.usefixtures("any_chunk_size")
 

@@ -15,14 +15,14 @@ from tests.records.reading import read, texts
 from tests.records.workbooks import ods_cell, ods_row
 from tokentint.core import limits
 from tokentint.errors import DataError
-from tokentint.records import open_source
+from tokentint.sources import open_source
 
 CAPPED = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
 from tokentint.errors import DataError
-from tokentint.records import open_source
+from tokentint.sources import open_source
 try:
     for chunk in open_source(sys.argv[1]).chunks():
         print(*[problem.message for problem in chunk.read(["text"]).problems.values()])

@@ -12,7 +12,7 @@ import tokentint as tt
 from tests.records.reading import read, texts
 from tests.records.server import serving
 from tokentint.errors import DataError, StoreError
-from tokentint.records import open_source
+from tokentint.sources import open_source
 
 
 @pytest.fixture(autouse=True)

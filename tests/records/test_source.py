@@ -15,7 +15,7 @@ from tests.records.reading import FIELDS, ROWS, read
 from tests.records.test_text import FILES
 from tests.support import DATA, needs_shared
 from tokentint.errors import DataError
-from tokentint.records import ReadOptions, open_source
+from tokentint.sources import ReadOptions, open_source
 
 
 def saved(name, word="Plum"):
@@ -102,7 +102,7 @@ def test_a_pipe(tmp_path):
 
 def test_json_lines_need_no_heavy_import(write):
     script = (
-        "import sys; from tokentint.records import open_source\n"
+        "import sys; from tokentint.sources import open_source\n"
         "[chunk.read(['input']) for chunk in open_source(sys.argv[1]).chunks()]\n"
         "print({'pyarrow', 'fsspec', 'huggingface_hub', 'yaml', 'urllib.request'} & set(sys.modules))"
     )

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.records.reading import FIELDS, ROWS, read, texts
 from tokentint.errors import DataError, SettingError
-from tokentint.records import ReadOptions, open_source
+from tokentint.sources import ReadOptions, open_source
 
 pytestmark = pytest.mark.usefixtures("any_chunk_size")
 

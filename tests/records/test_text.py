@@ -10,7 +10,7 @@ import zstandard
 from tests.records.reading import ROWS, read, texts
 from tests.records.test_tables import table
 from tokentint.errors import DataError, SettingError
-from tokentint.records import ReadOptions, open_source
+from tokentint.sources import ReadOptions, open_source
 
 FILES = {
     "a.csv": table(),

@@ -16,7 +16,7 @@ from tokentint.adapters.torch import DataLoader
 from tokentint.batch.collating import Batch
 from tokentint.errors import SettingError
 from tokentint.preparation import prepare
-from tokentint.records.flan import FLAN_URL, flan_subsets
+from tokentint.sources.find.flan import FLAN_URL, flan_subsets
 from tokentint.store import Store, open_store
 from tokentint.tokenize import load_tokenizer
 

@@ -15,11 +15,11 @@ import xxhash
 from tokentint.core.progress import Bar
 from tokentint.core.spans import Layout
 from tokentint.errors import DataError
-from tokentint.records import Chunk, Source
 from tokentint.render.values import class_number
 from tokentint.run.executor import Executor
 from tokentint.run.job import Job, Outcome, Task, WrongFastIdsError
 from tokentint.run.unread import unread_in_store
+from tokentint.sources import Chunk, Source
 from tokentint.store import disk, writing
 from tokentint.store.manifest import FORMAT, Manifest, ShardEntry, TokenizerInfo, build_folder, shard_name
 from tokentint.store.shard import Shard, Tally

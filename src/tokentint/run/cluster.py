@@ -10,9 +10,9 @@ from typing import Any
 from unittest import mock
 
 from tokentint.errors import SettingError, StoreError, TokentintError
-from tokentint.records import Chunk
 from tokentint.run.head_start import ONE_THREAD
 from tokentint.run.job import Job, Outcome, Task
+from tokentint.sources import Chunk
 from tokentint.store.disk import write_atomically
 
 _RETRIES = 5

@@ -11,9 +11,9 @@ from tokentint.core.characters import CharacterEdges
 from tokentint.core.pieces import SplitAt
 from tokentint.core.spans import SPAN, Sequences, ends_kept
 from tokentint.errors import TokentintError
-from tokentint.records import Chunk
 from tokentint.render.base import Rendered, Renderer
 from tokentint.run.unread import unread_in_chunk
+from tokentint.sources import Chunk
 from tokentint.store.disk import write_atomically
 from tokentint.store.shard import Remarks, Skip, encode_shard
 from tokentint.tokenize import Encoder, Tokenizer

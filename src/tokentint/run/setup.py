@@ -10,7 +10,6 @@ from typing import Any
 
 from tokentint.core.pieces import SplitAt
 from tokentint.errors import RecipeError, SettingError
-from tokentint.records import column_key
 from tokentint.render.base import Renderer
 from tokentint.render.choose import (
     READ_BY_CHAT,
@@ -22,6 +21,7 @@ from tokentint.render.choose import (
 from tokentint.render.recipe import CHAT_RECIPES, Recipe, load_recipe, with_columns
 from tokentint.render.template import TemplateRenderer
 from tokentint.run.job import Job
+from tokentint.sources import column_key
 from tokentint.tokenize import Tokenizer, load_tokenizer
 
 RecipeLike = str | os.PathLike[str] | Recipe

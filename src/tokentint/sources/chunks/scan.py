@@ -1,0 +1,158 @@
+"""One pass over a text file that hashes it, counts its lines and notes where its chunks lie."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+import xxhash
+
+from tokentint.core import limits
+from tokentint.core.arrays import Bools, Ints
+from tokentint.errors import DataError
+from tokentint.sources.chunks.chunk import Chunk, FileRange, Part, changed, digest_of
+from tokentint.sources.chunks.fingerprint import Watch
+from tokentint.sources.chunks.text_file import TextFile, from_windows, looks_like_windows
+
+
+class RecordTooLarge(Exception):
+    """Raised by a cutter, with the bytes between the last cut and the record."""
+
+
+@dataclass(frozen=True)
+class Cut:
+    """Where a chunk lies in its file's stream."""
+
+    start: int
+    size: int
+    checksum: int
+    line: int
+    """The number of its first line, from 1."""
+
+
+@dataclass(frozen=True, repr=False)
+class TextChunk(Chunk):
+    line: int
+    windows: bool
+    """The bytes are Windows-1252."""
+
+    def utf8(self) -> bytes:
+        return from_windows(self.load()) if self.windows else self.load()
+
+
+def _are_line_feeds(data: bytes) -> Iterator[tuple[int, Bools]]:
+    """Blocks that stay in the processor's cache: where each starts, and which bytes are line feeds."""
+    array, step = np.frombuffer(data, np.uint8), 2**18
+    return ((at, array[at : at + step] == 10) for at in range(0, len(array) or 1, step))
+
+
+def count_lines(data: bytes) -> int:
+    """The line feeds in `data`. NumPy counts them several times as fast as `bytes.count`."""
+    return sum(int(np.count_nonzero(block)) for _, block in _are_line_feeds(data))
+
+
+def line_feeds(data: bytes) -> Ints:
+    return np.concatenate([np.flatnonzero(block) + at for at, block in _are_line_feeds(data)])
+
+
+def finish_line(stream: IO[bytes], data: bytes) -> bytes:
+    """`data` and the rest of its last line."""
+    if data.endswith(b"\n"):
+        return data
+    start = data.rfind(b"\n") + 1
+    pieces, room = [data], limits.RECORD_BYTES - (len(data) - start)
+    while piece := stream.readline(2**20):
+        room -= len(piece)
+        if room < -1:
+            raise RecordTooLarge(data[:start])
+        pieces.append(piece)
+        if piece.endswith(b"\n"):
+            break
+    return b"".join(pieces)
+
+
+def cut_lines(stream: IO[bytes], size: int) -> Iterator[bytes]:
+    """Blocks of whole lines."""
+    while data := stream.read(size):
+        yield finish_line(stream, data)
+
+
+def too_large(name: str, where: str, advice: str = "Split it into smaller records.") -> DataError:
+    return DataError(
+        f"{name}, {where}: the record is over the limit of {limits.RECORD_BYTES / 2**20:g} MiB.\n{advice}"
+    )
+
+
+@dataclass(frozen=True)
+class Scan:
+    file: TextFile
+    cuts: list[Cut]
+    windows: bool
+    skipped: bytes
+    watch: Watch
+
+    def part(self, chunk: Callable[[int, Cut, bytes | FileRange], Chunk], *facts: object) -> Part:
+        """The part whose chunks `chunk` makes. `facts` are all else that decides how they are read."""
+        file, warnings = self.file, list(self.file.warnings)
+        if self.windows:
+            warnings.append(
+                f"{file.name} is not UTF-8, and was read as Windows-1252. Pass --encoding if it is not that."
+            )
+        return Part(
+            name=file.name,
+            size=sum(cut.size for cut in self.cuts),
+            digest=digest_of(self.windows, facts, [(cut.line, cut.checksum) for cut in self.cuts]),
+            chunks=lambda: (chunk(at, self.cuts[at], data) for at, data in enumerate(self._contents())),
+            warnings=warnings,
+            check=lambda: self.watch.check(self._same_content),
+        )
+
+    def _same_content(self) -> bool:
+        with self.file.open() as stream:
+            same_start = stream.read(len(self.skipped)) == self.skipped
+            sums = (xxhash.xxh3_64_intdigest(stream.read(cut.size)) == cut.checksum for cut in self.cuts)
+            return same_start and all(sums) and not stream.read(2**20).strip()
+
+    def _contents(self) -> Iterator[bytes | FileRange]:
+        file = self.file
+        if file.plain:
+            yield from (FileRange(file.path, file.mark + c.start, c.size, c.checksum) for c in self.cuts)
+        elif self.cuts:
+            with file.open() as stream:
+                stream.read(self.cuts[0].start)
+                for cut in self.cuts:
+                    data = stream.read(cut.size)
+                    if xxhash.xxh3_64_intdigest(data) != cut.checksum:
+                        raise changed(file.name)
+                    yield data
+
+
+def scan(
+    file: TextFile,
+    cutter: Callable[[IO[bytes]], Iterable[bytes]],
+    skip: int = 0,
+    advice: str = "Split it into smaller records.",
+    see: Callable[[bytes, int], None] | None = None,
+) -> Scan:
+    """Run `cutter` over all but the first `skip` bytes. `advice` is for a record that is too large.
+
+    `see` is shown each block, and the number of its first line.
+    """
+    cuts: list[Cut] = []
+    watch = Watch(file.path, file.name)
+    with file.open() as stream:
+        skipped = stream.read(skip)
+        start, line = skip, 1 + count_lines(skipped)
+        windows: bool | None = False if file.encoding else None
+        try:
+            for data in cutter(stream):
+                cuts.append(Cut(start, len(data), xxhash.xxh3_64_intdigest(data), line))
+                if windows is None:
+                    windows = looks_like_windows(data if len(cuts) > 1 else skipped + data, file.name)
+                if see:
+                    see(data, line)
+                start += len(data)
+                line += count_lines(data)
+        except RecordTooLarge as error:
+            raise too_large(file.name, f"line {line + count_lines(error.args[0])}", advice) from None
+    return Scan(file, cuts, bool(windows), skipped, watch)

@@ -1,0 +1,66 @@
+"""Chunks of a source that can be read only once, kept in a temporary file that has no name."""
+
+import contextlib
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator
+
+import msgspec
+import xxhash
+
+from tokentint.core import limits
+from tokentint.errors import DataError
+from tokentint.sources.chunks.chunk import Chunk, Part, digest_of
+from tokentint.sources.chunks.scan import too_large
+
+
+def packed_blocks(name: str, rows: Iterable[bytes], size: int) -> Iterator[tuple[bytes, int]]:
+    """Encoded rows as MessagePack lists of about `size` bytes, each with its length."""
+    held: list[bytes] = []
+    filled = 0
+    for number, data in enumerate(rows, 1):
+        if len(data) > limits.RECORD_BYTES:
+            raise too_large(name, f"record {number}")
+        held.append(data)
+        filled += len(data)
+        if filled >= size:
+            yield msgspec.msgpack.encode(held), len(held)
+            held, filled = [], 0
+    if held:
+        yield msgspec.msgpack.encode(held), len(held)
+
+
+def spool(
+    name: str,
+    blocks: Iterable[tuple[bytes, int]],
+    chunk: Callable[[bytes, int], Chunk],
+    stack: contextlib.ExitStack,
+) -> Part:
+    """Keep `blocks`, each with its count of records, until `stack` closes or the process dies.
+
+    `chunk` makes one from its bytes and the number of records before it.
+    """
+    file, lock = stack.enter_context(tempfile.TemporaryFile(buffering=0)), threading.Lock()  # noqa: SIM115
+    index, hashed, size, count = [], xxhash.xxh3_128(), 0, 0
+    for data, rows in blocks:
+        try:
+            rest = memoryview(data)
+            while rest:
+                rest = rest[file.write(rest) :]
+        except OSError as error:
+            raise DataError(
+                f"{name} cannot be copied to {tempfile.gettempdir()}: {error.strerror}.\n"
+                "Make room there, or set TMPDIR to another folder."
+            ) from None
+        hashed.update(data)
+        index.append((size, len(data), count))
+        size, count = size + len(data), count + rows
+
+    def chunks() -> Iterator[Chunk]:
+        for start, length, before in index:
+            with lock:
+                file.seek(start)
+                data = file.read(length)
+            yield chunk(data, before)
+
+    return Part(name, size, digest_of(hashed.hexdigest(), index), chunks, count=count)

@@ -1,0 +1,101 @@
+"""Local copies of remote files, never seen half done, however many processes ask."""
+
+import filecmp
+import os
+import re
+import urllib.parse
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from tokentint.core.user_cache import cache_folder
+from tokentint.errors import DataError
+from tokentint.sources.chunks.chunk import digest_of
+from tokentint.sources.read_options import ReadOptions
+
+
+def shown(url: str) -> str:
+    """A URL without the parts that may hold a secret.
+
+    >>> shown("https://me:secret@example.com/a.csv?token=secret")
+    'https://example.com/a.csv'
+    """
+    return re.sub(r"(?<=://)[^/]*@|[?#].*", "", url)
+
+
+def download_folder(options: ReadOptions) -> Path:
+    folder = options.download_dir
+    return (cache_folder("downloads") if folder is None else Path(os.path.expanduser(folder))).absolute()
+
+
+def target_for(url: str, options: ReadOptions) -> Path:
+    """A place of its own for `url`, under its own file name."""
+    last = urllib.parse.unquote(shown(url).rstrip("/").rpartition("/")[2])
+    return (
+        download_folder(options)
+        / digest_of(url)[:16]
+        / (re.sub(r"[^\w.-]", "_", last)[-60:].strip(".") or "data")
+    )
+
+
+def _beside(target: Path, kind: str) -> Path:
+    return target.with_name(f".{target.name}.{kind}")
+
+
+def _receipt(target: Path, origin: object) -> str:
+    return f"{digest_of(origin)} {target.stat().st_size}"
+
+
+def kept_version(target: Path, origin: object) -> str | None:
+    """The version noted for a whole copy from `origin`, which may be empty. None if there is no copy.
+
+    A hidden receipt beside the file says so. It is written last, so a file without one does not count.
+    """
+    try:
+        receipt, _, version = _beside(target, "done").read_text("utf-8", "replace").partition("\n")
+        return version if receipt == _receipt(target, origin) else None
+    except OSError:
+        return None
+
+
+def fetch_once(
+    target: Path,
+    origin: object,
+    write: Callable[[IO[bytes]], str | None],
+    is_current: Callable[[str], bool] = lambda _: True,
+) -> Path:
+    """Have `write` fill `target`, unless a current copy from `origin` is there. It may return a version."""
+
+    def is_there() -> bool:
+        version = kept_version(target, origin)
+        return version is not None and is_current(version)
+
+    if is_there():
+        return target
+    from filelock import FileLock
+
+    receipt, partial = _beside(target, "done"), _beside(target, "part")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(_beside(target, "lock")):
+            if is_there():
+                return target
+            try:
+                with open(partial, "wb") as file:
+                    version = write(file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                # Another process may be reading the copy, and would take a new file for a changed one.
+                filecmp.clear_cache()
+                if not (target.is_file() and filecmp.cmp(partial, target, shallow=False)):
+                    receipt.unlink(missing_ok=True)
+                    partial.replace(target)
+                partial.write_text(f"{_receipt(target, origin)}\n{version or ''}", "utf-8")
+                partial.replace(receipt)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise DataError(
+            f"{target} cannot be written: {error.strerror}.\nPass --download-dir with a folder that has room."
+        ) from None
+    return target

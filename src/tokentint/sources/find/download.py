@@ -1,0 +1,284 @@
+"""Downloads by HTTP, which are retried, and made again only when the file has changed."""
+
+import base64
+import http.client
+import itertools
+import os
+import re
+import string
+import time
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Callable
+from email.utils import parsedate_to_datetime
+from http.client import HTTPResponse as Response
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from tokentint.errors import DataError
+from tokentint.sources.find.copies import fetch_once, kept_version, shown
+from tokentint.sources.read_options import Progress
+
+RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0)
+"""The wait before each further try."""
+
+TIMEOUT_SECONDS = 60.0
+
+_CHECK_TIMEOUT_SECONDS = 15.0
+"""For asking whether a copy is current."""
+
+_RATE_LIMIT_FACTOR = 40
+"""Stretches the waits to five minutes in all, after a 429 that names no time."""
+
+_PATIENCE_SECONDS = 600
+"""The most that we wait in all for one file because the server asks us to."""
+
+_BLOCK = 2**20
+
+T = TypeVar("T")
+
+
+class Interrupted(Exception):
+    """A transfer failed in a way that may pass. `status` and `headers` are of the answer, if any."""
+
+    def __init__(self, reason: str, status: int | None = None, headers: Any = None) -> None:
+        super().__init__(reason)
+        self.status = status
+        self.asked_wait = _asked_wait(status, headers or {})
+
+
+class Refused(DataError):
+    """The server's answer is final."""
+
+    status = 0
+
+
+def _timestamp(date: str | None) -> float | None:
+    try:
+        return parsedate_to_datetime(date or "").timestamp()
+    except (ValueError, OverflowError):
+        return None
+
+
+def _asked_wait(status: int | None, headers: Any) -> float | None:
+    """The seconds that `Retry-After` gives, as a number or a date, or that the hub's `RateLimit` does."""
+    after = (headers.get("Retry-After") or "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
+        return float(after)
+    if until := _timestamp(after):
+        return until - (_timestamp(headers.get("Date")) or time.time())
+    reset = re.search(r"\bt=([0-9]+)", headers.get("RateLimit") or "")
+    return float(reset[1]) if reset and status == 429 else None
+
+
+def with_retries(attempt: Callable[[], T], label: str, progress: Progress | None = None) -> T:
+    """A wait that the server asks for is kept, and does not use up a try."""
+    waits, patience = list(RETRY_SECONDS), float(_PATIENCE_SECONDS)
+    for tries in itertools.count(1):
+        try:
+            return attempt()
+        except Interrupted as error:
+            reason, advice = str(error), "Check the address and the connection, and run again"
+            if error.status == 429:
+                reason, advice = f"{error} (too many requests)", "Run again later"
+            wait = None
+            if error.asked_wait is not None:
+                asked = max(error.asked_wait, 1.0)
+                patience -= asked
+                wait, advice = asked if patience >= 0 else None, f"Run again in {asked:,.0f} seconds"
+            elif waits:
+                wait = waits.pop(0) * (_RATE_LIMIT_FACTOR if error.status == 429 else 1)
+            if wait is None:
+                raise DataError(
+                    f"{label} could not be downloaded in {tries} {'try' if tries == 1 else 'tries'}: "
+                    f"{reason}.\n{advice}: finished files are kept."
+                ) from None
+            if progress and wait > 5:
+                progress(f"Waiting {wait:.0f} s: {reason}", 0, None)
+            time.sleep(wait)
+    raise AssertionError("unreachable")
+
+
+class Downloader:
+    """Fetches http and https URLs from one server, and notes the copies that it could not check."""
+
+    def __init__(self, progress: Progress | None) -> None:
+        self._progress = progress
+        self._unchecked: dict[str, list[str]] = {}
+        self._unreachable: str | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            f"{urls[0]}{f' and {len(urls) - 1} more' if urls[1:] else ''} could not be checked for changes "
+            f"({reason}), so the copy from an earlier run was used."
+            for reason, urls in self._unchecked.items()
+        ]
+
+    def fetch(self, url: str, target: Path) -> Path:
+        """Download `url`, unless `target` is a copy that is current or cannot be checked."""
+        kept = kept_version(target, url)
+        if kept is None:
+            return fetch_once(target, url, lambda file: self._write(url, file, None))
+        response = self._changed(url, kept)
+        if response is None:
+            return target
+        with response:
+            version = _version(response)
+            return fetch_once(
+                target,
+                url,
+                lambda file: self._write(url, file, response),
+                is_current=lambda noted: bool(version) and noted == version,
+            )
+
+    def _write(self, url: str, file: IO[bytes], opened: Response | None) -> str:
+        transfer = _Transfer(url, file, self._progress, opened)
+        with_retries(transfer.attempt, shown(url), self._progress)
+        return transfer.version
+
+    def _changed(self, url: str, version: str) -> Response | None:
+        """The server's answer with the file, or None if the copy is to be used."""
+        reason = "HF_HUB_OFFLINE is set" if _is_offline(url) else self._unreachable
+        if reason is None:
+            header, _, value = version.splitlines()[0].partition(": ") if version else ("", "", "")
+            try:
+                return _open(url, {header: value} if header else {}, _CHECK_TIMEOUT_SECONDS)
+            except Refused as error:
+                if error.status == 304:
+                    return None
+                reason = f"the server answered {error.status}"
+            except Interrupted as error:
+                reason = str(error)
+                if error.status is None:
+                    reason = self._unreachable = f"the server cannot be reached: {error}"
+        self._unchecked.setdefault(reason, []).append(shown(url))
+        return None
+
+
+def _version(response: Response) -> str:
+    """The header with which to ask later whether this file has changed, or nothing."""
+    if etag := response.headers.get("ETag"):
+        return f"If-None-Match: {etag}"
+    date = response.headers.get("Last-Modified")
+    modified, now = _timestamp(date), _timestamp(response.headers.get("Date")) or int(time.time())
+    # A file that was written this very second can change again under the same date.
+    return f"If-Modified-Since: {date}" if modified is not None and modified < now else ""
+
+
+class _Transfer:
+    """One download over all its tries. A later try goes on from where the last broke off if it safely can."""
+
+    def __init__(self, url: str, file: IO[bytes], progress: Progress | None, opened: Response | None) -> None:
+        self.url, self.file, self.progress = url, file, progress
+        self.label = shown(url).rpartition("/")[2]
+        self.opened = opened
+        self.version = ""
+        self.etag: str | None = None
+        self.unconfirmed: int | None = None
+
+    def attempt(self) -> None:
+        with self._request() as response:
+            resumed = response.headers.get("Content-Range", "").startswith(f"bytes {self.file.tell()}-")
+            if response.status == 206 and not resumed:
+                self.etag = None
+                raise Interrupted("the server sent another part of the file than was asked for")
+            if response.status != 206:
+                self.file.seek(0)
+                self.file.truncate()
+                self.etag, self.version = response.headers.get("ETag"), _version(response)
+            total = None if response.length is None else self.file.tell() + response.length
+            while True:
+                if self.progress:
+                    self.progress(self.label, self.file.tell(), total)
+                try:
+                    data = response.read(_BLOCK)
+                except (OSError, http.client.HTTPException) as error:
+                    raise Interrupted(f"the connection broke ({type(error).__name__})") from None
+                if not data:
+                    break
+                self.file.write(data)
+            size = self.file.tell()
+            if total is not None and size != total:
+                raise Interrupted(f"the connection closed after {size:,} of {total:,} bytes")
+            if total is None and not response.chunked and size != self.unconfirmed:
+                # Only a second response of the same size tells this one's end from a broken connection.
+                self.unconfirmed, self.etag = size, None
+                raise Interrupted("the server gives no length, and no two downloads were of one size")
+
+    def _request(self) -> Response:
+        if self.opened:
+            response, self.opened = self.opened, None
+            return response
+        headers = {}
+        if self.etag and not self.etag.startswith("W/") and self.file.tell():
+            headers = {"Range": f"bytes={self.file.tell()}-", "If-Range": self.etag}
+        try:
+            return _open(self.url, headers, TIMEOUT_SECONDS)
+        except Interrupted as error:
+            self.etag = None if error.status == 416 else self.etag
+            raise
+
+
+def _open(url: str, headers: dict[str, str], timeout: float) -> Response:
+    if _is_offline(url):
+        raise DataError(f"{shown(url)} has not been downloaded, and HF_HUB_OFFLINE is set.\nUnset it.")
+    try:
+        opener = urllib.request.build_opener(_Redirects)
+        response: Response = opener.open(_request_for(url, headers), timeout=timeout)
+    except urllib.error.HTTPError as error:
+        error.close()
+        if error.code in (408, 416, 429) or error.code >= 500:
+            raise Interrupted(f"the server answered {error.code}", error.code, error.headers) from None
+        advice = "Check that you have access." if error.code in (401, 403) else "Check the address."
+        refusal = Refused(f"{shown(url)}: the server answered {error.code}.\n{advice}")
+        refusal.status = error.code
+        raise refusal from None
+    except (ValueError, http.client.InvalidURL):
+        raise DataError(f"{shown(url)} is not a valid address.") from None
+    except (OSError, http.client.HTTPException) as error:
+        raise Interrupted(str(getattr(error, "reason", error))) from None
+    return response
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """Credentials follow a redirect within one server, or its step from http to https, and no other."""
+
+    def redirect_request(self, request: urllib.request.Request, *answer: Any) -> Any:
+        following = super().redirect_request(request, *answer)
+        if following and (login := request.get_header("Authorization")):
+            old, new = (urllib.parse.urlsplit(each.full_url.lower()) for each in (request, following))
+            if old.netloc == new.netloc and new.scheme in (old.scheme, "https"):
+                following.add_unredirected_header("Authorization", login)
+        return following
+
+
+def _request_for(url: str, headers: dict[str, str]) -> urllib.request.Request:
+    """A request with the URL's own credentials, or the hub's token for the hub."""
+    parts = urllib.parse.urlsplit(url)
+    bare = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    request = urllib.request.Request(
+        urllib.parse.quote(bare, safe=string.punctuation), headers={"User-Agent": "tokentint"} | headers
+    )
+    if parts.username:
+        login = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
+        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
+    elif url.startswith(hub_endpoint() + "/"):
+        from huggingface_hub import get_token
+
+        if token := get_token():
+            request.add_unredirected_header("Authorization", f"Bearer {token}")
+    return request
+
+
+def _is_offline(url: str) -> bool:
+    if not url.startswith(hub_endpoint() + "/"):
+        return False
+    from huggingface_hub import constants
+
+    return bool(constants.HF_HUB_OFFLINE)
+
+
+def hub_endpoint() -> str:
+    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")

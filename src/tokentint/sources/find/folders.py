@@ -1,0 +1,77 @@
+"""Listing a folder of data, without the stores in it."""
+
+import functools
+import os
+import posixpath
+from collections.abc import Callable
+from pathlib import Path
+
+from tokentint.errors import DataError
+from tokentint.sources.chunks.column_names import listed
+from tokentint.sources.find.cards import README, YAML_CARD, declared_configs, read_card
+from tokentint.sources.find.layouts import choose_files
+from tokentint.sources.read_options import ReadOptions
+
+_MARKER = ".tokentint"
+"""The file that a store has even before it has a manifest."""
+
+
+def _is_manifest(head: bytes) -> bool:
+    return b'"format"' in head and b"tokentint" in head
+
+
+def _head(path: Path) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(2**16)
+    except OSError:
+        return b""
+
+
+def outside_stores(paths: list[str]) -> list[str]:
+    """The local files that lie in no store."""
+
+    @functools.cache
+    def is_store(folder: Path) -> bool:
+        return os.path.isfile(folder / _MARKER) or _is_manifest(_head(folder / "manifest.json"))
+
+    return [path for path in paths if not any(map(is_store, Path(os.path.abspath(path)).parents))]
+
+
+def without_stores(paths: list[str], head: Callable[[str], bytes], where: str) -> tuple[list[str], list[str]]:
+    """The relative `paths` that lie in no store, and a warning. `head` gives a file's first bytes."""
+    manifests = [path for path in paths if posixpath.basename(path) == "manifest.json"]
+    signs = [path for path in paths if posixpath.basename(path) == _MARKER]
+    signs += [path for path in manifests if _is_manifest(head(path))]
+    stores = sorted(set(map(posixpath.dirname, signs)))
+    if "" in stores:
+        raise DataError(
+            f"{where} is a prepared store, not data to prepare.\nUse it with show, stats or tt.open."
+        )
+    inside = tuple(f"{store}/" for store in stores)
+    warnings = [f"{where}: left out the prepared store {listed(stores)}."] if stores else []
+    return [path for path in paths if not path.startswith(inside)], warnings
+
+
+def folder_files(folder: str, options: ReadOptions) -> tuple[list[str], list[str]]:
+    """The paths to read in a local folder and below it, and warnings."""
+
+    def refuse(error: OSError) -> None:
+        raise DataError(f"{error.filename} cannot be read: {error.strerror}.")
+
+    root, paths, seen = Path(folder), [], set()
+    card = read_card(
+        *(file.read_bytes() if _head(file) else b"" for file in (root / README, root / YAML_CARD))
+    )
+    declared = str(declared_configs(card))
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        # A hidden folder, which may be as large as .git, is entered only if the card names it.
+        folders[:] = sorted(name for name in folders if not name.startswith(".") or name in declared)
+        paths += [Path(parent, name).relative_to(root).as_posix() for name in files]
+    paths, warnings = without_stores(paths, lambda path: _head(root / path), folder)
+    chosen, more = choose_files(paths, card, options, folder, lambda path: str(root / path))
+    return [os.path.join(folder, path) for path in chosen], warnings + more

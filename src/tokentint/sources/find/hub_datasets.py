@@ -1,0 +1,173 @@
+"""Data sets on the Hugging Face Hub, through its client, and so with its token, cache and offline mode."""
+
+import contextlib
+import errno
+import functools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tokentint.errors import DataError
+from tokentint.sources.chunks.chunk import digest_of
+from tokentint.sources.chunks.column_names import quoted
+from tokentint.sources.find.cards import README, YAML_CARD, read_card
+from tokentint.sources.find.copies import download_folder
+from tokentint.sources.find.download import Interrupted, hub_endpoint, with_retries
+from tokentint.sources.find.layouts import CONVERTED_REVISION, choose_files
+from tokentint.sources.find.peeking import fetch_enough
+from tokentint.sources.read_options import Progress, ReadOptions
+from tokentint.sources.splits import data_suffix
+
+
+def hub_files(repo: str, options: ReadOptions, progress: Progress | None) -> tuple[dict[str, str], list[str]]:
+    """The local path of each file of the chosen configuration and split, by display name, and warnings."""
+    listing, warnings = _listing(repo, options, progress)
+    if f"{repo.rpartition('/')[2]}.py" in listing["files"] and not any(map(data_suffix, listing["files"])):
+        raise DataError(
+            f"{repo} is built by a script, which is never run.\n"
+            "Try --revision refs/convert/parquet, where the hub keeps a converted copy."
+        )
+    files, commit = listing["files"], listing["commit"]
+
+    def fetch(name: str) -> str:
+        attempt = functools.partial(_fetch, repo, commit, options, progress, name)
+        return with_retries(attempt, f"{repo}/{name}", progress)
+
+    def is_here(name: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        return isinstance(try_to_load_from_cache(repo, name, _cache_dir(options), commit, "dataset"), str)
+
+    card = listing["card"] or {}
+    if options.revision == CONVERTED_REVISION and README not in files:
+        card = {}
+    if YAML_CARD in files:
+        card = card | read_card(b"", Path(fetch(YAML_CARD)).read_bytes())
+    names, more = choose_files(files, card, options, repo, fetch, on_hub=True)
+    paths = fetch_enough(names, fetch, is_here, options)
+    return {f"{repo}/{name}": path for name, path in paths.items()}, warnings + more
+
+
+def _cache_dir(options: ReadOptions) -> Path | None:
+    return download_folder(options) if options.download_dir else None
+
+
+def _listing(repo: str, options: ReadOptions, progress: Progress | None) -> tuple[dict[str, Any], list[str]]:
+    """The revision's commit, files and card. The last answer is kept, for when the hub cannot be asked."""
+    from huggingface_hub import constants
+
+    kept = download_folder(options) / ".hub" / f"{digest_of(hub_endpoint(), repo, options.revision)}.json"
+    try:
+        earlier = json.loads(kept.read_bytes())
+    except (OSError, ValueError):
+        earlier = None
+    if earlier and constants.HF_HUB_OFFLINE:
+        return earlier, []
+    ask = functools.partial(_ask_for_listing, repo, options, earlier)
+    label = f"{repo} (not a local file, so taken as a hub data set)"
+    try:
+        listing = ask() if earlier else with_retries(ask, label, progress)
+    except Interrupted as error:
+        return earlier, [
+            f"{repo}: the hub cannot be reached ({error}), so the copy from an earlier run was used."
+        ]
+    with contextlib.suppress(OSError):
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        partial = kept.with_suffix(f".{os.getpid()}")
+        partial.write_text(json.dumps(listing))
+        partial.replace(kept)
+    return listing, []
+
+
+def _ask_for_listing(repo: str, options: ReadOptions, earlier: dict[str, Any] | None) -> dict[str, Any]:
+    from huggingface_hub import HfApi, errors
+    from huggingface_hub.hf_api import RepoFile
+
+    api = HfApi(endpoint=hub_endpoint())
+    with _explained(repo, options):
+        info = api.dataset_info(repo, revision=options.revision, timeout=30)
+        if earlier and earlier.get("is_whole") and earlier["commit"] == info.sha:
+            return earlier
+        # `info.siblings` stops short for a large repository, but is all that some mirrors offer.
+        try:
+            tree = api.list_repo_tree(repo, recursive=True, revision=info.sha, repo_type="dataset")
+            files, is_whole = [entry.path for entry in tree if isinstance(entry, RepoFile)], True
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code != 404:
+                raise
+            files, is_whole = [file.rfilename for file in info.siblings or ()], False
+    card = {"configs": info.card_data.get("configs")} if info.card_data else None
+    return {"commit": info.sha, "files": files, "card": card, "is_whole": is_whole}
+
+
+def _fetch(repo: str, commit: str, options: ReadOptions, progress: Progress | None, name: str) -> str:
+    from huggingface_hub import hf_hub_download
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg, unused-ignore]
+        """Passes the client's progress on, and draws nothing."""
+
+        def __init__(self, *_: Any, total: int | None = None, initial: int = 0, **__: Any) -> None:
+            super().__init__(total=total, initial=initial, disable=True)
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if progress:
+                progress(name.rpartition("/")[2], int(self.n), self.total and int(self.total))
+
+    with _explained(repo, options, name):
+        return hf_hub_download(
+            repo,
+            name,
+            repo_type="dataset",
+            revision=commit,
+            cache_dir=_cache_dir(options),
+            endpoint=hub_endpoint(),
+            tqdm_class=Bar,
+        )
+
+
+@contextlib.contextmanager
+def _explained(repo: str, options: ReadOptions, file: str | None = None) -> Iterator[None]:
+    """Turn the client's errors into ours, or into `Interrupted` where another try may work."""
+    from huggingface_hub import constants, errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise DataError(
+            f"{repo} is gated.\nAccept its terms at {hub_endpoint()}/datasets/{repo}, then set HF_TOKEN."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise DataError(f"{repo} has no revision {quoted(options.revision)}.\nCheck --revision.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise DataError(
+            f"{repo} is neither a local file nor a data set on the hub.\n"
+            "Check the name. For a private data set, set HF_TOKEN."
+        ) from None
+    except Exception as error:
+        # The client lets through the errors of whichever HTTP library its release uses.
+        if constants.HF_HUB_OFFLINE:
+            raise DataError(
+                f"{repo} is neither a local file nor a data set that has been downloaded, and HF_HUB_OFFLINE "
+                "is set.\nCheck the name, or unset it."
+            ) from None
+        # For a file, the client blames the connection for most answers, and keeps the answer as the cause.
+        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        if response is None:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+                raise DataError(
+                    f"{repo} cannot be saved: {error}.\nPass --download-dir with a folder that has room."
+                ) from None
+            raise Interrupted(quoted(error, 200)) from None
+        status = response.status_code
+        if not 400 <= status < 500 or status in (408, 429):
+            raise Interrupted(f"the hub answered {status}", status, response.headers) from None
+        if file is None:
+            raise DataError(
+                f"{repo} is not a local file, and the hub answered {status}.\nCheck the name and HF_TOKEN."
+            ) from None
+        advice = "Check that HF_TOKEN gives access to it." if status in (401, 403) else "Check --revision."
+        raise DataError(f"{repo}/{file}: the hub answered {status}.\n{advice}") from None

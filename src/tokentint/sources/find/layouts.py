@@ -1,0 +1,273 @@
+"""Which of a folder's files to read for a configuration and a split, much as `datasets` decides it."""
+
+import glob
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokentint.errors import DataError
+from tokentint.sources.chunks.column_names import listed, quoted
+from tokentint.sources.find.cards import (
+    choose_config,
+    declared_configs,
+    declared_patterns,
+    hidden_parts,
+    matching,
+)
+from tokentint.sources.find.peeking import columns_of
+from tokentint.sources.find.saved_to_disk import saved_data_sets
+from tokentint.sources.read_options import ReadOptions
+from tokentint.sources.splits import (
+    JSON_SUFFIXES,
+    choose_split,
+    data_suffix,
+    is_held_out,
+    same_split,
+    split_of,
+    splits_by_name,
+    without_suffix,
+)
+
+CONVERTED_REVISION = "refs/convert/parquet"
+"""Where the hub keeps its Parquet copy of a data set, as `CONFIG/SPLIT/0000.parquet`."""
+
+_CONVERTED = re.compile(r"[^/]+/(?:partial-)?(?P<split>[^/]+?)(?:-part\d+)?/\d{4}\.parquet")
+_PARTIAL = re.compile(r"(.*/)?partial-[^/]+/\d{4}\.parquet")
+_HOUSEKEEPING = re.compile(
+    r"(?i)(readme|licen[cs]e|notice|citation)(\.(md|txt|cff|rst))?|cache-\w+\.arrow|~\$.*|_SUCCESS"
+    r"|(dataset_infos?|dataset_dict|state)\.json"
+)
+_SETTINGS = re.compile(r"(\w+_)?config\.json|tokenizer\.json|special_tokens_map\.json|requirements\.txt")
+_FAVOURITES = (".parquet", ".arrow", ".jsonl", ".json", ".csv", ".tsv", ".ndjson")
+"""The suffixes that `datasets` knows, in the order in which it settles a draw."""
+_SAME_FORMAT = (JSON_SUFFIXES, (".csv", ".tsv", ".tab"), (".parquet", ".pq"), (".arrow", ".feather"))
+
+
+def choose_files(
+    paths: Sequence[str],
+    card: Any,
+    options: ReadOptions,
+    where: str,
+    fetch: Callable[[str], str],
+    *,
+    on_hub: bool = False,
+) -> tuple[list[str], list[str]]:
+    """The files to read, in order, and warnings.
+
+    `paths` are relative, and `fetch` gives a local path for one. `card` is the data set's YAML.
+    """
+    choice = _Choice(options, where, fetch, on_hub)
+    files = choice.files(sorted(paths), card)
+    if partial := [path for path in files if _PARTIAL.fullmatch(path)]:
+        choice.warn(
+            f"{quoted(posixpath.dirname(partial[0]))} is partial: the hub converted only the first part of "
+            "this split. The rest is in the data set's own files."
+        )
+    return files, choice.warnings
+
+
+@dataclass
+class _Choice:
+    options: ReadOptions
+    where: str
+    fetch: Callable[[str], str]
+    on_hub: bool
+    warnings: list[str] = field(default_factory=list)
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(f"{self.where}: {message}")
+
+    def left_out(self, paths: Sequence[str], kept: Sequence[str], why: str) -> None:
+        if others := sorted(set(paths) - set(kept)):
+            self.warn(f"left out {_listed_files(others)}, {why}.")
+
+    def files(self, paths: list[str], card: Any) -> list[str]:
+        asked = self.options.config
+        if configs := declared_configs(card):
+            config = choose_config(configs, asked, self.where)
+            folder = posixpath.normpath(str(config.get("data_dir") or "").strip("/"))
+            folder = "" if folder == "." else folder
+            if config.get("data_files"):
+                return self.declared(paths, declared_patterns(config["data_files"], folder))
+            return self.undeclared(paths, folder)
+        data = _data_files(paths)
+        folders = sorted({path.split("/")[0] for path in data if "/" in path})
+        if folders and self.is_converted(data):
+            return self.converted(paths, data, folders)
+        if asked in (None, "default"):
+            return self.undeclared(paths, "")
+        if asked not in folders:
+            way_out = f"Pass --config with one of {listed(folders)}." if folders else "Leave out --config."
+            raise DataError(f"{self.where} has no configuration {quoted(asked)}.\n{way_out}")
+        return self.undeclared(paths, asked)
+
+    def one_split(self, splits: dict[str, list[str]]) -> str:
+        split, guessed = choose_split(list(splits), self.options.split, self.where)
+        others = sorted({path for files in splits.values() for path in files} - set(splits[split]))
+        names = f" Left out: {_listed_files(others)}." if others else ""
+        self.warnings += [warning + names for warning in guessed]
+        return split
+
+    def declared(self, paths: list[str], patterns: dict[str, list[str]]) -> list[str]:
+        """The files that the card lists."""
+        present = dict.fromkeys(paths)
+        matches = {pattern: matching(pattern, present) for each in patterns.values() for pattern in each}
+        splits = {name: [path for p in each for path in matches[p]] for name, each in patterns.items()}
+        split = self.one_split(splits)
+        unmatched = [pattern for pattern in patterns[split] if not matches[pattern]]
+        missing = [pattern for pattern in unmatched if not glob.has_magic(pattern)]
+        if missing or not splits[split]:
+            raise DataError(
+                f"{self.where} has no file {listed(missing or unmatched)}, which its card lists for {split}."
+                "\nFetch the whole data set, or mend the card."
+            )
+        if unmatched:
+            self.warn(f"no file matches {listed(unmatched)}, which its card lists for {split}.")
+        files = [
+            path for path in dict.fromkeys(splits[split]) if path in matches or not _is_housekeeping(path)
+        ]
+        # An archive stays, to be refused by name.
+        data = [path for path in files if path in matches or _has_data_suffix(path) or path.endswith(".zip")]
+        self.left_out(files, data or files, "as not data")
+        return data or files or splits[split]
+
+    def is_converted(self, data: list[str]) -> bool:
+        if self.on_hub and self.options.revision == CONVERTED_REVISION:
+            return True
+        matches = [match for path in data if (match := _CONVERTED.fullmatch(path))]
+        return len(matches) == len(data) and any(split_of(match["split"]) for match in matches)
+
+    def converted(self, paths: list[str], data: list[str], configs: list[str]) -> list[str]:
+        """The hub's converted copy, in which each top folder is a configuration."""
+        asked = self.options.config
+        asked = None if asked == "default" and len(configs) == 1 else asked
+        folder = choose_config([{"config_name": name} for name in configs], asked, self.where)["config_name"]
+        inside = [path for path in data if path.startswith(f"{folder}/")]
+        if asked is None:
+            self.left_out(data, inside, f"as not of the configuration {quoted(folder)}")
+        splits: dict[str, list[str]] = {}
+        for path in inside:
+            if not (match := _CONVERTED.fullmatch(path)):
+                return self.undeclared(paths, folder)
+            name = path.split("/")[1]
+            splits.setdefault(name if name == self.options.split else match["split"], []).append(path)
+        files = splits[self.one_split(splits)]
+        whole = [path for path in files if not _PARTIAL.fullmatch(path)] or files
+        self.left_out(files, whole, "as a partial copy")
+        return whole
+
+    def undeclared(self, paths: list[str], folder: str) -> list[str]:
+        """The files in `folder`, by the index of a saved data set or else by their names."""
+        prefix = f"{folder}/" if folder else ""
+        paths = [path for path in paths if path.startswith(prefix)]
+        paths = [path for path in paths if not hidden_parts(path.removeprefix(prefix))]
+        visible = [path for path in paths if not _is_housekeeping(path)]
+        data = _data_files(visible, prefix)
+        if not data:
+            holds = f" It holds {listed(visible, 5)}." if visible else ""
+            raise DataError(
+                f"{posixpath.join(self.where, folder).rstrip('/')} has no data files.{holds}\n"
+                "A folder is read by suffix: .jsonl, .json, .csv, .tsv, .parquet, .arrow or .xlsx. "
+                "Name other files one by one."
+            )
+        self.left_out(visible, data, "as not data")
+        saved = saved_data_sets(paths, self.fetch, self.where)
+        for at, splits in saved.items():
+            inside = [path for path in data if path.startswith(f"{at}/" if at else "")]
+            shards = [path for files in splits.values() for path in files]
+            self.left_out(inside, shards, "which the saved data set does not list")
+            if at == folder or (inside == data and list(splits) != ["train"]):
+                split = self.one_split(splits)
+                if not splits[split]:
+                    raise DataError(f"{self.where}: the split {quoted(split)} has no rows.")
+                return self.present(splits[split], paths)
+            stale = set(inside) - set(self.present(shards, paths))
+            data = [path for path in data if path not in stale]
+        files = self.named(data, prefix)
+        for at, splits in saved.items():
+            merged = [name for name, shards in splits.items() if not set(shards).isdisjoint(files)]
+            if len(merged) > 1:
+                raise DataError(
+                    f"{self.where} holds the saved data set {quoted(at)} among other data, and its splits "
+                    f"{listed(merged)} would be merged.\nName its own folder, and pass --split."
+                )
+        return files
+
+    def present(self, shards: list[str], paths: list[str]) -> list[str]:
+        if missing := sorted(set(shards) - set(paths)):
+            raise DataError(
+                f"{self.where} is a saved data set that lacks {_listed_files(missing)}.\n"
+                "Save or copy it again."
+            )
+        return shards
+
+    def named(self, data: list[str], prefix: str) -> list[str]:
+        asked = self.options.split
+        relative = splits_by_name([path.removeprefix(prefix) for path in data], asked)
+        splits = {name: [prefix + path for path in relative[name]] for name in sorted(relative)}
+        if asked and list(splits) == ["train"] and same_split(asked, split_of(prefix, asked)):
+            splits = {asked: splits["train"]}
+        split = self.one_split(splits)
+        in_a_split = {path for files in splits.values() for path in files}
+        unnamed = [path for path in data if not split_of(path.removeprefix(prefix))]
+        self.left_out(unnamed, list(in_a_split), "whose names give no split")
+        self.left_out(data, [*in_a_split, *unnamed], "since other files make up the splits")
+        files = self.of_one_kind(splits[split])
+        doubtful = [path for path in files if is_held_out(path.removeprefix(prefix))]
+        if doubtful and not is_held_out(split):
+            self.warn(
+                f"read {_listed_files(doubtful)} as the split {quoted(split)}, though another split is "
+                "named in the path too. If that is wrong, name the files one by one."
+            )
+        if len(set(map(without_suffix, files))) < len(files):
+            self.warn("files that differ only in their suffix were all read, and may be copies.")
+        return files
+
+    def of_one_kind(self, files: list[str]) -> list[str]:
+        """Those in the commonest format. Off the hub, also others that hold more such records."""
+        counts = Counter(map(data_suffix, files))
+        known = [suffix for suffix in _FAVOURITES if suffix in counts]
+        if not known:
+            return files
+        commonest = max(known, key=counts.__getitem__)
+        suffixes = next(group for group in _SAME_FORMAT if commonest in group)
+        main = [path for path in files if data_suffix(path) in suffixes]
+        stems = set(map(without_suffix, main))
+        others = [] if self.on_hub else [path for path in files if without_suffix(path) not in stems]
+        kept = set(main)
+        if others:
+            columns = [columns_of(self.fetch(path), self.options) for path in main[:5]]
+            for path in others:
+                theirs = columns_of(self.fetch(path), self.options)
+                if any(2 * len(theirs & ours) > min(len(theirs), len(ours)) for ours in columns):
+                    kept.add(path)
+        self.left_out(files, list(kept), f"and read the {commonest} files. Name files one by one for others")
+        return [path for path in files if path in kept]
+
+
+def _listed_files(paths: Sequence[str]) -> str:
+    shown = ", ".join(quoted(path, 200) for path in paths[:8])
+    return shown if len(paths) <= 8 else f"{shown} and {len(paths) - 8} more"
+
+
+def _is_housekeeping(path: str) -> bool:
+    return bool(_HOUSEKEEPING.fullmatch(posixpath.basename(path)))
+
+
+def _has_data_suffix(path: str) -> bool:
+    """Anywhere in the name, as in `train.jsonl.001`."""
+    return any(data_suffix(f"file.{suffix}") for suffix in posixpath.basename(path).split(".")[1:])
+
+
+def _data_files(paths: list[str], prefix: str = "") -> list[str]:
+    data = [
+        path
+        for path in paths
+        if data_suffix(path) and not _is_housekeeping(path) and not hidden_parts(path.removeprefix(prefix))
+        if not _SETTINGS.fullmatch(posixpath.basename(path))
+    ]
+    # Beside other data, a .txt file is more often a note than records.
+    return [path for path in data if data_suffix(path) != ".txt"] or data

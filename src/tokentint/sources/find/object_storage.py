@@ -1,0 +1,139 @@
+"""Files on S3 or any other fsspec file system, copied here and kept while they are current."""
+
+import contextlib
+import functools
+import glob
+import os
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from tokentint.core.filesystems import advice_for, files_among, open_filesystem, version_of
+from tokentint.errors import DataError
+from tokentint.sources.chunks.chunk import changed, digest_of
+from tokentint.sources.chunks.column_names import quoted
+from tokentint.sources.find.cards import README, YAML_CARD, read_card
+from tokentint.sources.find.copies import fetch_once, shown, target_for
+from tokentint.sources.find.download import Interrupted, with_retries
+from tokentint.sources.find.folders import without_stores
+from tokentint.sources.find.layouts import choose_files
+from tokentint.sources.find.peeking import fetch_enough
+from tokentint.sources.read_options import Progress, ReadOptions
+
+_BLOCK = 8 * 2**20
+
+
+def remote_files(
+    url: str, options: ReadOptions, progress: Progress | None
+) -> tuple[dict[str, str], list[str], bool]:
+    """Local copies by display name, warnings, and whether `url` is a folder."""
+    try:
+        try:
+            return _copies(url, options, progress)
+        except Exception as error:
+            if type(error).__name__ != "NoCredentialsError":
+                raise
+            return _copies(url, options, progress, anonymous=True)
+    except DataError:
+        raise
+    except FileNotFoundError:
+        raise DataError(f"{shown(url)} does not exist.\nCheck the address.") from None
+    except Exception as error:
+        raise DataError(
+            f"{shown(url)} cannot be read: {quoted(error, 200)}.\n{advice_for(url, error)}"
+        ) from None
+
+
+def _copies(
+    url: str, options: ReadOptions, progress: Progress | None, anonymous: bool = False
+) -> tuple[dict[str, str], list[str], bool]:
+    system, root = open_filesystem(url, anonymous=anonymous)
+    system.invalidate_cache()
+
+    def copy(path: str) -> str:
+        return str(_copy(system, path, url, options, progress))
+
+    if glob.has_magic(root):
+        paths = files_among(system.glob(root, detail=True))
+        if not paths:
+            raise DataError(f"No file matches {url}.\nCheck the pattern.")
+        return {system.unstrip_protocol(path): copy(path) for path in paths}, [], False
+    if not _is_folder(system, root):
+        return {system.unstrip_protocol(root): copy(root)}, [], False
+
+    root = root.rstrip("/")
+    inside = {
+        posixpath.relpath(f"/{path}", f"/{root}".replace("//", "/")): path
+        for path in files_among(system.find(root, detail=True))
+    }
+    inside.pop(".", None)
+    names, warnings = without_stores(list(inside), lambda name: system.head(inside[name], 2**16), shown(url))
+    card = read_card(
+        *(system.cat_file(inside[name]) if name in inside else b"" for name in (README, YAML_CARD))
+    )
+    names, more = choose_files(names, card, options, shown(url), lambda name: copy(inside[name]))
+    by_url = {system.unstrip_protocol(inside[name]): inside[name] for name in names}
+    copies = fetch_enough(
+        list(by_url),
+        lambda name: copy(by_url[name]),
+        lambda name: _target(name, url, options).exists(),
+        options,
+    )
+    return copies, warnings + more, True
+
+
+def _is_folder(system: Any, path: str) -> bool:
+    """Asks about the object first, since the right to read one does not bring the right to list."""
+    try:
+        info = system.info(path)
+    except OSError:
+        return bool(system.isdir(path))
+    if info["type"] == "file" and info.get("size"):
+        return False
+    with contextlib.suppress(PermissionError):
+        return bool(system.isdir(path))  # An empty object may mark a folder.
+    return bool(info["type"] == "directory")
+
+
+def _target(name: str, url: str, options: ReadOptions) -> Path:
+    # The host is part of the address in some URLs, and no part of the path.
+    return target_for(f"{digest_of(shown(url).split('/')[:3])}/{name}", options)
+
+
+def _version(system: Any, path: str) -> tuple[int | None, str]:
+    system.invalidate_cache()
+    info = system.info(path)
+    return info.get("size"), version_of(info)
+
+
+def _copy(system: Any, path: str, url: str, options: ReadOptions, progress: Progress | None) -> Path:
+    name, (size, version) = system.unstrip_protocol(path), _version(system, path)
+
+    def attempt(file: IO[bytes]) -> None:
+        file.seek(0)
+        file.truncate()
+        for data in _blocks(system, path):
+            file.write(data)
+            if progress:
+                progress(posixpath.basename(path), file.tell(), size)
+        if _version(system, path) != (size, version):
+            raise changed(name)
+        if size is not None and file.tell() != size:
+            raise Interrupted(f"{file.tell():,} of {size:,} bytes arrived")
+
+    # A file system that tells no version gives no grounds to trust an earlier copy.
+    origin = (name, size, version or os.urandom(8))
+    target = _target(name, url, options)
+    return fetch_once(target, origin, lambda file: with_retries(functools.partial(attempt, file), name))
+
+
+def _blocks(system: Any, path: str) -> Iterator[bytes]:
+    try:
+        with system.open(path, "rb") as stream:
+            while data := stream.read(_BLOCK):
+                yield data
+    except (FileNotFoundError, PermissionError) as error:
+        raise DataError(f"{path} cannot be read: {quoted(error, 200)}.\nCheck your credentials.") from None
+    except Exception as error:
+        raise Interrupted(quoted(error, 200)) from None

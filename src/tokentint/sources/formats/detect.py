@@ -1,0 +1,147 @@
+"""Telling a file's format from its content, and from its name only where that leaves a doubt.
+
+Each reader but that of JSON Lines is imported when a file needs it, to keep start-up short.
+"""
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import tempfile
+from dataclasses import replace
+
+import msgspec
+
+from tokentint.errors import DataError
+from tokentint.sources.chunks.chunk import Part
+from tokentint.sources.chunks.scan import TextChunk
+from tokentint.sources.chunks.text_file import TextFile, open_text
+from tokentint.sources.formats.json_lines import open_json_lines
+from tokentint.sources.formats.json_values import REFUSED, decode_leniently
+from tokentint.sources.read_options import ReadOptions
+from tokentint.sources.splits import JSON_SUFFIXES, TABLE_SUFFIXES, data_suffix, same_split
+
+_ARCHIVE = "is an archive.\nUnpack it, and name the files or their folder."
+_BINARY = (
+    "is not in a format that can be read.\nUse JSON Lines, JSON, CSV, TSV, Parquet, Arrow or a workbook. "
+    "Only text files may be compressed."
+)
+_NOT_DATA = {
+    rb"version https://git-lfs": "is a Git LFS pointer, not the data.\nRun git lfs pull in its repository.",
+    rb"(?i)\s*<(!doctype html|html[ >])": "is a web page, not data.\nFetch the raw file that the page shows.",
+    rb"\s*```\w*\r?\n": "starts with a Markdown code fence.\nDelete the ``` lines at its start and its end.",
+    rb"(?s).{257}ustar(\x00|  \x00)|7z\xbc\xaf|Rar!\x1a": _ARCHIVE,
+    rb"%PDF-\d|\x89PNG|\xff\xd8\xff|\x80[\x02-\x05]|SQLite format 3|PAR1\x15|PK\x03\x04": _BINARY,
+}
+
+
+def _refuse_other_formats(name: str, head: bytes) -> None:
+    for sign, complaint in _NOT_DATA.items():
+        if re.match(sign, head):
+            raise DataError(f"{name} {complaint}")
+    controls = len(re.findall(rb"[\x00-\x08\x0e-\x19]", head[:4096]))
+    if controls > 16 + len(head[:4096]) // 25:
+        raise DataError(f"{name} {_BINARY}")
+
+
+def open_file(path: str, name: str, options: ReadOptions, size: int, stack: contextlib.ExitStack) -> Part:
+    """Hash one local file, and get ready to cut it into chunks of `size` bytes."""
+    if not os.path.isfile(path):
+        path = _copy_of_pipe(path, name, stack)
+    magic = TextFile(path, name).head(8)
+    if magic.startswith((b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+        from tokentint.sources.formats.arrow import open_arrow_file
+
+        return open_arrow_file(path, name, size, parquet=magic.startswith(b"PAR1"))
+    if magic.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        from tokentint.sources.tables.workbook import open_workbook
+
+        if name.lower().endswith(".zip"):
+            raise DataError(f"{name} {_ARCHIVE}")
+        return open_workbook(path, name, options, size, stack)
+    file, suffix = open_text(path, name, options.encoding), data_suffix(name)
+    head = file.head()
+    is_json = re.match(rb'\s*(\[\s*)?\{\s*"', head) or (re.match(rb"\s*[\[{]", head) and not suffix)
+    if not is_json:
+        _refuse_other_formats(name, head)
+    if head.strip() and suffix in (".parquet", ".arrow", ".feather") and not is_json:
+        raise DataError(f"{name} does not start as a {suffix[1:]} file does.\nCopy or download it again.")
+    said_table = suffix in TABLE_SUFFIXES and (options.delimiter or options.columns)
+    if (is_json and not said_table) or suffix in JSON_SUFFIXES or not head.strip():
+        return _open_json(file, head, options, size, stack)
+    from tokentint.sources.tables.delimited import open_table
+
+    return open_table(file, size, options, suffix)
+
+
+def _copy_of_pipe(path: str, name: str, stack: contextlib.ExitStack) -> str:
+    """A pipe can be read only once, and a source is read twice."""
+    try:
+        copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="tokentint-"))  # noqa: SIM115
+        with open(path, "rb") as pipe:
+            shutil.copyfileobj(pipe, copy)
+        copy.flush()
+    except OSError as error:
+        raise DataError(f"{name} cannot be read: {error.strerror}.") from None
+    return copy.name
+
+
+def _syntax_error(data: bytes) -> str | None:
+    try:
+        msgspec.json.decode(data, type=msgspec.Raw)
+    except REFUSED as error:
+        return str(error)
+    return None
+
+
+def _open_json(
+    file: TextFile, head: bytes, options: ReadOptions, size: int, stack: contextlib.ExitStack
+) -> Part:
+    text = head.lstrip()
+    first, _, rest = text.partition(b"\n")
+    whole_line = _syntax_error(first) is None
+    if whole_line and rest.strip():
+        return open_json_lines(file, size)
+    from tokentint.sources.formats.json_array import open_json_items
+
+    if text.startswith(b"["):
+        return open_json_items(file, size, array_at=len(head) - len(text))
+    error = _syntax_error(text) or "truncated"
+    spans_lines = rest.strip() and (first.strip() == b"{" or "truncated" in error or "trailing char" in error)
+    lines = spans_lines and "trailing char" in (_syntax_error(first) or "")
+    if text.startswith(b"{") and spans_lines and not lines:
+        part = open_json_items(file, size, array_at=None)
+    else:
+        part = open_json_lines(file, size)
+    return _unwrapped(part, options, size, stack)
+
+
+def _unwrapped(part: Part, options: ReadOptions, size: int, stack: contextlib.ExitStack) -> Part:
+    """`part`, or the records inside it if it is one object that wraps them."""
+    from tokentint.sources.formats.documents import records_within
+    from tokentint.sources.formats.objects import open_objects
+
+    chunks = list(itertools.islice(part.chunks(), 3))
+    if not chunks or len(chunks) > 2 or any(chunk.load().strip() for chunk in chunks[1:]):
+        return part
+    assert isinstance(chunks[0], TextChunk)
+    data = chunks[0].utf8()
+    try:
+        values = [msgspec.json.decode(data)]
+    except REFUSED:
+        values = decode_leniently(data)
+    found = (
+        len(values) == 1
+        and isinstance(values[0], dict)
+        and records_within(values[0], part.name, options.split)
+    )
+    if not found:
+        return part
+    rows, where = found
+    return replace(
+        open_objects(part.name, rows, size, stack, first=1, unit="item"),
+        warnings=[*part.warnings, f"{part.name} is one JSON object. The records were taken from {where}."],
+        check=part.check,
+        has_split=any(rows is value and same_split(key, options.split) for key, value in values[0].items()),
+    )

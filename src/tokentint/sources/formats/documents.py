@@ -1,0 +1,80 @@
+"""A JSON file that is one object, with the records somewhere inside it."""
+
+from typing import Any
+
+from tokentint.sources.chunks.column_names import COMMON_NAMES, column_key, listed, quoted
+from tokentint.sources.splits import choose_split
+
+_MESSAGE_KEYS = frozenset(["role", "from", "speaker"])
+_CHAT_KEYS = frozenset(["messages", "conversations", "conversation", "chosen", "rejected"])
+_WRAPPERS = frozenset(["data", "rows", "records", "items", "examples", "instances", "dataset", "samples"])
+
+
+def _has_common_name(fields: dict[str, Any]) -> bool:
+    return any(column_key(key) in COMMON_NAMES for key in fields)
+
+
+def _is_records(value: Any) -> bool:
+    objects = isinstance(value, list) and value and isinstance(value[0], dict)
+    return bool(objects) and _MESSAGE_KEYS.isdisjoint(value[0])
+
+
+def rows_from_columns(columns: dict[Any, Any]) -> list[dict[Any, Any]] | None:
+    """Rows, if each value is a list and all are of one length."""
+    if not all(isinstance(values, list) for values in columns.values()):
+        return None
+    if len(set(map(len, columns.values()))) != 1:
+        return None
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def records_within(document: dict[str, Any], name: str, split: str | None) -> tuple[list[Any], str] | None:
+    """The records that `document` wraps and a phrase that says where, or None if it is a record itself.
+
+    >>> records_within({"version": 2, "data": [{"text": "a"}]}, "f.json", None)
+    ([{'text': 'a'}], 'the list under "data"')
+    >>> records_within({"text": {"0": "a", "1": "b"}}, "f.json", None)[0]
+    [{'text': 'a'}, {'text': 'b'}]
+    >>> records_within({"messages": [{"role": "user", "content": "Hi"}]}, "f.json", None)
+    """
+    values = list(document.values())
+    for key, value in document.items():
+        field = column_key(key)
+        is_text = isinstance(value, str) and field in COMMON_NAMES
+        if is_text or (field in _CHAT_KEYS and isinstance(value, list) and not _is_records(value)):
+            return _columns(document)
+    if lists := [key for key, value in document.items() if _is_records(value)]:
+        likely = [key for key in lists if key.lower() in _WRAPPERS or _has_common_name(document[key][0])]
+        if not likely and len(document) > 1:
+            return None
+        key = _choose_list(likely or lists, name, split)
+        others = [other for other in lists if other != key]
+        return document[key], f"the list under {quoted(key)}" + (
+            f", and not {listed(others)}" if others else ""
+        )
+    if values and all(isinstance(value, dict) and value for value in values):
+        if all(map(_has_common_name, values)):
+            return values, "each of its values"
+        if all(value.keys() == values[0].keys() and all(map(str.isdecimal, value)) for value in values):
+            rows = [{key: column[index] for key, column in document.items()} for index in values[0]]
+            return rows, "its columns, as pandas writes them"
+    names, data = document.get("columns"), document.get("data")
+    if isinstance(names, list) and isinstance(data, list):
+        names = [*map(str, names)]
+        if all(isinstance(row, list) and len(row) == len(names) for row in data):
+            return [dict(zip(names, row, strict=True)) for row in data], '"columns" and "data"'
+    return _columns(document)
+
+
+def _columns(document: dict[str, Any]) -> tuple[list[Any], str] | None:
+    rows = rows_from_columns(document)
+    if rows and _has_common_name(document) and any(isinstance(cell, str) for cell in rows[0].values()):
+        return rows, "its lists, as columns"
+    return None
+
+
+def _choose_list(keys: list[str], name: str, split: str | None) -> str:
+    if len(keys) == 1:
+        return keys[0]
+    wrappers = [key for key in keys if key.lower() in _WRAPPERS]
+    return wrappers[0] if len(wrappers) == 1 and split is None else choose_split(keys, split, name)[0]

@@ -1,0 +1,214 @@
+"""JSON whose records span lines: one array, or objects one after another. Both are read as streams."""
+
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from types import GenericAlias
+from typing import IO, Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentint.core import limits
+from tokentint.core.records import Problem, Records
+from tokentint.errors import DataError
+from tokentint.sources.chunks.chunk import SAMPLE_BYTES, Part
+from tokentint.sources.chunks.column_names import records_from_objects
+from tokentint.sources.chunks.scan import RecordTooLarge, TextChunk, scan
+from tokentint.sources.chunks.text_file import TextFile
+from tokentint.sources.formats.json_values import REFUSED, decode_leniently, read_at_once
+
+_STEP = 2**18
+_FIRST_KEY = re.compile(rb'\{\s*("[^"]*")')
+_GAP = b" \t\r\n,"
+
+
+class Boundaries:
+    """Finds where records end in JSON that is fed to it in pieces, with no Python loop over bytes.
+
+    In an array, whose `[` is left out, a record ends after the comma that follows it, and the last after
+    the closing `]`. Otherwise a record ends after its own closing brace.
+
+    >>> Boundaries(array=True).feed(b'{"a":"},"},[1,2],3]').tolist()
+    [11, 17, 19]
+    """
+
+    def __init__(self, array: bool) -> None:
+        self.array = array
+        self.closed = False
+        """The array's `]` has been seen. Nothing after it is looked at."""
+        self._offset = self._depth = 0
+        self._in_string = self._escaped = False
+
+    def feed(self, data: bytes) -> NDArray[np.intp]:
+        """The ends within `data`, counted from the first byte that was ever fed."""
+        whole = np.frombuffer(data, np.uint8)
+        found = [self._step(whole[at : at + _STEP]) for at in range(0, len(whole), _STEP) if not self.closed]
+        return np.concatenate(found) if found else np.empty(0, np.intp)
+
+    def _step(self, block: NDArray[np.uint8]) -> NDArray[np.intp]:
+        folded = block | 0x20
+        marks = (folded == ord("{")) | (folded == ord("}")) | (block == ord('"'))
+        if self.array:
+            marks |= block == ord(",")
+        self._unmark_escaped(block, marks)
+        at = np.flatnonzero(marks)
+        signs = block[at]
+        quotes = signs == ord('"')
+        inside = np.logical_xor.accumulate(quotes) ^ self._in_string
+        if len(at):
+            self._in_string = bool(inside[-1])
+        outside = ~(inside | quotes)
+        at, signs = at[outside], signs[outside] | 0x20
+        closers = signs == ord("}")
+        depth = self._depth + np.cumsum((signs == ord("{")).astype(np.intp) - closers)
+        if len(at):
+            self._depth = int(depth[-1])
+        if not self.array:
+            ends = at[closers & (depth <= 0)]
+        else:
+            ends = at[(signs == ord(",")) & (depth == 0)]
+            if len(closing := at[depth < 0]):
+                ends, self.closed = np.append(ends[ends < closing[0]], closing[0]), True
+        self._offset += len(block)
+        return np.asarray(ends + (self._offset - len(block) + 1), np.intp)
+
+    def _unmark_escaped(self, block: NDArray[np.uint8], marks: NDArray[np.bool_]) -> None:
+        slashes = np.flatnonzero(block == ord("\\"))
+        if self._escaped:
+            slashes = np.append(-1, slashes)
+        index = np.arange(len(slashes))
+        run_start = np.maximum.accumulate(np.where(np.diff(slashes, prepend=-3) > 1, index, 0))
+        escaped = slashes[(index - run_start) & 1 == 0] + 1
+        self._escaped = bool(len(escaped) and escaped[-1] == len(block))
+        marks[escaped[: len(escaped) - self._escaped]] = False
+
+
+def _cut(stream: IO[bytes], size: int, array: bool, counts: list[int]) -> Iterator[bytes]:
+    """Blocks of whole records. The number that end in each is added to `counts`."""
+    boundaries, pending, offset, start = Boundaries(array), list[bytes](), 0, 0
+    while data := stream.read(size):
+        ends = boundaries.feed(data)
+        if (int(ends[0]) if len(ends) else offset + len(data)) - start > limits.RECORD_BYTES:
+            head = pending[0] if pending else data
+            raise RecordTooLarge(head[: len(head) - len(head.lstrip())])
+        if boundaries.closed:
+            # What follows should be blank. Enough of it is kept for the reader to say so if it is not.
+            pending.append(data)
+            while (data := stream.read(_STEP)) and data.isspace():
+                pass
+            counts.append(len(ends))
+            yield b"".join([*pending, data])
+            return
+        if len(ends):
+            end = int(ends[-1]) - offset
+            counts.append(len(ends))
+            yield b"".join([*pending, data[:end]])
+            pending, start = [data[end:]], offset + end
+        else:
+            pending.append(data)
+        offset += len(data)
+    if (rest := b"".join(pending)).strip() or array:
+        counts.append(1)
+        yield rest
+
+
+def _decode_list(data: bytes, kind: Any) -> Any:
+    return msgspec.json.decode(data, type=GenericAlias(list, kind))
+
+
+@dataclass(frozen=True, repr=False)
+class ItemsChunk(TextChunk):
+    array: bool
+    item: int
+    """The number of its first record in the file, from 1."""
+    last: bool
+
+    def read(self, columns: Sequence[str]) -> Records:
+        data = self.utf8()
+        items = functools.cache(lambda: self._items(data))
+
+        def place(row: int) -> tuple[str, str]:
+            return self.name, f"line {items()[row][0]}, item {self.item + row}"
+
+        body = data.rstrip()
+        if self.array and body.endswith(b"]" if self.last else b","):
+            whole = b"".join([b"[", memoryview(body)[:-1], b"]"])
+            first = body[: next(iter(Boundaries(True).feed(body[: 2**16])), 1) - 1]
+            decode = functools.partial(_decode_list, whole)
+            if (records := read_at_once(decode, first, columns, place)) and records.count:
+                return records
+        objects, suspects = [], []
+        for row, (_, text) in enumerate(items()):
+            try:
+                objects.append(msgspec.json.decode(text))
+            except REFUSED:
+                objects.append(self._decode_odd(text, ", ".join(place(row))))
+                suspects.append(row)
+        return records_from_objects(objects, columns, place, suspects)
+
+    def opening(self) -> Self:
+        data = self.load()
+        boundaries = Boundaries(self.array)
+        ends = boundaries.feed(data[:SAMPLE_BYTES])
+        return (
+            replace(self, data=data[: ends[-1]], last=False) if len(ends) and not boundaries.closed else self
+        )
+
+    def _items(self, data: bytes) -> list[tuple[int, bytes]]:
+        """Each record's line and text."""
+        boundaries = Boundaries(self.array)
+        ends = boundaries.feed(data).tolist()
+        items, start, line = [], 0, self.line
+        for end in [*ends, len(data) + self.array]:
+            piece = data[start : end - self.array]
+            text = piece.lstrip(_GAP)
+            items.append((line + piece.count(b"\n", 0, len(piece) - len(text)), text.rstrip()))
+            start, line = end, line + piece.count(b"\n")
+        line, rest = items.pop()
+        if boundaries.closed:
+            if rest.strip(b"\x1a") or data[ends[-1] - 1] != ord("]"):
+                raise DataError(
+                    f"{self.name}, line {line}: the JSON array ends, but the file goes on.\nMend the "
+                    "brackets, so that the file is one array of objects, or has one object on each line."
+                )
+            return items if items[-1][1] else items[:-1]
+        # An array that never closes was cut off: what is missing counts as one broken record.
+        return [*items, (line, rest + b"\0" * self.array)] if rest or (self.array and self.last) else items
+
+    def _decode_odd(self, text: bytes, where: str) -> Any:
+        """One record that msgspec refused. A fault that blurs where records end cannot be skipped."""
+        cut_off, text = text.endswith(b"\0"), text.removesuffix(b"\0")
+        values = decode_leniently(text)
+        if len(values) > 1:
+            values = [Problem("bad JSON", "this is not valid JSON: a comma is missing between two records.")]
+        value = values[0] if values else Problem("bad JSON", "there is no record before this comma.")
+        if isinstance(value, Problem) and text and value.reason in ("bad JSON", "cut-off JSON"):
+            key = _FIRST_KEY.match(text)
+            if text != b"{" and (not text.startswith(b"{") or (key and text.count(key[1] + b":") > 1)):
+                raise DataError(
+                    f"{where}: {value.message}\nMend it there: the records that follow cannot be told apart."
+                )
+        if cut_off and not (isinstance(value, Problem) and text):
+            return Problem("cut-off JSON", "the file ends before its array does, as if it was cut off.")
+        return value
+
+
+def open_json_items(file: TextFile, size: int, array_at: int | None) -> Part:
+    """Read the array whose `[` is at the offset `array_at`, or with None a run of objects."""
+    array, counts = array_at is not None, list[int]()
+    found = scan(
+        file,
+        lambda stream: _cut(stream, size, array, counts),
+        skip=0 if array_at is None else array_at + 1,
+        advice="Look for a quote or bracket that is not closed, or save the records as JSON Lines.",
+    )
+    firsts = np.cumsum([1, *counts]).tolist()
+    return found.part(
+        lambda at, cut, data: ItemsChunk(
+            file.name, cut.size, data, cut.line, found.windows, array, firsts[at], at == len(counts) - 1
+        ),
+        "json array" if array else "json objects",
+    )

@@ -1,0 +1,137 @@
+"""Decoding JSON records: a whole chunk at once where it is sound, one by one where it is not."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from tokentint.core.records import MISSING, Problem, Records
+from tokentint.sources.chunks.column_names import (
+    Place,
+    checked_records,
+    column_key,
+    first_filled,
+    quoted,
+    records_from_objects,
+    too_deep,
+)
+
+REFUSED = (msgspec.MsgspecError, ValueError, RecursionError)
+"""What msgspec raises for input that it does not take."""
+
+_MOST_FIELDS = 200
+_LENIENT = json.JSONDecoder(strict=False)
+_GAP = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+_NOTHING = re.compile(rb'null|""|\[\s*\]|\{\s*\}')
+_HINTS = {
+    ("'", "“"): " JSON needs straight double quotes.",
+    ("//", "/*", "#"): " JSON has no comments.",
+    ("}", "]"): " Look for a comma too many, or a bracket too few.",
+    ("True", "False", "None"): " JSON spells these true, false and null.",
+}
+
+Decode = Callable[[Any], list[Any]]
+"""Decodes all of a chunk's records as the given type."""
+
+
+@functools.lru_cache(maxsize=64)
+def _row_type(used: tuple[str, ...], unused: tuple[str, ...]) -> type:
+    """A struct that builds only the `used` fields, and refuses a key that it has not been told of."""
+    fields = [(f"f{at}", Any, MISSING) for at in range(len(used))]
+    fields += [(f"f{at + len(used)}", msgspec.Raw, MISSING) for at in range(len(unused))]  # type: ignore[misc]
+    rename = {f"f{at}": key for at, key in enumerate(used + unused)}
+    return msgspec.defstruct("Row", fields, rename=rename, forbid_unknown_fields=True, gc=False)
+
+
+def read_at_once(decode: Decode, first: bytes, asked: Sequence[str], place: Place) -> Records | None:
+    """The records of a chunk of sound JSON objects, of which `first` is the first. Otherwise None."""
+    with contextlib.suppress(*REFUSED):
+        keys = list(msgspec.json.decode(first, type=dict[str, msgspec.Raw]))
+        folded = [column_key(key) for key in keys]
+        if len(set(folded)) == len(keys) <= _MOST_FIELDS:
+            spelling = dict(zip(folded, keys, strict=True))
+            for name in asked:
+                spelling.setdefault(column_key(name), name)
+            return _read_alike(decode, spelling, asked, place)
+    with contextlib.suppress(*REFUSED):
+        return records_from_objects(decode(Any), asked, place)
+    return None
+
+
+def _read_alike(decode: Decode, spelling: dict[str, str], asked: Sequence[str], place: Place) -> Records:
+    """The fastest way, for records that have no other keys than the values of `spelling`."""
+    key_of = {name: spelling[column_key(name)] for name in asked}
+    used = tuple(dict.fromkeys(key_of.values()))
+    unused = tuple(key for key in spelling.values() if key not in used)
+    rows = decode(_row_type(used, unused))
+    columns = {name: [*map(attrgetter(f"f{used.index(key)}"), rows)] for name, key in key_of.items()}
+    fields = functools.cache(lambda: decode(dict[str, msgspec.Raw]))
+
+    def unread() -> dict[str, int]:
+        raw = ((key, map(attrgetter(f"f{at}"), rows)) for at, key in enumerate(unused, len(used)))
+        return first_filled(raw, lambda value: value is not MISSING and not _NOTHING.fullmatch(value))
+
+    return checked_records(len(rows), columns, place, lambda row: list(fields()[row]), unread=unread)
+
+
+def read_one_by_one(texts: Iterable[tuple[str, bytes]], asked: Sequence[str], name: str) -> Records:
+    """The careful way, in which a record that cannot be read spoils no other."""
+    objects: list[Any] = []
+    positions: list[str] = []
+    suspects: list[int] = []
+    for position, text in texts:
+        try:
+            values = [msgspec.json.decode(text)]
+        except REFUSED:
+            values = decode_leniently(text)
+            suspects += range(len(objects), len(objects) + len(values))
+        objects += values
+        positions += [position] * len(values)
+    return records_from_objects(objects, asked, lambda row: (name, positions[row]), suspects)
+
+
+def decode_leniently(data: bytes) -> list[Any]:
+    """The values in what msgspec refused, or a `Problem`.
+
+    Python's own decoder takes what its encoder writes (`NaN`, half a surrogate pair), and raw tabs. Invalid
+    text is kept for `value_problem` to find, since it matters only in a column that is used.
+    """
+    text = data.decode("utf-8", "surrogateescape")
+    values: list[Any] = []
+    at = _skip_gap(text, 0)
+    try:
+        while at < len(text):
+            value, end = _LENIENT.raw_decode(text, at)
+            if values and not (isinstance(value, dict) and isinstance(values[0], dict)):
+                raise json.JSONDecodeError("Extra data", text, at)
+            values.append(value)
+            at = _skip_gap(text, end)
+    except RecursionError:
+        return [too_deep()]
+    except json.JSONDecodeError as error:
+        return [_syntax_problem(error)]
+    except ValueError:
+        return [Problem("bad JSON", "the record holds a number with thousands of digits. Put it in quotes.")]
+    return values
+
+
+def _skip_gap(text: str, at: int) -> int:
+    gap = _GAP.match(text, at)
+    assert gap
+    return gap.end()
+
+
+def _syntax_problem(error: json.JSONDecodeError) -> Problem:
+    rest = error.doc[error.pos :].strip()
+    if not rest or error.msg.startswith("Unterminated string"):
+        return Problem("cut-off JSON", "the JSON stops before the record is complete, as if it was cut off.")
+    what = error.msg.removesuffix(" at")
+    hint = next((hint for starts, hint in _HINTS.items() if rest.startswith(starts)), "")
+    return Problem(
+        "bad JSON", f"this is not valid JSON: {what[0].lower()}{what[1:]} at {quoted(rest[:30])}.{hint}"
+    )

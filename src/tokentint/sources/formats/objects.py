@@ -1,0 +1,116 @@
+"""Dicts from Python, packed as MessagePack so that they can be hashed and sent to workers."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tokentint.core import limits
+from tokentint.core.records import Problem, Records
+from tokentint.sources.chunks.chunk import Chunk, Part
+from tokentint.sources.chunks.column_names import Unusable, records_from_objects, too_deep
+from tokentint.sources.chunks.spool import packed_blocks, spool
+
+_BIG_INTEGER, _BAD_TEXT, _FOREIGN, _TOO_DEEP = range(4)
+_UNPACKABLE = (ValueError, TypeError, OverflowError, RecursionError, msgspec.EncodeError)
+
+
+def _plain(value: Any) -> Any:
+    """Stand in for a type that MessagePack lacks."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if type(value).__name__ == "NAType":
+        return None
+    for kind in (str, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    return msgspec.msgpack.Ext(_FOREIGN, type(value).__name__.encode())
+
+
+_pack = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+
+
+def _mended(value: Any, above: tuple[int, ...] = ()) -> Any:
+    """`value` with markers in place of all that cannot be packed, so that the other fields survive."""
+    if isinstance(value, Mapping | list | tuple):
+        if len(above) > limits.NESTING or id(value) in above:
+            return msgspec.msgpack.Ext(_TOO_DEEP, b"")
+        above += (id(value),)
+        if isinstance(value, Mapping):
+            fields = {_valid(str(key)): _mended(item, above) for key, item in value.items()}
+            # A broken key spoils the field that it is inside of. A field's own name is only escaped.
+            broken = [key for key in map(str, value) if key not in fields]
+            return _mended(broken[0]) if broken and len(above) > 1 else fields
+        return [_mended(item, above) for item in value]
+    with contextlib.suppress(*_UNPACKABLE):
+        _pack(value)
+        return value
+    if isinstance(value, str):
+        return msgspec.msgpack.Ext(_BAD_TEXT, value.encode("utf-8", "surrogatepass"))
+    if isinstance(value, int):
+        return msgspec.msgpack.Ext(_BIG_INTEGER, hex(value).encode())
+    return msgspec.msgpack.Ext(_FOREIGN, type(value).__name__.encode())
+
+
+def _valid(text: str) -> str:
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def _packed(row: Any) -> bytes:
+    try:
+        return _pack(row)
+    except _UNPACKABLE:
+        return _pack(_mended(row))
+
+
+@dataclass(frozen=True, repr=False)
+class ObjectsChunk(Chunk):
+    first: int
+    unit: str
+
+    def read(self, columns: Sequence[str]) -> Records:
+        objects: list[Any] = []
+        suspects: list[int] = []
+
+        def unmark(code: int, data: memoryview) -> Any:
+            suspects.append(len(objects))
+            if code == _BIG_INTEGER:
+                return int(bytes(data), 16)
+            if code == _BAD_TEXT:
+                return str(data, "utf-8", "surrogatepass")
+            if code == _TOO_DEEP:
+                return Unusable(too_deep().reason, too_deep().message.removeprefix("the record "))
+            return Unusable("unusable value", f"holds a {str(data, 'utf-8', 'replace')} object, not text.")
+
+        decode = msgspec.msgpack.Decoder(ext_hook=unmark).decode
+        for data in msgspec.msgpack.decode(self.load()):
+            try:
+                objects.append(decode(data))
+            except RecursionError:
+                objects.append(too_deep())
+            except (msgspec.DecodeError, TypeError):
+                objects.append(Problem("unusable value", "the record has a key that is not text."))
+        return records_from_objects(
+            objects, columns, lambda row: (self.name, f"{self.unit} {self.first + row}"), set(suspects)
+        )
+
+
+def open_objects(
+    name: str,
+    rows: Iterable[Any],
+    size: int,
+    stack: contextlib.ExitStack,
+    first: int = 0,
+    unit: str = "index",
+) -> Part:
+    """Read `rows` once. Messages call each a `unit`, and number them from `first`."""
+    return spool(
+        name,
+        packed_blocks(name, map(_packed, rows), size),
+        lambda data, before: ObjectsChunk(name, len(data), data, first + before, unit),
+        stack,
+    )

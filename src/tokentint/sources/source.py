@@ -1,0 +1,178 @@
+"""Everything that the user named, as one sequence of records."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import PurePath
+from typing import Any, Self
+
+from tokentint.core.records import MISSING
+from tokentint.errors import DataError
+from tokentint.sources.chunks.chunk import SAMPLE_ROWS, Chunk, Head, Part, digest_of
+from tokentint.sources.chunks.class_labels import with_classes
+from tokentint.sources.chunks.column_names import is_collection, listed, quoted
+from tokentint.sources.find.locate import locate
+from tokentint.sources.formats.detect import open_file
+from tokentint.sources.read_options import Progress, ReadOptions, chunk_bytes
+from tokentint.sources.splits import same_split, split_of
+
+_VERSION = 1
+"""Raise this when the same bytes come to be read or cut in another way, so that no old store is reused."""
+
+_SAMPLE_FIELDS = 500
+
+
+class Source:
+    """Made by `open_source`. Close it, or use it in a `with` block, to free its temporary files."""
+
+    def __init__(self, parts: list[Part], warnings: list[str], stack: contextlib.ExitStack) -> None:
+        self._parts, self._stack = parts, stack
+        self.names = [part.name for part in parts]
+        self.size = sum(part.size for part in parts)
+        """The sum of its chunks' sizes."""
+        self.digest = digest_of(_VERSION, chunk_bytes(), [part.digest for part in parts])
+        """Covers the content and all that decides how it is read: no name, path or time."""
+        self.class_names = [part.class_names for part in parts]
+        """What each file or object calls its classes. `digest` may not cover that."""
+        self.warnings = warnings + [warning for part in parts for warning in part.warnings]
+        """What was guessed or left out."""
+
+    def samples(self) -> list[list[dict[str, Any]]]:
+        """The first few readable records of each file."""
+        return [_samples(part) for part in self._parts]
+
+    def chunks(self, limit: int | None = None) -> Iterator[Chunk]:
+        """The chunks in order, or those that hold exactly the first `limit` records."""
+        chunks = (chunk for part in self._parts for chunk in part.chunks())
+        if limit is None:
+            yield from chunks
+            return
+        while limit > 0 and (chunk := next(chunks, None)):
+            count = chunk.count()
+            yield chunk if count <= limit else Head(chunk.name, chunk.size, b"", chunk, limit)
+            limit -= count
+
+    def count(self) -> int:
+        """The number of records, the unreadable ones too. A text file is parsed to count them."""
+        return sum(
+            sum(chunk.count() for chunk in part.chunks()) if part.count is None else part.count
+            for part in self._parts
+        )
+
+    def check_unchanged(self) -> None:
+        """Raise a `DataError` if a file has changed since it was hashed."""
+        for part in self._parts:
+            part.check()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _samples(part: Part) -> list[dict[str, Any]]:
+    for chunk in itertools.islice(part.chunks(), 100):
+        if samples := _dicts(chunk.opening()) or _dicts(chunk):
+            return samples
+    return []
+
+
+def _dicts(chunk: Chunk) -> list[dict[str, Any]]:
+    """A chunk's first readable records.
+
+    A field that cannot be read is null. Its name still picks the recipe, and the run then says what is wrong.
+    """
+    bare = chunk.read(())
+    rows = list(itertools.islice((row for row in range(bare.count) if row not in bare.problems), SAMPLE_ROWS))
+    names = {row: bare.names(row)[:_SAMPLE_FIELDS] for row in rows}
+    every = list(dict.fromkeys(itertools.chain(*names.values())))
+    columns: dict[str, list[Any]] = {}
+    with contextlib.suppress(DataError):
+        records = chunk.read(every)
+        columns = records.columns if records.problems.keys().isdisjoint(rows) else {}
+    for name in [name for name in every[:100] if name not in columns]:
+        with contextlib.suppress(DataError):
+            columns |= chunk.read([name]).columns
+
+    def value(name: str, row: int) -> Any:
+        return None if columns[name][row] is MISSING else columns[name][row]
+
+    return [{name: value(name, row) for name in names[row] if name in columns} for row in rows if names[row]]
+
+
+def _listed_sources(sources: Any) -> list[Any]:
+    """`sources` as a list of paths and collections. Dicts, in a list or any iterable, are one collection."""
+    if isinstance(sources, Iterator) and not hasattr(sources, "read"):
+        first = list(itertools.islice(sources, 1))
+        whole = itertools.chain(first, sources)
+        return list(whole) if first and isinstance(first[0], os.PathLike) else [whole]
+    is_list = isinstance(sources, list | tuple) and len(sources) > 0
+    if is_list and all(isinstance(each, str | os.PathLike) or is_collection(each) for each in sources):
+        return list(sources)
+    return [sources]
+
+
+def open_source(sources: Any, options: ReadOptions | None = None, progress: Progress | None = None) -> Source:
+    """Find, download and hash `sources`.
+
+    They are a path, glob, URL, hub name or `flan:`, or a list of those; any iterable of dicts; or a data
+    set or table in memory.
+
+    >>> with open_source([{"Text ": "moss", "tag": None}, {"text": "fern"}]) as source:
+    ...     [chunk.read(["text"]).columns for chunk in source.chunks()]
+    [{'text': ['moss', 'fern']}]
+    """
+    options, size = options or ReadOptions(), chunk_bytes()
+    parts: list[Part] = []
+    warnings: list[str] = []
+    with contextlib.ExitStack() as stack:
+        for source in _listed_sources(sources):
+            if not isinstance(source, str | os.PathLike):
+                from tokentint.sources.formats.in_memory import open_in_memory
+
+                parts.append(open_in_memory(source, options, size, stack))
+                continue
+            found = locate(os.fsdecode(source), options, progress)
+            warnings += found.warnings
+            for name, path in found.files.items():
+                part = open_file(os.path.abspath(path), name, options, size, stack)
+                parts.append(replace(part, has_split=True) if found.has_splits else part)
+        if options.split is not None:
+            parts = _in_split(parts, options.split, warnings)
+        return Source(with_classes(parts), warnings, stack.pop_all())
+
+
+def _split_of_file(path: PurePath, asked: str) -> str:
+    """A folder that is called after a split beats a word in the file's name, but not the whole name.
+
+    >>> paths = ("test/held_out_from_train.jsonl", "data/my_test.csv", "training/test.csv", "data/a.csv")
+    >>> [_split_of_file(PurePath(path), "train") for path in paths]
+    ['test', 'test', 'test', 'train']
+    """
+    for name in (path.name.partition(".")[0], path.parent.name):
+        if same_split(name, asked) or same_split(name, split_of(name)):
+            return name
+    return split_of(path.name, asked) or "train"
+
+
+def _in_split(parts: list[Part], split: str, warnings: list[str]) -> list[Part]:
+    """Apply a split to files that were named one by one. One whose name gives none is for training."""
+    kept, others = list[Part](), list[Part]()
+    for part in parts:
+        named = _split_of_file(PurePath(part.name), split)
+        (kept if part.has_split or same_split(named, split) else others).append(part)
+    names = listed([part.name for part in others], 5)
+    if not kept:
+        raise DataError(
+            f"There is no split {quoted(split)} in {names}.\n"
+            "Leave out --split to read all of it, or name the folder that holds the splits."
+        )
+    if others:
+        warnings.append(f"Left out {names}, as not of the split {quoted(split)}.")
+    return kept

@@ -1,0 +1,1 @@
+"""The readers of CSV, TSV and workbooks, which must find their header."""

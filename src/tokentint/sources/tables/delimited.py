@@ -1,0 +1,147 @@
+"""CSV, TSV and their kin, and plain text with a record on each line."""
+
+import contextlib
+import io
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import IO, Self
+
+from tokentint.core import limits
+from tokentint.core.records import Records
+from tokentint.sources.chunks.chunk import SAMPLE_BYTES, FileRange, Part
+from tokentint.sources.chunks.scan import Cut, RecordTooLarge, TextChunk, cut_lines, finish_line, scan
+from tokentint.sources.chunks.text_file import HEAD_BYTES, TextFile, from_windows
+from tokentint.sources.read_options import ReadOptions
+from tokentint.sources.tables.csv_dialect import WHOLE_LINE, Dialect, find_dialect, head_rows, tabs_are_quoted
+from tokentint.sources.tables.header import Header, find_header, header_warnings
+from tokentint.sources.tables.joined import LaterHeaders, NumberedHeaders
+from tokentint.sources.tables.table_rows import table_records
+from tokentint.sources.tables.table_search import TableSearch
+
+
+def _cut_rows(stream: IO[bytes], size: int, dialect: Dialect) -> Iterator[bytes]:
+    """Blocks of whole rows. A row that a block leaves open is carried into the next."""
+    rest = b""
+    # Reading as much again as is carried keeps the scanning of one huge cell linear.
+    while more := stream.read(max(size, min(len(rest), limits.RECORD_BYTES + 1 - len(rest)))):
+        data = finish_line(stream, rest + more)
+        end = dialect.whole_rows(data)
+        if end:
+            yield data[:end]
+        rest = data[end:]
+        if len(rest) > limits.RECORD_BYTES:
+            raise RecordTooLarge(b"")
+    if rest:
+        yield rest
+
+
+@dataclass(frozen=True, repr=False)
+class TableChunk(TextChunk):
+    dialect: Dialect
+    header: Header
+    later: NumberedHeaders
+
+    def read(self, columns: Sequence[str]) -> Records:
+        # Line by line, or one character outside ASCII would make the whole chunk a wide string.
+        raw = io.BytesIO(self.utf8().removesuffix(b"\x1a")).readlines()
+        try:
+            text, sound = list(map(bytes.decode, raw)), True
+        except UnicodeDecodeError:
+            text, sound = [line.decode("utf-8", "surrogateescape") for line in raw], False
+        numbered = [(self.line + at, row) for at, row in self.dialect.rows(text, self.line)]
+        return table_records(numbered, self.header, self.later, columns, self.name, "line", not sound)
+
+    def opening(self) -> Self:
+        data = self.load()
+        return replace(self, data=next(_cut_rows(io.BytesIO(data), SAMPLE_BYTES, self.dialect), data))
+
+
+def _head_text(file: TextFile) -> str:
+    """The file's first whole lines, with room for a few rows however long they are."""
+    size = HEAD_BYTES
+    while len(head := file.head(size)) == size and head.count(b"\n") < 3 and size < 16 * HEAD_BYTES:
+        size *= 4
+    if len(head) == size and b"\n" in head:
+        head = head[: head.rindex(b"\n") + 1]
+    return head.decode("utf-8", "surrogateescape")
+
+
+def _settle_quoting(file: TextFile, dialect: Dialect, head: str) -> tuple[Dialect, list[str]]:
+    """Tab-separated text may or may not be quoted. Read on until something shows which."""
+    if dialect.delimiter != "\t" or tabs_are_quoted(head) is not None:
+        return dialect, []
+    wrapped = False
+    with file.open() as stream, contextlib.suppress(RecordTooLarge):
+        for data in _cut_rows(stream, 2**22, dialect):
+            if b'"' in data:
+                if (verdict := tabs_are_quoted(data.decode("latin-1"))) is not None:
+                    return replace(dialect, quoted=verdict), []
+                wrapped = True
+    bare = not head.startswith('"')
+    warning = f"{file.name}: quotes around a whole cell were taken as quoting, and removed."
+    return dialect, [warning] if wrapped and bare else []
+
+
+def open_table(file: TextFile, size: int, options: ReadOptions, suffix: str) -> Part:
+    head, given, above = _head_text(file), options.columns, 0
+    delimiters = options.delimiter or ("\t,;|" if suffix in (".tsv", ".tab", ".txt") else ",\t;|")
+    if hint := re.match(r'"?sep=([\t -!#-~])"?\r?\n', head):
+        delimiters, head, above = options.delimiter or hint[1], head[hint.end() :], 1
+    dialect, header = find_dialect(head, delimiters, given)
+    tabular = len(header.names) > 1 and (header.common or dialect.delimiter == "\t")
+    if suffix == ".txt" and not (tabular or options.delimiter or above or (given and len(given) > 1)):
+        dialect, header = Dialect(WHOLE_LINE, quoted=False), Header(tuple(given or ["text"]), (), 0, 1, 1)
+        return _open_rows(
+            file, size, dialect, header, None, 0, [f"{file.name}: each line was taken as one record."]
+        )
+    dialect, warnings = _settle_quoting(file, dialect, head)
+    lines, rows, _ = head_rows(dialect, head)
+    header = find_header(rows, given)
+    warnings += header_warnings(file.name, rows, header, given, doubt=dialect.delimiter == "\t")
+    if dialect.backslashes:
+        warnings.append(f'{file.name}: \\" was taken as a quote inside a cell, and \\\\ as one backslash.')
+    above += lines[header.body] if header.body < len(lines) else head.count("\n") + 1
+    return _open_rows(file, size, dialect, header, given, above, warnings)
+
+
+def _open_rows(
+    file: TextFile,
+    size: int,
+    dialect: Dialect,
+    header: Header,
+    given: Sequence[str] | None,
+    above: int,
+    notes: list[str],
+) -> Part:
+    """The part whose records start below the first `above` lines."""
+    with file.open() as stream:
+        skip = sum(len(stream.readline(16 * HEAD_BYTES)) for _ in range(above))
+    later = LaterHeaders(header, given)
+    search = TableSearch(dialect, later)
+    found = scan(
+        file,
+        lambda stream: _cut_rows(stream, size, dialect) if dialect.quoted else cut_lines(stream, size),
+        skip,
+        advice="Look for a quote that is not closed, or split it into smaller records.",
+        see=search.see,
+    )
+    if found.windows:
+        later.first = _from_windows(header)
+        later.headers = [(line, _from_windows(each)) for line, each in later.headers]
+    ends = [*(cut.line for cut in found.cuts[1:]), math.inf]
+
+    def chunk(at: int, cut: Cut, data: bytes | FileRange) -> TableChunk:
+        headers = later.between(cut.line, ends[at])
+        return TableChunk(file.name, cut.size, data, cut.line, found.windows, dialect, *headers)
+
+    part = found.part(chunk, dialect, later.first, *later.headers)
+    return replace(part, warnings=[*part.warnings, *notes, *search.warnings(file.name)])
+
+
+def _from_windows(header: Header) -> Header:
+    def recoded(cell: str) -> str:
+        return from_windows(cell.encode("utf-8", "surrogateescape")).decode("utf-8", "surrogateescape")
+
+    return replace(header, names=tuple(map(recoded, header.names)), cells=tuple(map(recoded, header.cells)))

@@ -1,0 +1,198 @@
+"""Finding the header among a table's first rows. For text and workbooks."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tokentint.sources.chunks.column_names import (
+    COMMON_NAMES,
+    column_key,
+    listed,
+    quoted,
+)
+
+HEAD_ROWS = 200
+"""The rows from which a table's shape is judged."""
+
+_MOST_TITLE_ROWS = 20
+_NOT_A_NAME = re.compile(r"(?s).{65,}|[-+]?[\d.,:/ -]+|.*\s.*[.?!]|.*[。？！]|(?:\S+\s+){5,}.*")
+
+
+@dataclass(frozen=True)
+class Header:
+    names: tuple[str, ...]
+    """One for each column. A column that has none is named by its position from 0."""
+    cells: tuple[str, ...]
+    """The header as it stands in the file, or nothing if there is none."""
+    body: int
+    """The index of the first row after it."""
+    fewest: int
+    """The fewest cells that a row may have: it can leave off columns that are mostly empty."""
+    padded: int
+    """The length of rows, if most end in more empty cells than the header does."""
+
+    @property
+    def common(self) -> int:
+        return _common(self.cells)
+
+
+def is_blank(row: Sequence[str]) -> bool:
+    return not any(map(str.strip, row))
+
+
+def _common(row: Sequence[str]) -> int:
+    return sum(len(cell) < 40 and column_key(cell) in COMMON_NAMES for cell in row[:1000])
+
+
+def _like_names(row: Sequence[str]) -> bool:
+    cells = [cell.strip() for cell in row if cell.strip()]
+    positions = len(cells) > 1 and cells == [str(at) for at in range(len(cells))]
+    return positions or not any(_NOT_A_NAME.fullmatch(cell[:66]) for cell in cells)
+
+
+def name_keys(cells: Sequence[str]) -> frozenset[str]:
+    """The names by which a header is known again. Numbers are left out, as data is full of them."""
+    return frozenset(column_key(cell) for cell in cells if any(map(str.isalpha, cell)))
+
+
+def is_header_of(row: Sequence[str], known: frozenset[str]) -> bool:
+    """Whether `row` heads a table with the `known` columns: in any order, and maybe with more or fewer.
+
+    >>> known = name_keys(["prompt", "a", "b", "better", "worse"])
+    >>> is_header_of(["B", "Prompt", "id"], known), is_header_of(["Hi", "Yo", "Hey", "b", "a"], known)
+    (True, False)
+    """
+    cells = [cell.removeprefix("\ufeff").strip('"') for cell in row if cell.strip()]
+    keys = [*map(column_key, cells)]
+    shared = known.intersection(keys)
+    if len(shared) < 2 or len(set(keys)) < len(keys):
+        return False
+    new = [cell for cell, key in zip(cells, keys, strict=True) if key not in shared]
+    convincing = shared == known or len(shared & COMMON_NAMES) > 1 or len(shared) > len(new) - _common(new)
+    return convincing and _like_names(new)
+
+
+def _header_row(rows: list[list[str]], filled: list[int]) -> int | None:
+    """The index of the header, or None. `filled` are the rows that are not blank."""
+    uses = Counter(at for row in filled for at, cell in enumerate(rows[row]) if cell.strip())
+    busy = {at for at, count in uses.items() if count * 2 > len(filled)}
+    # The first of several columns may be an index, which pandas leaves without a name.
+    needed = busy - {min(busy)} if len(busy) > 1 else busy
+
+    def spans_table(row: int) -> bool:
+        return all(at < len(rows[row]) and rows[row][at].strip() for at in needed)
+
+    def common(row: int) -> int:
+        """Common names in the row, unless they come again below as a label would."""
+        below = [rows[other] for other in filled if other > row and rows[other] != rows[row]]
+        cells = [(at, cell) for at, cell in enumerate(rows[row][:1000]) if _common([cell])]
+        return sum(sum(other[at : at + 1] == [cell] for other in below) < 2 for at, cell in cells)
+
+    top = filled[:_MOST_TITLE_ROWS]
+    wide = next((row for row in top if spans_table(row)), top[0])
+    named = max(top, key=lambda row: (common(row), spans_table(row)))
+    titled = named < wide and is_blank(rows[named + 1]) and common(named) == 1 and _like_names(rows[wide])
+    if common(named) and named <= wide and not titled:
+        return named
+    if common(wide):
+        return wide
+    stands_out = named > wide and (is_blank(rows[named - 1]) or common(named) > 1)
+    if common(named) and _like_names(rows[named]) and stands_out:
+        return named
+    if _like_names(rows[wide]):
+        return wide
+    # A header that leaves a column unnamed.
+    partial = sum(bool(cell.strip()) for cell in rows[top[0]]) > 1 and _like_names(rows[top[0]])
+    return top[0] if partial else None
+
+
+def find_header(rows: list[list[str]], given: Sequence[str] | None) -> Header:
+    """Judge a table by its first `rows`. `given` names the columns of one that has no header.
+
+    >>> find_header([["My export"], [], ["", "Text "], ["0", "Moss grows."]], None).names
+    ('0', 'Text ')
+    >>> find_header([["Is moss green?", "yes"], ["Is snow?", "no"]], None).names
+    ('0', '1')
+    """
+    for start, end in _first_of_joined(rows):
+        if (header := _find_header(rows[:end], given)).body == start + 1:
+            return header
+    return _find_header(rows, given)
+
+
+def _first_of_joined(rows: list[list[str]]) -> Iterator[tuple[int, int]]:
+    """Where tables were joined, the first is judged alone. These are the rows where it may start and end."""
+    filled = [at for at, row in enumerate(rows) if not is_blank(row)]
+    like_names = [at for at in filled if _like_names(rows[at])]
+    for start in [at for at in like_names if at in filled[:_MOST_TITLE_ROWS]]:
+        cells = [cell.lstrip("\ufeff") for cell in rows[start]]
+        known = name_keys(cells)
+        lowered = {cell.strip().lower() for cell in cells} | known
+        for end in like_names:
+            has_rows = filled.index(end) > filled.index(start) + 1
+            if not has_rows or lowered.isdisjoint(cell.strip().lower() for cell in rows[end]):
+                continue
+            if [cell.lstrip("\ufeff") for cell in rows[end]] != cells and is_header_of(rows[end], known):
+                yield start, end
+                break
+
+
+def _find_header(rows: list[list[str]], given: Sequence[str] | None) -> Header:
+    filled = [at for at, row in enumerate(rows) if not is_blank(row)]
+    if not filled:
+        return Header(tuple(given or ()), (), 0, 0, 0)
+    if given is None:
+        at = _header_row(rows, filled)
+    else:
+        first = rows[filled[0]]
+        same = [*map(column_key, first)] == [*map(column_key, given)]
+        at = filled[0] if same or _common(first) == len(first) > 1 else None
+    cells = () if at is None else tuple(rows[at])
+    body = [rows[row] for row in filled if at is None or row > at]
+    usual = Counter(map(len, body)).most_common(1)[0][0] if body else len(cells)
+    names = list(given or cells or [""] * usual)
+    if cells and body and all(len(row) == len(names) + 1 and row[0].isdecimal() and row[-1] for row in body):
+        names.insert(0, "")  # R writes row numbers, and no header cell for them.
+    uses = Counter(at for row in body for at, cell in enumerate(row[: len(names)]) if cell.strip())
+    fewest = max((at + 1 for at, count in uses.items() if count * 2 >= len(body)), default=1)
+    return Header(
+        names=tuple(name if name.strip() else str(at) for at, name in enumerate(names)),
+        cells=cells,
+        body=0 if at is None else at + 1,
+        fewest=len(names) if given else fewest,
+        padded=usual,
+    )
+
+
+def header_warnings(
+    name: str, rows: list[list[str]], header: Header, given: Sequence[str] | None, doubt: bool = False
+) -> list[str]:
+    """What was guessed. With `doubt`, as for tab-separated text, an unfamiliar header is a guess too."""
+    warnings = []
+    if titles := [row for row in rows[: max(header.body - 1, 0)] if not is_blank(row)]:
+        first = next(cell for cell in titles[0] if cell.strip())
+        count = "1 row" if len(titles) == 1 else f"{len(titles)} rows"
+        warnings.append(f"{name}: passed over {count} above the header, from {quoted(first)} on.")
+    if given is None and header.names and not header.cells:
+        warnings.append(
+            f"{name} seems to have no header, so its columns are called {listed(header.names)}. "
+            "Pass --columns a,b,c to name them."
+        )
+    elif given is not None and header.cells and [*map(column_key, header.cells)] != [*map(column_key, given)]:
+        warnings.append(f"{name}: --columns replaces the header {listed(header.cells)}.")
+    elif given is None and doubt and header.cells and not header.common:
+        warnings.append(
+            f"{name}: {listed(header.cells)} was taken as the header. If it is data, pass --columns a,b,c."
+        )
+    longest = max((len(row) for row in rows[header.body :] if not is_blank(row)), default=len(header.names))
+    if _common(unreached := header.names[longest:]):
+        warnings.append(f"{name}: the first rows all end before the header's {listed(unreached)}.")
+    return warnings
+
+
+def is_record(row: list[str], header: Header) -> bool:
+    """Blank rows are not records, nor is the header where files were joined. A lone `""` is one."""
+    if len(header.names) == 1:
+        return row == [""] or not is_blank(row)
+    return not is_blank(row) and (row[0].lstrip("\ufeff"), *row[1:]) != header.cells

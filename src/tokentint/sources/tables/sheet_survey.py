@@ -1,0 +1,97 @@
+"""What a workbook's reader does not tell: how far each sheet reaches, and which cells have no value to give.
+
+The reader fills a rectangle out to the farthest cell, and aborts the process if memory runs out. It also
+gives an error such as `#N/A` as an empty cell. So the cells' places are looked through first.
+"""
+
+from dataclasses import dataclass, field
+
+from tokentint.core import limits
+from tokentint.errors import DataError
+from tokentint.sources.chunks.column_names import MOST_PLACES, some_of
+
+_SAVE_AS_CSV = "Save the sheet as CSV, which is read as a stream."
+
+
+def cell_address(row: int, column: int) -> str:
+    """Both count from 1.
+
+    >>> cell_address(7, 1), cell_address(2, 28)
+    ('A7', 'AB2')
+    """
+    letters = ""
+    while column:
+        column, letter = divmod(column - 1, 26)
+        letters = chr(ord("A") + letter) + letters
+    return f"{letters}{row}"
+
+
+@dataclass
+class CellList:
+    """How many cells of a kind there are, and where the first are."""
+
+    count: int = 0
+    addresses: list[str] = field(default_factory=list)
+
+    def add(self, row: int, column: int, count: int = 1) -> None:
+        self.count += count
+        if len(self.addresses) < MOST_PLACES:
+            self.addresses.append(cell_address(row, column))
+
+    def __str__(self) -> str:
+        cells = "1 cell" if self.count == 1 else f"{self.count:,} cells"
+        return f"{cells} ({some_of(self.addresses, self.count)})"
+
+
+@dataclass
+class SheetSurvey:
+    """One sheet. Rows and columns count from 1."""
+
+    file: str
+    height: int = 0
+    width: int = 0
+    filled: int = 0
+    errors: CellList = field(default_factory=CellList)
+    unsaved: CellList = field(default_factory=CellList)
+    """Formulas whose result the file does not hold."""
+
+    def add(self, row: int, column: int, count: int = 1) -> None:
+        """Take note of `count` filled cells, of which the last is at this place."""
+        self.filled += count
+        if row > self.height or column > self.width:
+            self.height, self.width = max(row, self.height), max(column, self.width)
+            if self.height * self.width > limits.WORKBOOK_CELLS:
+                raise self.too_far(f"more than {limits.WORKBOOK_CELLS:,} cells")
+
+    @property
+    def empty(self) -> int:
+        return self.height * self.width - self.filled
+
+    def too_far(self, excess: str) -> DataError:
+        return DataError(
+            f"{self.file} has a sheet that reaches row {self.height:,} and column {self.width:,}: "
+            f"{excess}.\nDelete stray cells far from the table. Or: {_SAVE_AS_CSV}"
+        )
+
+    def warnings(self, where: str) -> list[str]:
+        warnings = []
+        if self.errors.count:
+            warnings.append(f"{where}: an error such as #N/A was read as empty in {self.errors}.")
+        if self.unsaved.count:
+            warnings.append(
+                f"{where}: a formula with no saved result was read as empty in {self.unsaved}. "
+                "Open the workbook in a spreadsheet program, and save it again."
+            )
+        return warnings
+
+
+def check_unpacked_size(name: str, size: int) -> None:
+    if size > limits.WORKBOOK_BYTES:
+        raise DataError(f"{name} unpacks to more than {limits.WORKBOOK_BYTES / 2**20:g} MiB.\n{_SAVE_AS_CSV}")
+
+
+def check_together(sheets: list[SheetSurvey]) -> None:
+    """For `.ods` and `.xls`, of which the reader holds every sheet at once, in several copies."""
+    if sum(sheet.empty for sheet in sheets) > limits.WORKBOOK_EMPTY_CELLS:
+        emptiest = max(sheets, key=lambda sheet: sheet.empty)
+        raise emptiest.too_far(f"the sheets span more than {limits.WORKBOOK_EMPTY_CELLS:,} empty cells")

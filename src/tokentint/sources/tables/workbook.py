@@ -1,0 +1,158 @@
+"""Excel and OpenDocument workbooks. A sheet is read whole, and its cells become text."""
+
+import contextlib
+import datetime
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from tokentint.core.records import Records
+from tokentint.errors import DataError, TokentintError
+from tokentint.sources.chunks.chunk import Chunk, Part, digest_of
+from tokentint.sources.chunks.column_names import candidates, listed, quoted
+from tokentint.sources.chunks.fingerprint import Watch, hash_file
+from tokentint.sources.chunks.spool import packed_blocks, spool
+from tokentint.sources.read_options import ReadOptions
+from tokentint.sources.tables.header import HEAD_ROWS, Header, find_header, header_warnings, is_record
+from tokentint.sources.tables.joined import LaterHeaders, NumberedHeaders
+from tokentint.sources.tables.sheet_survey import SheetSurvey
+from tokentint.sources.tables.sheets_xls import survey_xls
+from tokentint.sources.tables.sheets_zipped import survey_zipped
+from tokentint.sources.tables.table_rows import table_records
+
+
+@dataclass(frozen=True, repr=False)
+class SheetChunk(Chunk):
+    sheet: str
+    header: Header
+    later: NumberedHeaders
+
+    def read(self, columns: Sequence[str]) -> Records:
+        numbered = [msgspec.msgpack.decode(row) for row in msgspec.msgpack.decode(self.load())]
+        unit = f"sheet {quoted(self.sheet)}, row"
+        return table_records(numbered, self.header, self.later, columns, self.name, unit)
+
+
+def cell_text(value: Any) -> str:
+    """A cell as it was typed, as far as a workbook still knows.
+
+    >>> [cell_text(value) for value in ("007", 7.0, 0.1 + 0.2, True, datetime.date(2024, 1, 31))]
+    ['007', '7', '0.3', 'TRUE', '2024-01-31']
+    """
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() and abs(value) <= 2**53 else f"{value:.15g}"
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return str(value.date())
+    return str(value)
+
+
+def _survey(path: str, name: str) -> list[SheetSurvey]:
+    with open(path, "rb") as file:
+        zipped = file.read(2) == b"PK"
+    return survey_zipped(path, name) if zipped else survey_xls(path, name)
+
+
+def _packed_rows(sheet: Any, later: LaterHeaders) -> Iterator[bytes]:
+    """The records below the header, each with its number. `later` is shown any that may be a header."""
+    names = later.spellings()
+    for number, row in enumerate(_rows(sheet), 1):
+        if number > later.first.body and any(row):
+            above = later.current
+            if not names.isdisjoint(map(str.lower, map(str.strip, row))):
+                later.see(number, row)
+            if later.current is above and is_record(row, above):
+                yield msgspec.msgpack.encode((number, row))
+
+
+def _chunk(name: str, data: bytes, title: str, later: LaterHeaders) -> SheetChunk:
+    rows = msgspec.msgpack.decode(data) if later.headers else None
+    first, last = (msgspec.msgpack.decode(rows[at])[0] for at in (0, -1)) if rows else (0, 0)
+    return SheetChunk(name, len(data), data, title, *later.between(first, last))
+
+
+def _rows(sheet: Any) -> Iterator[list[str]]:
+    """Rows from the sheet's first, without the empty columns left of the table."""
+    if sheet.start is not None:
+        for row in sheet.iter_rows():
+            yield [cell if type(cell) is str else cell_text(cell) for cell in row[-sheet.width :]]
+
+
+def _choose_sheet(book: Any, name: str, options: ReadOptions) -> tuple[str, list[str]]:
+    sheets = [sheet for sheet in book.sheets_metadata if str(sheet.typ).endswith("WorkSheet")]
+    names = [sheet.name for sheet in sheets]
+    if options.sheet is not None:
+        if found := candidates(str(options.sheet), names):
+            return names[found[0]], []
+        if str(options.sheet) in map(str, range(1, len(names) + 1)):
+            return names[int(options.sheet) - 1], []
+        raise DataError(
+            f"{name} has no sheet {quoted(options.sheet)}.\nPass --sheet with one of {listed(names)}."
+        )
+    if options.split and (found := candidates(options.split, names)):
+        return names[found[0]], []
+    if len(names) == 1:
+        return names[0], []
+    merits = {}
+    for sheet in sheets:
+        head = list(itertools.islice(_rows(book.get_sheet_by_name(sheet.name)), HEAD_ROWS))
+        header = find_header(head, options.columns)
+        if header.names:
+            visible, records = str(sheet.visible).endswith(".Visible"), len(head) > header.body
+            common = min(header.common, 2)
+            merits[sheet.name] = (
+                visible,
+                records,
+                common,
+                len(header.names) > 1,
+                sheet.name.lower() == "train",
+            )
+    chosen = max(merits, key=merits.__getitem__, default=names[0])
+    others = [other for other in merits if other != chosen]
+    warning = (
+        f"{name}: read the sheet {quoted(chosen)}, and left out {listed(others)}. Pass --sheet for another."
+    )
+    return chosen, [warning] if others else []
+
+
+def open_workbook(path: str, name: str, options: ReadOptions, size: int, stack: contextlib.ExitStack) -> Part:
+    from python_calamine import CalamineWorkbook
+
+    watch, content = Watch(path, name), hash_file(path, name)
+    try:
+        surveys = _survey(path, name)
+        with open(path, "rb") as file, CalamineWorkbook.from_filelike(file) as book:
+            title, warnings = _choose_sheet(book, name, options)
+            sheet = book.get_sheet_by_name(title)
+            survey = dict(zip(book.sheet_names, surveys, strict=False)).get(title, SheetSurvey(name))
+        head = list(itertools.islice(_rows(sheet), HEAD_ROWS))
+        header = find_header(head, options.columns)
+        later = LaterHeaders(header, options.columns)
+        part = spool(
+            name,
+            packed_blocks(name, _packed_rows(sheet, later), size),
+            lambda data, _: _chunk(name, data, title, later),
+            stack,
+        )
+    except BaseException as error:
+        # A panic in the Rust reader is not an `Exception`.
+        foreign = isinstance(error, Exception) or type(error).__name__ == "PanicException"
+        if isinstance(error, TokentintError) or not foreign:
+            raise
+        raise DataError(
+            f"{name} is not a workbook that can be read: {quoted(error, 200)}.\n"
+            "Save it again with no password, or save the sheet as CSV."
+        ) from None
+    where = f"{name}, sheet {quoted(title)}"
+    warnings += header_warnings(name, head, header, options.columns)
+    return replace(
+        part,
+        digest=digest_of(part.digest, header, title, *later.headers),
+        warnings=[*warnings, *later.warnings(where, "row"), *survey.warnings(where)],
+        check=lambda: watch.check(lambda: hash_file(path, name) == content),
+        has_split=bool(options.split and candidates(options.split, [title])),
+    )
