@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tokentint.adapters import export
     from tokentint.batch import Accuracy, Loader, fill_slots
+    from tokentint.config.recipe import Field, Label, Recipe, Slot, View, load_recipe
     from tokentint.errors import TokentintError
     from tokentint.plan import Mix, mix
     from tokentint.preparation import prepare
-    from tokentint.render.recipe import Field, Label, Recipe, Slot, View, load_recipe
     from tokentint.store import Example, Store
     from tokentint.store import open_store as open
     from tokentint.tokenize import Tokenizer, load_tokenizer
@@ -48,7 +48,7 @@ _HOMES = {
     "errors": ("TokentintError",),
     "plan": ("Mix", "mix"),
     "preparation": ("prepare",),
-    "render.recipe": ("Field", "Label", "Recipe", "Slot", "View", "load_recipe"),
+    "config.recipe": ("Field", "Label", "Recipe", "Slot", "View", "load_recipe"),
     "store": ("Example", "Store", "open"),
     "tokenize": ("Tokenizer", "load_tokenizer"),
 }

@@ -3,8 +3,8 @@ import random
 import pytest
 
 import tokentint as tt
+from tokentint.config.recipe import built_in_names, recipe_text
 from tokentint.errors import RecipeError, TokentintError
-from tokentint.render.recipe import built_in_names, recipe_text
 from tokentint.run.setup import template_renderer
 
 QA = {"q": tt.Field(), "a": tt.Field(generated=True)}

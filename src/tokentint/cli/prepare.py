@@ -100,7 +100,7 @@ def prepare(
 @click.argument("name", required=False)
 def recipes(name: str | None) -> None:
     """List the built-in recipes, or print one to copy and edit."""
-    from tokentint.render.recipe import CHAT_RECIPES, built_in_names, load_recipe, recipe_text
+    from tokentint.config.recipe import CHAT_RECIPES, built_in_names, load_recipe, recipe_text
 
     if name in CHAT_RECIPES:
         print(

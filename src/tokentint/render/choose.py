@@ -5,10 +5,10 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tokentint.config.recipe import Recipe, field_named, load_recipe, with_columns
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.errors import RecipeError
-from tokentint.render.recipe import Recipe, field_named, load_recipe, with_columns
-from tokentint.render.template import TemplateRenderer
+from tokentint.render.recipes.template import TemplateRenderer
 
 Sample = list[dict[str, Any]]
 

@@ -15,7 +15,7 @@ import xxhash
 from tokentint.core.progress import Bar
 from tokentint.core.spans import Layout
 from tokentint.errors import DataError
-from tokentint.render.values import class_number
+from tokentint.render.recipes.values import class_number
 from tokentint.run.executor import Executor
 from tokentint.run.job import Job, Outcome, Task, WrongFastIdsError
 from tokentint.run.unread import unread_in_store

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tokentint.config.recipe import CHAT_RECIPES, Recipe, load_recipe, with_columns
 from tokentint.core.pieces import SplitAt
 from tokentint.errors import RecipeError, SettingError
 from tokentint.render.base import Renderer
@@ -18,8 +19,7 @@ from tokentint.render.choose import (
     no_such_column,
     unused_template_warnings,
 )
-from tokentint.render.recipe import CHAT_RECIPES, Recipe, load_recipe, with_columns
-from tokentint.render.template import TemplateRenderer
+from tokentint.render.recipes.template import TemplateRenderer
 from tokentint.run.job import Job
 from tokentint.sources import column_key
 from tokentint.tokenize import Tokenizer, load_tokenizer

@@ -23,8 +23,8 @@ from tests.render.chat.helpers import (
 from tokentint.core import spans
 from tokentint.errors import RecipeError, SettingError, TokenizerError
 from tokentint.render.chat import ChatOptions, ChatRenderer, check_template
-from tokentint.render.chat.plans import HISTORY_LOST, LEFT_OUT, SPLIT
-from tokentint.render.chat.sandbox import Template
+from tokentint.render.chat.cache import HISTORY_LOST, LEFT_OUT, SPLIT
+from tokentint.render.chat.tracing.sandbox import Template
 from tokentint.render.chat.turns import CONTRADICTED, DRESSED, NO_PROMPT
 
 QWEN3 = template("qwen3")

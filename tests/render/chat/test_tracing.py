@@ -19,8 +19,8 @@ from tests.render.chat.helpers import (
     user,
 )
 from tokentint.core import spans
-from tokentint.render.chat.sandbox import Template
-from tokentint.render.chat.trace import SLOT, Source, Trace, skeleton_of
+from tokentint.render.chat.tracing.sandbox import Template
+from tokentint.render.chat.tracing.trace import SLOT, Source, Trace, skeleton_of
 
 EXPRESSIONS = [
     "('«' + c + '»').strip('«» ')",

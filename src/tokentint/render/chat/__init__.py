@@ -13,11 +13,11 @@ Names load on first use, so that `looks_like` and `ChatOptions` do not pay for i
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from tokentint.render.chat.input.shapes import looks_like
 from tokentint.render.chat.options import ChatOptions
-from tokentint.render.chat.shapes import looks_like
 
 if TYPE_CHECKING:
-    from tokentint.render.chat.check import TemplateReport, check_template
+    from tokentint.render.chat.capabilities import TemplateReport, check_template
     from tokentint.render.chat.renderer import ChatRenderer, PreferenceRenderer
 
 __all__ = [
@@ -33,4 +33,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{'renderer' if name.endswith('Renderer') else 'check'}"), name)
+    return getattr(import_module(f"{__name__}.{'renderer' if name.endswith('Renderer') else 'capabilities'}"), name)

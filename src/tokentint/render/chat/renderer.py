@@ -13,13 +13,13 @@ from tokentint.core.records import Problem, Records
 from tokentint.core.spans import Layout, View
 from tokentint.errors import RecipeError, SettingError
 from tokentint.render.base import Rendered
-from tokentint.render.chat import shapes
-from tokentint.render.chat.dialect import learn
-from tokentint.render.chat.labels import ROLES
-from tokentint.render.chat.messages import Conversation, RowError
+from tokentint.render.chat.cache import LABEL, Plan, Planner
+from tokentint.render.chat.input import shapes
+from tokentint.render.chat.input.messages import Conversation, RowError
 from tokentint.render.chat.options import ChatOptions
-from tokentint.render.chat.plans import LABEL, Plan, Planner
-from tokentint.render.chat.sandbox import compile_template
+from tokentint.render.chat.profile import learn
+from tokentint.render.chat.roles import ROLES
+from tokentint.render.chat.tracing.sandbox import compile_template
 
 LABELLED_FALSE = "labelled false, and so left out of batches and exports unless you pass --keep-false"
 IDENTICAL = "the chosen and rejected answers are the same"

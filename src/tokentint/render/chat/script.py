@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-from tokentint.render.chat.messages import Conversation, Message
-from tokentint.render.chat.sandbox import compile_template
-from tokentint.render.chat.strings import plain
-from tokentint.render.chat.trace import SLOT, Slot, Source, Trace, UntraceableError, skeleton_of
+from tokentint.render.chat.input.messages import Conversation, Message
+from tokentint.render.chat.tracing.sandbox import compile_template
+from tokentint.render.chat.tracing.strings import plain
+from tokentint.render.chat.tracing.trace import SLOT, Slot, Source, Trace, UntraceableError, skeleton_of
 
 Null = Literal["absent", "empty", "none"]
 """How a message with tool calls and no content shows that."""

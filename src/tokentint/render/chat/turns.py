@@ -11,11 +11,11 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tokentint.render.chat.dialect import Dialect, is_thinking_tag
-from tokentint.render.chat.messages import RowError
-from tokentint.render.chat.sandbox import RefusedError
+from tokentint.render.chat.input.messages import RowError
+from tokentint.render.chat.profile import Dialect, is_thinking_tag
 from tokentint.render.chat.script import Draft, Script
-from tokentint.render.chat.trace import SLOT, Source, Trace
+from tokentint.render.chat.tracing.sandbox import RefusedError
+from tokentint.render.chat.tracing.trace import SLOT, Source, Trace
 
 CONTRADICTED = "the template writes a turn otherwise than its generation prompt; trained from where they part"
 NO_PROMPT = "the template has no prompt for an assistant message; trained from its first word"

@@ -6,9 +6,9 @@ from typing import Any
 from tokentint.core.pieces import Json, TokenizerFacts
 from tokentint.core.records import MISSING, Records
 from tokentint.render.base import Rendered
-from tokentint.render.chat.dialect import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM, THOUGHT, TOOLS
+from tokentint.render.chat.cache import LEFT_OUT, SPLIT
 from tokentint.render.chat.options import ChatOptions
-from tokentint.render.chat.plans import LEFT_OUT, SPLIT
+from tokentint.render.chat.profile import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM, THOUGHT, TOOLS
 from tokentint.render.chat.renderer import ChatRenderer
 from tokentint.render.chat.turns import CONTRADICTED
 

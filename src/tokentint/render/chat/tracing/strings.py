@@ -13,7 +13,7 @@ from typing import Any
 from jinja2 import Undefined
 from markupsafe import Markup, escape
 
-from tokentint.render.chat.trace import SLOT, Trace, Traced, UntraceableError, skeleton_of
+from tokentint.render.chat.tracing.trace import SLOT, Trace, Traced, UntraceableError, skeleton_of
 
 _QUESTIONS = ("startswith", "endswith", "count", "find", "rfind")
 _SPLITS = ("split", "rsplit", "splitlines", "partition", "rpartition")

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentint.config.recipe import Recipe
 from tokentint.core import spans
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
 from tokentint.core.pieces import Json, Pieces, TokenizerFacts
@@ -14,10 +15,9 @@ from tokentint.core.records import MISSING, Problem, Records
 from tokentint.core.spans import GENERATED
 from tokentint.errors import RecipeError
 from tokentint.render.base import Rendered
-from tokentint.render.parts import Part, Variant, fields_of, roles_of, take_apart, views_of
-from tokentint.render.recipe import Recipe
-from tokentint.render.serving import serving_template
-from tokentint.render.values import Findings, capped, class_names, field_text
+from tokentint.render.recipes.parts import Part, Variant, fields_of, roles_of, take_apart, views_of
+from tokentint.render.recipes.serving import serving_template
+from tokentint.render.recipes.values import Findings, capped, class_names, field_text
 
 
 class TemplateRenderer:

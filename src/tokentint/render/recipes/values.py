@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokentint.config.recipe import Field, Label
 from tokentint.core.records import MISSING, Problem, Records
-from tokentint.render.recipe import Field, Label
 
 _KINDS = {bool: "true or false", list: "a list", dict: "an object", bytes: "binary data"}
 _LARGEST_CLASS = 100_000

@@ -2,9 +2,9 @@
 
 import json
 
+from tokentint.config.recipe import Recipe
 from tokentint.core.spans import GENERATED
-from tokentint.render.parts import Part, Variant, fields_of
-from tokentint.render.recipe import Recipe
+from tokentint.render.recipes.parts import Part, Variant, fields_of
 
 
 def serving_template(recipe: Recipe, variants: list[Variant], spaced_bos: str | None) -> str | None:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tokentint.render.chat.dialect import Dialect
-from tokentint.render.chat.labels import ROLES, Piece, pieces_of
-from tokentint.render.chat.messages import Conversation, RowError
-from tokentint.render.chat.sandbox import RefusedError
+from tokentint.render.chat.input.messages import Conversation, RowError
+from tokentint.render.chat.profile import Dialect
+from tokentint.render.chat.roles import ROLES, Piece, pieces_of
 from tokentint.render.chat.script import Script, Written
-from tokentint.render.chat.trace import COMPUTED, Slot, Step, UntraceableError
+from tokentint.render.chat.tracing.sandbox import RefusedError
+from tokentint.render.chat.tracing.trace import COMPUTED, Slot, Step, UntraceableError
 from tokentint.render.chat.turns import Example, describe, find_examples
 
 SPLIT = (

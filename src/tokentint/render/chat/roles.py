@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tokentint.core import spans
-from tokentint.render.chat.dialect import Dialect
-from tokentint.render.chat.messages import COLOUR_OF_ROLE
+from tokentint.render.chat.input.messages import COLOUR_OF_ROLE
+from tokentint.render.chat.profile import Dialect
 from tokentint.render.chat.script import Draft, Script
-from tokentint.render.chat.trace import Slot
+from tokentint.render.chat.tracing.trace import Slot
 from tokentint.render.chat.turns import Example, Region
 
 ROLES = ("template", "system", "user", "assistant", "reasoning", "tool_call", "tool", "tool_definition")

@@ -5,11 +5,11 @@ import string
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from tokentint.config.recipe import Recipe, View
 from tokentint.core import limits
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL
 from tokentint.errors import RecipeError, TokenizerError
-from tokentint.render.recipe import Recipe, View
 
 STANDARD_ROLES = ("template", "instruction", "input", "response")
 """These have the same colours in every recipe."""

@@ -20,9 +20,9 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from tokentint.errors import RecipeError
-from tokentint.render.chat import strings
-from tokentint.render.chat.budget import Budget, refusal, size_of
-from tokentint.render.chat.trace import SLOT, Traced, UntraceableError
+from tokentint.render.chat.tracing import strings
+from tokentint.render.chat.tracing.budget import Budget, refusal, size_of
+from tokentint.render.chat.tracing.trace import SLOT, Traced, UntraceableError
 
 _budget: ContextVar[Budget] = ContextVar("budget")
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.errors import RecipeError, TokenizerError
-from tokentint.render.chat.messages import Conversation, parse_messages
-from tokentint.render.chat.sandbox import RefusedError, compile_template
+from tokentint.render.chat.input.messages import Conversation, parse_messages
 from tokentint.render.chat.script import Draft, Form, Null, Script, Written
-from tokentint.render.chat.trace import UntraceableError
+from tokentint.render.chat.tracing.sandbox import RefusedError, compile_template
+from tokentint.render.chat.tracing.trace import UntraceableError
 
 SYSTEM = {"role": "system", "content": "Answer in a few words."}
 QUESTION = {"role": "user", "content": "What is the weather in Oslo?"}

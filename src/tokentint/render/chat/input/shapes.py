@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from tokentint.core.records import MISSING, Records
 from tokentint.errors import SettingError
-from tokentint.render.chat.messages import (
+from tokentint.render.chat.input.messages import (
     SYSTEM,
     Conversation,
     Message,

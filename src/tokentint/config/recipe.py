@@ -11,7 +11,7 @@ import msgspec
 from tokentint.errors import RecipeError
 
 _Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**32)]
-_FOLDER = Path(__file__).parent / "recipes"
+_FOLDER = Path(__file__).parent / "builtin"
 _FILE_BYTES = 2**20
 
 CHAT_RECIPES = {

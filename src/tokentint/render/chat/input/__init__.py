@@ -1,0 +1,1 @@
+"""A record, in any usual shape, becomes a conversation."""

@@ -1,0 +1,1 @@
+"""Running a chat template so that its output remembers which characters came from the record."""

@@ -1,0 +1,1 @@
+"""Rendering by a recipe: fixed templates with fields, a column at a time."""
