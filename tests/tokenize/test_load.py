@@ -11,7 +11,9 @@ from transformers import AutoTokenizer
 from tests.support import GPT2, SMOLLM2
 from tests.tokenize.support import awkward_texts, both, each, ours, source, template_ids, theirs
 from tokentint.errors import TokenizerError
-from tokentint.tokenize import Encoder, families, hub, load, load_tokenizer
+from tokentint.tokenize import Encoder, load_tokenizer
+from tokentint.tokenize.loading import families, load
+from tokentint.tokenize.loading import hub_models as hub
 
 
 def assert_same_as(tokenizer, reference, engine=None):

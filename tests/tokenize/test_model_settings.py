@@ -9,8 +9,10 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFas
 
 from tests.support import GPT2
 from tokentint.errors import TokenizerError
-from tokentint.tokenize import families, load_tokenizer, steps
-from tokentint.tokenize.alphabet import spell
+from tokentint.tokenize import load_tokenizer
+from tokentint.tokenize.backends import steps
+from tokentint.tokenize.backends.alphabet import spell
+from tokentint.tokenize.loading import families
 
 TEXTS = ["It's 'The' McDonald's, 2024/\n", "aB 12  x", "'Ta'"]
 SPLIT, TO_BYTES = steps.split(steps.GPT2_PATTERN), steps.byte_level(regex=False)

@@ -21,8 +21,11 @@ from tests.tokenize.support import (
 )
 from tokentint.core.spans import DATA
 from tokentint.errors import DataError, TokenizerError
-from tokentint.tokenize import Encoder, cuts, hub, load_tokenizer, presets
-from tokentint.tokenize.encoder import LOSSY
+from tokentint.tokenize import Encoder, load_tokenizer
+from tokentint.tokenize.encoding import long_text as cuts
+from tokentint.tokenize.encoding.encoder import LOSSY
+from tokentint.tokenize.loading import hub_models as hub
+from tokentint.tokenize.loading import presets
 
 
 @needs_shared

@@ -10,7 +10,8 @@ from tests.tokenize.oracle import expected_ids
 from tests.tokenize.support import both, by_piece, each, source
 from tokentint.core import spans
 from tokentint.core.pieces import Pieces
-from tokentint.tokenize import Encoder, words
+from tokentint.tokenize import Encoder
+from tokentint.tokenize.backends import words
 
 SCRAPS = [*string.printable, *"\x00\x1c\x7f▁é", "'s", "'t", "'re", "'ll", "'d", " the", "tree", "  ", "\n\n"]
 SCRAPS += ["</s>", "<s>", "<|end|>", "<0x0A>", "http://", "):", " '", "'st", "12", "...", "ing", *[" "] * 20]

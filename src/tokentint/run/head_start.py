@@ -11,7 +11,7 @@ import threading
 import time
 
 from tokentint.tokenize import Tokenizer
-from tokentint.tokenize.engines import FastEngine
+from tokentint.tokenize.encoding.engines import FastEngine
 
 ONE_THREAD = {
     "RAYON_NUM_THREADS": "1",

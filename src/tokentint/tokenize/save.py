@@ -6,10 +6,10 @@ from pathlib import Path
 
 from tokentint.core.pieces import Json
 from tokentint.errors import TokenizerError
-from tokentint.tokenize.folder import OWN_KEY, RANKS_FILE, SENTENCEPIECE_FILE, TEMPLATES_FOLDER
-from tokentint.tokenize.ranks import Ranks
-from tokentint.tokenize.spec import NAMES, Spec
-from tokentint.tokenize.spm import SentencePiece
+from tokentint.tokenize.backends.ranks import Ranks
+from tokentint.tokenize.backends.spec import NAMES, Spec
+from tokentint.tokenize.backends.spm import SentencePiece
+from tokentint.tokenize.loading.model_folder import OWN_KEY, RANKS_FILE, SENTENCEPIECE_FILE, TEMPLATES_FOLDER
 
 
 def save(spec: Spec, folder: Path, chat_templates: dict[str, str], stop_tokens: Sequence[str]) -> None:

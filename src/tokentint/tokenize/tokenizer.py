@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from tokentint.core.pieces import Pieces, TokenizerFacts
 from tokentint.core.spans import DATA
 from tokentint.errors import DataError, TokenizerError
-from tokentint.tokenize.encoder import Encoder
-from tokentint.tokenize.engines import reference_of
+from tokentint.tokenize.backends.spec import Spec
+from tokentint.tokenize.encoding.encoder import Encoder
+from tokentint.tokenize.encoding.engines import reference_of
 from tokentint.tokenize.save import save
-from tokentint.tokenize.spec import Spec
 
 Specials = Collection[str] | Literal["all"]
 

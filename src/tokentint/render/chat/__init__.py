@@ -33,4 +33,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{'renderer' if name.endswith('Renderer') else 'capabilities'}"), name)
+    return getattr(
+        import_module(f"{__name__}.{'renderer' if name.endswith('Renderer') else 'capabilities'}"), name
+    )

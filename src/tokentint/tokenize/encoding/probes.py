@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from tokentint.core.arrays import Ints
 from tokentint.core.pieces import Pieces
 from tokentint.core.spans import DATA, GENERATED
-from tokentint.tokenize.spec import Spec
+from tokentint.tokenize.backends.spec import Spec
 
 _TEXTS = (
     "Hello, world! It's 12345.678 o'clock; WE'RE sure they'LL've gone.",

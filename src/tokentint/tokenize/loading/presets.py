@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tokentint.errors import TokenizerError
-from tokentint.tokenize.ranks import Ranks
-from tokentint.tokenize.spec import Added, Spec, wrapping
-from tokentint.tokenize.steps import GPT2_PATTERN, LOWER_CASE, QWEN_PATTERN, UPPER_CASE, WORD_LEAD
+from tokentint.tokenize.backends.ranks import Ranks
+from tokentint.tokenize.backends.spec import Added, Spec, wrapping
+from tokentint.tokenize.backends.steps import GPT2_PATTERN, LOWER_CASE, QWEN_PATTERN, UPPER_CASE, WORD_LEAD
 
 SpecialTokens = Mapping[str, int] | Sequence[str]
 """Spellings with their ids, or spellings alone, which follow the ranks in order."""

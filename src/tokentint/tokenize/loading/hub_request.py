@@ -16,7 +16,7 @@ from urllib.parse import quote, urlsplit
 
 from huggingface_hub import constants
 
-from tokentint.tokenize import hub_cache
+from tokentint.tokenize.loading import hub_cache
 
 _WAIT_SECONDS = 10
 """How long to wait for the hub when the cache can answer instead."""

@@ -8,10 +8,10 @@ import numpy as np
 import tokenizers
 
 from tokentint.errors import TokenizerError
-from tokentint.tokenize import alphabet
-from tokentint.tokenize.located import DropFinder, Located, from_char_spans, spans_over
-from tokentint.tokenize.pipeline import Pipeline
-from tokentint.tokenize.spec import Added
+from tokentint.tokenize.backends import alphabet
+from tokentint.tokenize.backends.located import DropFinder, Located, from_char_spans, spans_over
+from tokentint.tokenize.backends.pipeline import Pipeline
+from tokentint.tokenize.backends.spec import Added
 
 
 class PipelineReference:

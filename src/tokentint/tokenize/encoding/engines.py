@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
 from tokentint.errors import TokenizerError, TokentintError
-from tokentint.tokenize.located import Located
-from tokentint.tokenize.runs import STAND_IN, Runs, Tokens, not_ascii
-from tokentint.tokenize.spec import Added, Native, NoFastPath, Reference, Spec
+from tokentint.tokenize.backends.located import Located
+from tokentint.tokenize.backends.spec import Added, Native, NoFastPath, Reference, Spec
+from tokentint.tokenize.encoding.segments import STAND_IN, Runs, Tokens, not_ascii
 
 _BATCH_BYTES = 2**18
 """Text that an engine takes at once. The reference's offsets need some hundred times that memory, and the

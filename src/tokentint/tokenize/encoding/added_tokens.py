@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tokentint.tokenize.spec import Added
+from tokentint.tokenize.backends.spec import Added
 
 _SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _SKIP_SPACES = re.compile(f"[{_SPACES}]*")

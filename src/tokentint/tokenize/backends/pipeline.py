@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from tokentint.core.pieces import Json
 from tokentint.errors import TokenizerError
-from tokentint.tokenize import alphabet, digits, words
-from tokentint.tokenize.spec import Added, FieldsOnly, Native, NoFastPath, Prefix, Reference
-from tokentint.tokenize.steps import byte_level
+from tokentint.tokenize.backends import alphabet, digits, words
+from tokentint.tokenize.backends.spec import Added, FieldsOnly, Native, NoFastPath, Prefix, Reference
+from tokentint.tokenize.backends.steps import byte_level
 
 WORD_START = "▁"
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": WORD_START}
@@ -140,7 +140,7 @@ class Pipeline(FieldsOnly):
         return self
 
     def reference(self, added: Sequence[Added]) -> Reference:
-        from tokentint.tokenize.reference import PipelineReference
+        from tokentint.tokenize.backends.reference import PipelineReference
 
         return PipelineReference(self, added)
 

@@ -7,10 +7,10 @@ Some of Mistral's models were published with another split pattern than they wer
 from dataclasses import replace
 
 from tokentint.core.pieces import Json
-from tokentint.tokenize import steps
-from tokentint.tokenize.pipeline import Pipeline
-from tokentint.tokenize.spec import Spec
-from tokentint.tokenize.steps import LOWER_CASE, UPPER_CASE, WORD_LEAD
+from tokentint.tokenize.backends import steps
+from tokentint.tokenize.backends.pipeline import Pipeline
+from tokentint.tokenize.backends.spec import Spec
+from tokentint.tokenize.backends.steps import LOWER_CASE, UPPER_CASE, WORD_LEAD
 
 SETTING = "fix_mistral_regex"
 

@@ -9,12 +9,12 @@ import msgspec
 
 from tokentint.core.pieces import Json
 from tokentint.errors import TokenizerError
-from tokentint.tokenize import mistral
-from tokentint.tokenize.families import FAMILIES, GENERIC, Family, choose_class
-from tokentint.tokenize.pipeline import Pipeline, TokenizerFile, read_tokenizer_file
-from tokentint.tokenize.ranks import Ranks
-from tokentint.tokenize.spec import NAMES, Added, Model, Spec, add_tokens, leading_id
-from tokentint.tokenize.spm import SentencePiece
+from tokentint.tokenize.backends.pipeline import Pipeline, TokenizerFile, read_tokenizer_file
+from tokentint.tokenize.backends.ranks import Ranks
+from tokentint.tokenize.backends.spec import NAMES, Added, Model, Spec, add_tokens, leading_id
+from tokentint.tokenize.backends.spm import SentencePiece
+from tokentint.tokenize.loading import mistral
+from tokentint.tokenize.loading.families import FAMILIES, GENERIC, Family, choose_class
 
 OWN_KEY = "tokentint"
 """In a saved `tokenizer_config.json`: what transformers has no place for."""

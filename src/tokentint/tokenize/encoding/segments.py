@@ -11,10 +11,10 @@ from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
 from tokentint.core.pieces import Pieces, SplitAt
 from tokentint.core.spans import DATA, GENERATED
 from tokentint.errors import DataError
-from tokentint.tokenize.cuts import LONG
-from tokentint.tokenize.located import lengths_of
-from tokentint.tokenize.matcher import Matcher, Part
-from tokentint.tokenize.spec import Prefix
+from tokentint.tokenize.backends.located import lengths_of
+from tokentint.tokenize.backends.spec import Prefix
+from tokentint.tokenize.encoding.added_tokens import Matcher, Part
+from tokentint.tokenize.encoding.long_text import LONG
 
 STAND_IN = "a"
 """The text of a run that is one given id. It gives one token, which is then overwritten."""

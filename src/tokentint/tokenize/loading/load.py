@@ -10,15 +10,23 @@ from typing import Any
 import msgspec
 
 from tokentint.errors import TokenizerError
-from tokentint.tokenize import hub, mistral
-from tokentint.tokenize.families import FAMILIES, GENERIC
-from tokentint.tokenize.folder import Folder, by_name, from_folder, from_json, read_bytes, stated_length
-from tokentint.tokenize.hub_cache import RANK_FILES
-from tokentint.tokenize.pipeline import Pipeline, read_tokenizer_file
-from tokentint.tokenize.presets import SpecialTokens, from_ranks
-from tokentint.tokenize.ranks import is_rank_file
-from tokentint.tokenize.spec import Added, Spec, add_tokens, wrapping
-from tokentint.tokenize.spm import from_sentencepiece
+from tokentint.tokenize.backends.pipeline import Pipeline, read_tokenizer_file
+from tokentint.tokenize.backends.ranks import is_rank_file
+from tokentint.tokenize.backends.spec import Added, Spec, add_tokens, wrapping
+from tokentint.tokenize.backends.spm import from_sentencepiece
+from tokentint.tokenize.loading import hub_models as hub
+from tokentint.tokenize.loading import mistral
+from tokentint.tokenize.loading.families import FAMILIES, GENERIC
+from tokentint.tokenize.loading.hub_cache import RANK_FILES
+from tokentint.tokenize.loading.model_folder import (
+    Folder,
+    by_name,
+    from_folder,
+    from_json,
+    read_bytes,
+    stated_length,
+)
+from tokentint.tokenize.loading.presets import SpecialTokens, from_ranks
 from tokentint.tokenize.tokenizer import Tokenizer
 
 _RankOptions = tuple[str | None, str | None, SpecialTokens | None]

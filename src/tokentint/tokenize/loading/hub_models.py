@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tokentint.errors import TokenizerError
-from tokentint.tokenize import hub_cache
+from tokentint.tokenize.loading import hub_cache
 
 _RATE_LIMIT_SECONDS = 360
 """The longest wait, in all, for a hub that answers 429. Its limits are counted over five minutes."""
@@ -42,7 +42,7 @@ def fetch(
         return _download(repo, revision, ranks, cached)
 
     if not constants.HF_HUB_OFFLINE:
-        from tokentint.tokenize.hub_request import compare_with_hub
+        from tokentint.tokenize.loading.hub_request import compare_with_hub
 
         state = compare_with_hub(cached, repo, revision, ranks)
         if state == "current":
@@ -90,7 +90,7 @@ def _patiently(request: Callable[..., Any], *arguments: Any, **options: Any) -> 
     """Make a request, and after a 429 make it again when the hub says that it may."""
     import logging
 
-    from tokentint.tokenize.hub_request import seconds_to_wait
+    from tokentint.tokenize.loading.hub_request import seconds_to_wait
 
     waited = 0.0
     while True:

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 
 from tokentint.core.pieces import Json
-from tokentint.tokenize import steps
-from tokentint.tokenize.merges import bpe_settings
-from tokentint.tokenize.pipeline import MARK_SPACES, Pipeline
-from tokentint.tokenize.spec import Spec, wrapping
+from tokentint.tokenize.backends import steps
+from tokentint.tokenize.backends.merges import bpe_settings
+from tokentint.tokenize.backends.pipeline import MARK_SPACES, Pipeline
+from tokentint.tokenize.backends.spec import Spec, wrapping
 
 GENERIC = "TokenizersBackend"
 """The class that takes `tokenizer.json` as it is."""

@@ -10,10 +10,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokentint.core.pieces import Json
-from tokentint.tokenize.located import Located
+from tokentint.tokenize.backends.located import Located
 
 if TYPE_CHECKING:
-    from tokentint.tokenize.pipeline import Pipeline
+    from tokentint.tokenize.backends.pipeline import Pipeline
 
 Prefix = Literal["never", "first", "always"]
 """Where a model puts a space before text: `first` at the start alone, `always` after added tokens too."""

@@ -12,11 +12,20 @@ import msgspec
 
 from tokentint.core.pieces import Json
 from tokentint.errors import TokenizerError
-from tokentint.tokenize import steps
-from tokentint.tokenize.located import DropFinder, Located, from_char_spans
-from tokentint.tokenize.merges import bpe_settings, merges_json
-from tokentint.tokenize.pipeline import MARK_SPACES, PREPEND, Pipeline, find_marked, marked_bytes
-from tokentint.tokenize.spec import Added, FieldsOnly, Native, NoFastPath, Prefix, Reference, Spec, wrapping
+from tokentint.tokenize.backends import steps
+from tokentint.tokenize.backends.located import DropFinder, Located, from_char_spans
+from tokentint.tokenize.backends.merges import bpe_settings, merges_json
+from tokentint.tokenize.backends.pipeline import MARK_SPACES, PREPEND, Pipeline, find_marked, marked_bytes
+from tokentint.tokenize.backends.spec import (
+    Added,
+    FieldsOnly,
+    Native,
+    NoFastPath,
+    Prefix,
+    Reference,
+    Spec,
+    wrapping,
+)
 
 # Numbers from sentencepiece_model.proto: kinds of piece, kinds of model, and fields.
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 1, 2, 3, 4, 6

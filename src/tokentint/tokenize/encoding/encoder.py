@@ -16,12 +16,20 @@ from tokentint.core.arrays import Ints, offsets_of, ranges
 from tokentint.core.pieces import Pieces, SplitAt
 from tokentint.core.spans import DATA
 from tokentint.errors import SettingError
-from tokentint.tokenize.cuts import LONG, long_cuts
-from tokentint.tokenize.engines import FastEngine, ReferenceEngine, left_to_engine
-from tokentint.tokenize.matcher import Matcher
-from tokentint.tokenize.probes import probe_pieces, sample
-from tokentint.tokenize.runs import Runs, Tokens, count_tokens, cut_runs, join_pieces, splice, take_sequences
-from tokentint.tokenize.spec import NoFastPath
+from tokentint.tokenize.backends.spec import NoFastPath
+from tokentint.tokenize.encoding.added_tokens import Matcher
+from tokentint.tokenize.encoding.engines import FastEngine, ReferenceEngine, left_to_engine
+from tokentint.tokenize.encoding.long_text import LONG, long_cuts
+from tokentint.tokenize.encoding.probes import probe_pieces, sample
+from tokentint.tokenize.encoding.segments import (
+    Runs,
+    Tokens,
+    count_tokens,
+    cut_runs,
+    join_pieces,
+    splice,
+    take_sequences,
+)
 
 if TYPE_CHECKING:
     from tokentint.tokenize.tokenizer import Tokenizer

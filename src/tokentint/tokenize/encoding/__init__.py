@@ -1,0 +1,1 @@
+"""Pieces to ids, with the number of tokens that each piece gets."""

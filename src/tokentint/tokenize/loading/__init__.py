@@ -1,0 +1,1 @@
+"""From a hub name, a folder, a file or an object to a `Tokenizer`."""
