@@ -22,7 +22,7 @@ import numpy as np
 
 import tokentint as tt
 from tokentint.store import writing
-from tokentint.store.manifest import build_folder, shard_name
+from tokentint.store.format.manifest import build_folder, shard_name
 
 
 def seconds(work: Callable[[], object], repeat: int) -> float:

@@ -6,9 +6,10 @@ import xxhash
 
 from tokentint.core.arrays import offsets_of
 from tokentint.core.spans import SPAN, Layout, Sequences
-from tokentint.store import disk, open_store, writing
-from tokentint.store.manifest import Manifest, ShardEntry, TokenizerInfo, shard_name
-from tokentint.store.shard import Remarks, Shard, encode_shard
+from tokentint.store import open_store, writing
+from tokentint.store.format import disk
+from tokentint.store.format.manifest import Manifest, ShardEntry, TokenizerInfo, shard_name
+from tokentint.store.format.shard import Remarks, Shard, encode_shard
 
 LAYOUT = Layout("generate", ("template", "instruction", "input", "response"))
 

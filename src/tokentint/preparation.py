@@ -20,8 +20,8 @@ from tokentint.run.executor import start_executor
 from tokentint.run.setup import ChatSettings, RecipeLike, make_job, tokenizer_loader
 from tokentint.sources import ReadOptions, Source, open_source
 from tokentint.store import Store, writing
-from tokentint.store.choosing import share_of
 from tokentint.store.opening import is_remote
+from tokentint.store.passes.choosing import share_of
 
 OnError = Literal["stop", "skip"]
 ExecutorName = Literal["local", "ray"]

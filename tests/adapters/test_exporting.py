@@ -8,9 +8,10 @@ from tests.adapters.helpers import ANSWER, VOCAB, numbered_store, plain_descent,
 from tests.stores import LAYOUT, make_store
 from tests.support import made_up_rows, read_jsonl, run_command, write_jsonl
 from tokentint import Loader, prepare
-from tokentint.adapters import export, exporting
+from tokentint.adapters import export
 from tokentint.core.spans import Layout, View
 from tokentint.errors import DataError, SettingError, StoreError
+from tokentint.exports import exporting
 from tokentint.plan import mix
 
 ONE = [([1, 5], 0, 0), ([7, 2], 3, ANSWER)]

@@ -14,9 +14,10 @@ from tests.adapters.helpers import numbered_store
 from tests.adapters.test_exporting import stores
 from tests.support import made_up_rows, read_jsonl, run_command, write_jsonl
 from tokentint import prepare
-from tokentint.adapters import export, megatron
+from tokentint.adapters import export
 from tokentint.cli.app import app
 from tokentint.errors import SettingError
+from tokentint.exports import megatron
 
 NAMES = ["out.jsonl", "out.parquet", "out.bin", "out.html"]
 

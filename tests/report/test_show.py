@@ -14,10 +14,10 @@ from tests.support import GPT2, run_command
 from tokentint.core.escapes import printable
 from tokentint.errors import DataError, SettingError
 from tokentint.paint import palette
-from tokentint.paint.runs import Folding, Run, Unit, make_rows, runs_in, units
+from tokentint.paint.picture import Folding, Run, Unit, make_rows, runs_in, units
 from tokentint.paint.terminal import SHADES
 from tokentint.plan import Fitting
-from tokentint.report.pictures import make_pictures
+from tokentint.report.showing import make_pictures
 
 pytestmark = pytest.mark.filterwarnings("ignore:Of .* examples, fitting")
 

@@ -10,7 +10,7 @@ from tests.stores import make_store
 from tests.support import made_up_rows
 from tokentint.core.spans import GENERATED
 from tokentint.errors import StoreError
-from tokentint.store import shards
+from tokentint.store import table as shards
 
 EXAMPLES = [[([1, n], 0, 0), ([7, 2], 3, GENERATED)] for n in range(12)]
 

@@ -4,6 +4,6 @@ Each trainer has a module of its own, which alone imports its library: `torch`, 
 `lightning` and `litgpt`. docs/training.md shows them all.
 """
 
-from tokentint.adapters.exporting import Export, export
+from tokentint.exports.exporting import Export, export
 
 __all__ = ["Export", "export"]

@@ -15,7 +15,7 @@ from tokentint.adapters.resuming import ResumeGuard
 from tokentint.adapters.torch import DataLoader, Dataset
 from tokentint.batch import Collator
 from tokentint.batch.collating import Batch
-from tokentint.batch.columns import IGNORE
+from tokentint.batch.unpadded import IGNORE
 from tokentint.errors import SettingError
 
 

@@ -15,13 +15,13 @@ from tokentint.adapters import trainer_settings as settled
 from tokentint.adapters.checkpoint_settings import SavesStopTokens, saved_tokenizer
 from tokentint.adapters.evaluation_sets import evaluation_name, naming
 from tokentint.adapters.model_inputs import backbone, takes_colors
-from tokentint.adapters.runs import runs
-from tokentint.adapters.tables import schema_of, table_of
 from tokentint.adapters.trainer_mixin import StoreTraining
 from tokentint.batch import Collator
 from tokentint.batch.collating import Batch
-from tokentint.batch.columns import IGNORE
+from tokentint.batch.unpadded import IGNORE
 from tokentint.errors import SettingError
+from tokentint.exports.arrow_tables import schema_of, table_of
+from tokentint.exports.blocks import runs
 from tokentint.plan import Fitting, Mix, Pool, describe
 from tokentint.store import Store
 

@@ -2,7 +2,7 @@
 
 from tokentint.batch.cloze import Accuracy, fill_slots
 from tokentint.batch.collating import Collator
-from tokentint.batch.columns import examples, read_columns
 from tokentint.batch.loader import Loader
+from tokentint.batch.unpadded import examples, read_columns
 
 __all__ = ["Accuracy", "Collator", "Loader", "examples", "fill_slots", "read_columns"]

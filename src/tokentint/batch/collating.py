@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.batch.columns import IGNORE, Columns, Tokens, columns_of
+from tokentint.batch.unpadded import IGNORE, Columns, Tokens, columns_of
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
 from tokentint.core.spans import Layout
 from tokentint.errors import SettingError

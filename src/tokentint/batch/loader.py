@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from tokentint.batch import checkpoint
-from tokentint.batch.checks import check_collator
 from tokentint.batch.collating import Batch, Collator
-from tokentint.batch.columns import IGNORE, examples, read_columns
+from tokentint.batch.refusals import check_collator
+from tokentint.batch.unpadded import IGNORE, examples, read_columns
 from tokentint.core.arrays import Ints
 from tokentint.errors import SettingError
 from tokentint.plan import Fitting, Mix, Pool, describe, ordering

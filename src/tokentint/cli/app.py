@@ -8,7 +8,12 @@ import sys
 import click
 
 import tokentint
-from tokentint.cli import check, export, prepare, show, stats, stores
+from tokentint.cli import check_command as check
+from tokentint.cli import export_command as export
+from tokentint.cli import prepare_command as prepare
+from tokentint.cli import show_command as show
+from tokentint.cli import stats_command as stats
+from tokentint.cli import verify_command as stores
 from tokentint.cli.notices import say
 from tokentint.errors import TokentintError
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tokentint.core.arrays import Bools, Ints
-from tokentint.paint.runs import Folding, Panel, Picture, TokenBytes, counted, describe_example, make_rows
+from tokentint.paint.picture import Folding, Panel, Picture, TokenBytes, counted, describe_example, make_rows
 from tokentint.paint.web import picture_html, stylesheet
 
 

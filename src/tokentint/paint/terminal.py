@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from tokentint.paint.palette import lighten, role_colors
-from tokentint.paint.runs import Note, Picture, Run, Unit, one_line, roles_in, runs_in
+from tokentint.paint.picture import Note, Picture, Run, Unit, one_line, roles_in, runs_in
 
 _INK = "#16181d"
 _LONGEST_ROLE = 16

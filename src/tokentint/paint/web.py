@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from tokentint.paint.palette import role_colors
-from tokentint.paint.runs import Note, Picture, Run, Unit, one_line
+from tokentint.paint.picture import Note, Picture, Run, Unit, one_line
 
 
 def escape(text: str) -> str:

@@ -12,10 +12,10 @@ from tokentint.core.arrays import Bools, Ints
 from tokentint.core.characters import CharacterEdges
 from tokentint.core.spans import Layout, Sequences
 from tokentint.errors import DataError
-from tokentint.plan.cuts import Cuts, plan_chunks, plan_cuts
 from tokentint.plan.fitting import Fitting
 from tokentint.plan.sequences import select, shorten, windows
 from tokentint.plan.tokens import token_trained, trained_counts
+from tokentint.plan.truncate import Cuts, plan_chunks, plan_cuts
 from tokentint.store import Store
 
 CHUNKED = "split into chunks"

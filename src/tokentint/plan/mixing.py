@@ -11,7 +11,7 @@ from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
 from tokentint.plan.fitting import one_of, whole_number
 from tokentint.store import Store
-from tokentint.store.manifest import TokenizerInfo
+from tokentint.store.format.manifest import TokenizerInfo
 
 
 @dataclass(frozen=True, eq=False)

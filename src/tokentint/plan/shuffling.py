@@ -5,7 +5,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokentint.core.arrays import Ints
-from tokentint.store.choosing import splitmix
+from tokentint.store.passes.choosing import splitmix
 
 Items = NDArray[np.uint32]
 

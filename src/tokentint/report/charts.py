@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokentint.paint.runs import counted
+from tokentint.paint.picture import counted
 from tokentint.report.stats import Spread
 
 _MOST_BARS = 56

@@ -9,12 +9,12 @@ from tempfile import TemporaryDirectory
 from rich.console import Console
 from rich.text import Text
 
-from tokentint.paint.runs import Picture, one_line
+from tokentint.paint.picture import Picture, one_line
 from tokentint.paint.terminal import print_pictures
 from tokentint.plan import Fitting
 from tokentint.preparation import PreparationWarning, prepare
 from tokentint.render.chat import TemplateReport, check_template
-from tokentint.report.pictures import make_pictures
+from tokentint.report.showing import make_pictures
 from tokentint.run.setup import ChatSettings
 from tokentint.store import Store
 from tokentint.tokenize import Tokenizer

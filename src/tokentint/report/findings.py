@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokentint.core.arrays import Ints
-from tokentint.paint.runs import counted
+from tokentint.paint.picture import counted
 from tokentint.plan.fitted import LABELLED_FALSE
 from tokentint.report.stats import Stats
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tokentint.paint.runs import one_line
+from tokentint.paint.picture import one_line
 from tokentint.plan import Fit
 
 _BLOCK = 1 << 14

@@ -14,14 +14,14 @@ import numpy as np
 from markupsafe import Markup
 
 import tokentint
-from tokentint.adapters.output_files import STANDARD_OUTPUT, standard_output, whole_or_absent
-from tokentint.adapters.targets import check_target
 from tokentint.errors import SettingError
+from tokentint.exports.output_files import STANDARD_OUTPUT, standard_output, whole_or_absent
+from tokentint.exports.targets import check_target
 from tokentint.paint import web
-from tokentint.paint.runs import Folding, counted, one_line
+from tokentint.paint.picture import Folding, counted, one_line
 from tokentint.report import charts
 from tokentint.report.findings import Finding, find, percent
-from tokentint.report.pictures import make_pictures
+from tokentint.report.showing import make_pictures
 from tokentint.report.stats import Stats
 from tokentint.report.text import batching_name, describe_fitting
 from tokentint.store.store import SkippedRecord

@@ -6,7 +6,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from tokentint.paint.palette import role_colors
-from tokentint.paint.runs import counted, one_line
+from tokentint.paint.picture import counted, one_line
 from tokentint.paint.terminal import role_style
 from tokentint.plan import Fit
 from tokentint.report.findings import find, percent, reasons

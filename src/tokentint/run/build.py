@@ -20,9 +20,17 @@ from tokentint.run.executor import Executor
 from tokentint.run.job import Job, Outcome, Task, WrongFastIdsError
 from tokentint.run.unread import unread_in_store
 from tokentint.sources import Chunk, Source
-from tokentint.store import disk, writing
-from tokentint.store.manifest import FORMAT, Manifest, ShardEntry, TokenizerInfo, build_folder, shard_name
-from tokentint.store.shard import Shard, Tally
+from tokentint.store import writing
+from tokentint.store.format import disk
+from tokentint.store.format.manifest import (
+    FORMAT,
+    Manifest,
+    ShardEntry,
+    TokenizerInfo,
+    build_folder,
+    shard_name,
+)
+from tokentint.store.format.shard import Shard, Tally
 
 RULES = 2
 """Raise it whenever the same input would give other shards, so that older stores are not reused."""

@@ -13,7 +13,7 @@ from tokentint.errors import SettingError, StoreError, TokentintError
 from tokentint.run.head_start import ONE_THREAD
 from tokentint.run.job import Job, Outcome, Task
 from tokentint.sources import Chunk
-from tokentint.store.disk import write_atomically
+from tokentint.store.format.disk import write_atomically
 
 _RETRIES = 5
 _loaded: dict[str, Job] = {}

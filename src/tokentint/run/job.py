@@ -14,8 +14,8 @@ from tokentint.errors import TokentintError
 from tokentint.render.base import Rendered, Renderer
 from tokentint.run.unread import unread_in_chunk
 from tokentint.sources import Chunk
-from tokentint.store.disk import write_atomically
-from tokentint.store.shard import Remarks, Skip, encode_shard
+from tokentint.store.format.disk import write_atomically
+from tokentint.store.format.shard import Remarks, Skip, encode_shard
 from tokentint.tokenize import Encoder, Tokenizer
 
 

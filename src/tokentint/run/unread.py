@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tokentint.core.records import Records
-from tokentint.store.shard import Tally
+from tokentint.store.format.shard import Tally
 
 _MOST = 100
 """Records whose keys are themselves data have any number of columns."""

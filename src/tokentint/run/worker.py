@@ -16,7 +16,7 @@ from typing import IO, Any, NoReturn
 
 from tokentint.errors import TokentintError
 from tokentint.run.job import Job, Task
-from tokentint.store.disk import write_atomically
+from tokentint.store.format.disk import write_atomically
 
 
 def _exit_with(parent: int) -> None:

@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 
 from tokentint.errors import StoreError
-from tokentint.store.disk import checksum
-from tokentint.store.manifest import BUILDS, Manifest, build_folder, read_manifest, shard_name
-from tokentint.store.shard import Shard
+from tokentint.store.format.disk import checksum
+from tokentint.store.format.manifest import BUILDS, Manifest, build_folder, read_manifest, shard_name
+from tokentint.store.format.shard import Shard
 from tokentint.store.store import Store
 
 

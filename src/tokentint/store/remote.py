@@ -12,8 +12,9 @@ import xxhash
 from tokentint.core.filesystems import advice_for, files_among, has_buckets, open_filesystem, version_of
 from tokentint.core.user_cache import cache_folder
 from tokentint.errors import StoreError, TokentintError
-from tokentint.store import disk, writing
-from tokentint.store.manifest import (
+from tokentint.store import writing
+from tokentint.store.format import disk
+from tokentint.store.format.manifest import (
     BUILDS,
     MANIFEST,
     MARKER,

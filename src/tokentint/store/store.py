@@ -16,14 +16,14 @@ from tokentint.core.arrays import Bools, Ints
 from tokentint.core.characters import CharacterEdges
 from tokentint.core.spans import Layout, Sequences
 from tokentint.errors import SettingError
-from tokentint.store.choosing import choose_records, share_of
-from tokentint.store.duplicates import blocks
 from tokentint.store.example import Example, first_example
-from tokentint.store.manifest import DUPLICATES, Manifest, TokenizerInfo, Totals, build_folder
-from tokentint.store.same_text import Texts, shared_examples
+from tokentint.store.format.manifest import DUPLICATES, Manifest, TokenizerInfo, Totals, build_folder
+from tokentint.store.format.shard import trained_tokens
+from tokentint.store.passes.choosing import choose_records, share_of
+from tokentint.store.passes.duplicates import blocks
+from tokentint.store.passes.same_text import Texts, shared_examples
 from tokentint.store.saved_tokenizer import SavedTokenizer
-from tokentint.store.shard import trained_tokens
-from tokentint.store.shards import Shards, UnreadIds, checked_file
+from tokentint.store.table import Shards, UnreadIds, checked_file
 
 if TYPE_CHECKING:
     from tokentint.tokenize import Tokenizer

@@ -14,9 +14,8 @@ import numpy as np
 
 from tokentint.core.spans import Layout
 from tokentint.errors import StoreError
-from tokentint.store import disk
-from tokentint.store.duplicates import blocks, repeats
-from tokentint.store.manifest import (
+from tokentint.store.format import disk
+from tokentint.store.format.manifest import (
     BUILDS,
     DUPLICATES,
     MANIFEST,
@@ -31,9 +30,10 @@ from tokentint.store.manifest import (
     read_manifest,
     refuse_newer,
 )
+from tokentint.store.format.shard import trained_tokens
 from tokentint.store.opening import damage
-from tokentint.store.shard import trained_tokens
-from tokentint.store.shards import Shards
+from tokentint.store.passes.duplicates import blocks, repeats
+from tokentint.store.table import Shards
 
 
 def finished_build(store: Path, key: str) -> Manifest | None:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from tokentint.errors import SettingError
 from tokentint.store import Store
-from tokentint.store.disk import checksum
-from tokentint.store.manifest import BUILDS, MANIFEST, MARKER, TOKENIZER
+from tokentint.store.format.disk import checksum
+from tokentint.store.format.manifest import BUILDS, MANIFEST, MARKER, TOKENIZER
 
 _STORE_ENTRIES = (MANIFEST, MARKER, f"{MARKER}.lock", BUILDS, TOKENIZER)
 _CHECKSUM_ATTRIBUTE = "user.tokentint.checksum"

@@ -23,8 +23,8 @@ from numpy.typing import NDArray
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
 from tokentint.core.spans import DATA, FINAL, GENERATED, Sequences
 from tokentint.errors import SettingError
-from tokentint.store.duplicates import blocks
-from tokentint.store.shards import Shards
+from tokentint.store.passes.duplicates import blocks
+from tokentint.store.table import Shards
 
 if TYPE_CHECKING:
     from tokentint.tokenize import Tokenizer

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tokentint.cli import options as o
+from tokentint.cli import flags as o
 from tokentint.cli.notices import say
 from tokentint.core.escapes import printable
 from tokentint.errors import SettingError

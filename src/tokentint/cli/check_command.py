@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tokentint.cli import options as o
+from tokentint.cli import flags as o
 from tokentint.errors import SettingError
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tokentint.cli import options as o
+from tokentint.cli import flags as o
 from tokentint.cli.notices import plain_warnings, say
 
 
@@ -33,9 +33,9 @@ def export(
     STORE is the folder or URL that prepare printed. OUT is the file to write, the prefix of
     Megatron's files, or - for standard output.
     """
-    from tokentint.adapters import exporting, megatron
-    from tokentint.adapters.output_files import STANDARD_OUTPUT
     from tokentint.errors import SettingError
+    from tokentint.exports import exporting, megatron
+    from tokentint.exports.output_files import STANDARD_OUTPUT
     from tokentint.plan import Fitting
     from tokentint.store import open_store
 

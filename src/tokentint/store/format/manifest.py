@@ -8,7 +8,7 @@ import xxhash
 
 from tokentint.core.spans import Layout
 from tokentint.errors import StoreError
-from tokentint.store.shard import Tally
+from tokentint.store.format.shard import Tally
 
 FORMAT = 1
 MANIFEST = "manifest.json"

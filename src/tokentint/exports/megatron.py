@@ -7,10 +7,10 @@ from typing import BinaryIO
 
 import numpy as np
 
-from tokentint.adapters.runs import runs
 from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
+from tokentint.exports.blocks import runs
 from tokentint.plan import Pool, token_colors, token_trained
 
 NOTE = (

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from tokentint.core.arrays import Ints, offsets_of, row_sums
 from tokentint.core.spans import SPAN, Layout, Sequences
 from tokentint.errors import StoreError
-from tokentint.store.disk import Lease, checksum
-from tokentint.store.manifest import ShardEntry, shard_name
-from tokentint.store.shard import Shard, check_file
+from tokentint.store.format.disk import Lease, checksum
+from tokentint.store.format.manifest import ShardEntry, shard_name
+from tokentint.store.format.shard import Shard, check_file
 
 _MAPPED_AT_MOST = 16_384
 """For all stores together. Linux allows a process 65,530 mappings, and its libraries need some."""

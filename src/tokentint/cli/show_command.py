@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tokentint.cli import options as o
+from tokentint.cli import flags as o
 from tokentint.cli.notices import plain_warnings
 
 _SHOWN = 3
@@ -22,10 +22,10 @@ def show(store: str, indices: Sequence[int], full: bool, **fit: Any) -> None:
     STORE is the folder or URL that prepare printed. Each INDEX is an example, counted from 0. Without one,
     the first few are shown.
     """
-    from tokentint.paint.runs import Folding, has_folds
+    from tokentint.paint.picture import Folding, has_folds
     from tokentint.paint.terminal import make_console, print_pictures
     from tokentint.plan import Fitting
-    from tokentint.report.pictures import make_pictures
+    from tokentint.report.showing import make_pictures
     from tokentint.store import open_store
 
     fitting, data = Fitting(**fit), open_store(store)

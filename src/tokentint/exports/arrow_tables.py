@@ -7,9 +7,9 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tokentint.adapters.runs import runs
 from tokentint.batch import read_columns
 from tokentint.core.arrays import Ints, offsets_of
+from tokentint.exports.blocks import runs
 from tokentint.plan import Pool
 
 _PLAIN = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}

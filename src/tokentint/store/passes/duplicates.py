@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tokentint.core.arrays import Bools, Ints, offsets_of, row_sums
 from tokentint.core.spans import FINAL, GENERATED, Sequences
-from tokentint.store.shards import Shards
+from tokentint.store.table import Shards
 
 _BLOCK_TOKENS = 2**22
 _DIGEST = np.dtype("V16")

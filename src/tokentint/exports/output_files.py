@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from tokentint.adapters.targets import is_stream, note_checksum
 from tokentint.errors import SettingError
-from tokentint.store.disk import PARTIAL
+from tokentint.exports.targets import is_stream, note_checksum
+from tokentint.store.format.disk import PARTIAL
 
 STANDARD_OUTPUT = "-"
 """Only as a string: `Path` spells the file "./-" so too."""

@@ -11,15 +11,15 @@ from typing import BinaryIO, Literal, get_args
 import msgspec
 import numpy as np
 
-from tokentint.adapters import megatron
-from tokentint.adapters.earlier_exports import is_jsonl_export, is_parquet_export
-from tokentint.adapters.output_files import STANDARD_OUTPUT, standard_output, whole_or_absent
-from tokentint.adapters.runs import runs
-from tokentint.adapters.targets import check_target
 from tokentint.batch import examples
-from tokentint.batch.columns import has_label_column
+from tokentint.batch.unpadded import has_label_column
 from tokentint.core.arrays import Ints
 from tokentint.errors import SettingError, StoreError
+from tokentint.exports import megatron
+from tokentint.exports.blocks import runs
+from tokentint.exports.earlier_exports import is_jsonl_export, is_parquet_export
+from tokentint.exports.output_files import STANDARD_OUTPUT, standard_output, whole_or_absent
+from tokentint.exports.targets import check_target
 from tokentint.plan import Fitting, Mix, Pool, describe
 from tokentint.plan.fitting import Overflow, TrainOn, one_of
 from tokentint.store import Store
@@ -181,7 +181,7 @@ def _write_jsonl(pool: Pool, items: Ints, file: BinaryIO, labelled: bool) -> Non
 def _write_parquet(pool: Pool, items: Ints, file: BinaryIO, labelled: bool) -> None:
     import pyarrow.parquet as pq
 
-    from tokentint.adapters.tables import schema_of, table_of
+    from tokentint.exports.arrow_tables import schema_of, table_of
 
     schema = schema_of(pool, items, labelled=labelled)
     with pq.ParquetWriter(file, schema, compression="zstd", write_statistics=False) as writer:

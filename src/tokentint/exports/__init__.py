@@ -1,0 +1,1 @@
+"""Fitted examples as files: JSON Lines, Parquet and Megatron."""

@@ -1,0 +1,1 @@
+"""Passes over a store's examples that choose some of them."""
