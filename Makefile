@@ -3,9 +3,9 @@ BIN := .venv/bin
 UV ?= $(BIN)/uv
 # Other releases of torch pull gigabytes of GPU libraries, which no test needs.
 TORCH := torch==2.13.0
-CORE_TESTS := tests/test_dependencies.py tests/test_preparation.py \
-	$(addprefix tests/,compatibility records render tokenize store plan batch report cli) \
-	tests/adapters/test_exporting.py
+CORE_TESTS := tests/project/test_dependencies.py tests/test_preparation.py \
+	$(addprefix tests/,compatibility sources render tokenize store plan batch report cli) \
+	tests/exports/test_exporting.py
 # The test libraries are compiled on first use, which is quicker than compiling all of them on install.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -18,9 +18,9 @@ demo: .venv/core
 test: .venv/test
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# tests/floors.py checks that the floors are what is installed, and skips what needs an optional library.
+# The plugin checks that the floors are what is installed, and skips what needs an optional library.
 test-floors: .venv-floors/ready
-	.venv-floors/bin/pytest -p tests.floors --override-ini addopts=--import-mode=importlib \
+	.venv-floors/bin/pytest -p tests.project.floors --override-ini addopts=--import-mode=importlib \
 		--numprocesses 2 --dist loadfile $(CORE_TESTS)
 
 lint: .venv/test

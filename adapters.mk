@@ -5,7 +5,7 @@
 test: test-litgpt
 
 test-litgpt: .venv-litgpt/ready
-	.venv-litgpt/bin/pytest tests/adapters/test_litgpt.py tests/adapters/test_megatron.py
+	.venv-litgpt/bin/pytest tests/adapters/test_litgpt.py tests/exports/test_megatron.py
 
 .venv-litgpt/ready: pyproject.toml adapters.mk | .venv/test
 	$(PYTHON) -m venv --without-pip .venv-litgpt

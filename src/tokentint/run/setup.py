@@ -11,7 +11,6 @@ from typing import Any
 from tokentint.config.recipe import CHAT_RECIPES, Recipe, load_recipe, with_columns
 from tokentint.core.pieces import SplitAt
 from tokentint.errors import RecipeError, SettingError
-from tokentint.render.base import Renderer
 from tokentint.render.choose import (
     READ_BY_CHAT,
     Sample,

@@ -14,7 +14,7 @@ from tokentint.tokenize.backends.pipeline import Pipeline, read_tokenizer_file
 from tokentint.tokenize.backends.ranks import is_rank_file
 from tokentint.tokenize.backends.spec import Added, Spec, add_tokens, wrapping
 from tokentint.tokenize.backends.spm import from_sentencepiece
-from tokentint.tokenize.loading import hub_models as hub
+from tokentint.tokenize.loading import hub_models
 from tokentint.tokenize.loading import mistral
 from tokentint.tokenize.loading.families import FAMILIES, GENERIC
 from tokentint.tokenize.loading.hub_cache import RANK_FILES
@@ -97,8 +97,8 @@ def _from_name(name: str, revision: str | None, options: _RankOptions) -> Spec:
     warnings: list[str] = []
     if name and os.path.exists(path):
         _refuse(name, revision)
-    elif hub.is_hub_name(name):
-        path = hub.fetch(name, revision, ranks, warnings.append)
+    elif hub_models.is_hub_name(name):
+        path = hub_models.fetch(name, revision, ranks, warnings.append)
     else:
         raise TokenizerError(
             f"There is no file or folder {name!r}.\n"

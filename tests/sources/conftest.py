@@ -1,6 +1,6 @@
 import pytest
 
-from tests.records.server import serving
+from tests.sources.find.server import serving
 from tokentint.sources.find import download
 
 

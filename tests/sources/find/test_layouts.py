@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.records.reading import read, texts
+from tests.sources.reading import read, texts
 from tokentint.errors import DataError
 
 

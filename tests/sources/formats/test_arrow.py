@@ -2,7 +2,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.records.reading import ROWS, read, texts
+from tests.sources.reading import ROWS, read, texts
 from tokentint.errors import DataError
 from tokentint.sources import open_source
 

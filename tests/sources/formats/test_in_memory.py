@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.records.reading import ROWS, read, texts
-from tests.records.test_arrow import CHATS
+from tests.sources.formats.test_arrow import CHATS
+from tests.sources.reading import ROWS, read, texts
 from tokentint.errors import DataError
 from tokentint.sources import open_source
 

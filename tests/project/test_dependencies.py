@@ -12,8 +12,8 @@ import pytest
 import tokenizers
 from packaging.version import Version
 
-from tests.records.reading import read
-from tests.requirements import bound, users_requirements
+from tests.project.requirements import bound, users_requirements
+from tests.sources.reading import read
 from tests.support import GPT2, ROOT, made_up_rows, read_jsonl, run_command, write_jsonl
 
 PRIVATE_NAMES_USED = ["jinja2", "ray", "transformers", "trl"]

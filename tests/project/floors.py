@@ -9,7 +9,7 @@ from importlib.metadata import version
 import pytest
 from packaging.version import Version
 
-from tests.requirements import bound, core_requirements
+from tests.project.requirements import bound, core_requirements
 from tests.support import needs_shared
 
 OPTIONAL = "accelerate|boto3|botocore|datasets|lightning|moto|pandas|ray|s3fs|torch|transformers|trl"
@@ -20,10 +20,10 @@ SIGNS_OF_ABSENCE = [
     rf"find_spec\(.({OPTIONAL}).\)\.origin.*\n.*\nE +AttributeError: 'NoneType'",
 ]
 MUST_RUN = {
-    "tests/test_dependencies.py",
-    "tests/records/test_arrow.py",
-    "tests/records/test_hub.py",
-    "tests/records/test_workbook.py",
+    "tests/project/test_dependencies.py",
+    "tests/sources/formats/test_arrow.py",
+    "tests/sources/find/test_hub.py",
+    "tests/sources/tables/test_workbook.py",
     "tests/tokenize/test_encoder.py",
     "tests/tokenize/test_hub.py",
 }

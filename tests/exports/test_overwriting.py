@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from tests.adapters.helpers import numbered_store
-from tests.adapters.test_exporting import stores
+from tests.exports.test_exporting import stores
 from tests.support import made_up_rows, read_jsonl, run_command, write_jsonl
 from tokentint import prepare
 from tokentint.adapters import export

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pytest
 import zstandard
 
-from tests.records.reading import ROWS, read
-from tests.records.test_json import LAYOUTS, WRAPPED
-from tests.records.test_source import saved
-from tests.records.test_tables import CELLS, SAVED
+from tests.sources.formats.test_json import LAYOUTS, WRAPPED
+from tests.sources.reading import ROWS, read
+from tests.sources.tables.test_tables import CELLS, SAVED
+from tests.sources.test_source import saved
 from tokentint.errors import DataError
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.records.reading import read, texts
+from tests.sources.reading import read, texts
 from tokentint.errors import DataError
 
 CARD = """---

@@ -7,8 +7,8 @@ import lzma
 import pytest
 import zstandard
 
-from tests.records.reading import ROWS, read, texts
-from tests.records.test_tables import table
+from tests.sources.reading import ROWS, read, texts
+from tests.sources.tables.test_tables import table
 from tokentint.errors import DataError, SettingError
 from tokentint.sources import ReadOptions, open_source
 

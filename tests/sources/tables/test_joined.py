@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.records import workbooks
-from tests.records.reading import read
-from tests.records.test_tables import table
+from tests.sources.reading import read
+from tests.sources.tables import workbooks
+from tests.sources.tables.test_tables import table
 from tokentint.sources import ReadOptions, open_source
 
 pytestmark = pytest.mark.usefixtures("any_chunk_size")

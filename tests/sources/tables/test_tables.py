@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.records.reading import FIELDS, ROWS, read, texts
+from tests.sources.reading import FIELDS, ROWS, read, texts
 from tokentint.errors import DataError, SettingError
 from tokentint.sources import ReadOptions, open_source
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.records.reading import FIELDS, ROWS, read
-from tests.records.test_text import FILES
+from tests.sources.formats.test_text import FILES
+from tests.sources.reading import FIELDS, ROWS, read
 from tests.support import DATA, needs_shared
 from tokentint.errors import DataError
 from tokentint.sources import ReadOptions, open_source

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.records.reading import read, texts
-from tests.records.server import COMMIT
+from tests.sources.find.server import COMMIT
+from tests.sources.reading import read, texts
 from tokentint.errors import DataError
 from tokentint.sources import ReadOptions, open_source
 from tokentint.sources.find import download

@@ -9,8 +9,8 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 import tokentint as tt
-from tests.records.reading import read, texts
-from tests.records.server import serving
+from tests.sources.find.server import serving
+from tests.sources.reading import read, texts
 from tokentint.errors import DataError, StoreError
 from tokentint.sources import open_source
 

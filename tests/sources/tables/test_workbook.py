@@ -4,10 +4,10 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from tests.records import workbooks
-from tests.records.reading import ROWS, read, texts
-from tests.records.test_tables import CELLS
-from tests.records.workbooks import ERROR, FAILED_FORMULA, sheet_of
+from tests.sources.reading import ROWS, read, texts
+from tests.sources.tables import workbooks
+from tests.sources.tables.test_tables import CELLS
+from tests.sources.tables.workbooks import ERROR, FAILED_FORMULA, sheet_of
 from tokentint.errors import DataError
 
 

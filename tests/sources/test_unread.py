@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import tokentint as tt
-from tests.records import workbooks
-from tests.records.test_tables import table
+from tests.sources.tables import workbooks
+from tests.sources.tables.test_tables import table
 from tokentint.errors import DataError
 
 NAMES = ["prompt", "blank", "completion", "system"]

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.records.reading import read, texts
-from tests.records.server import serving
+from tests.sources.find.server import serving
+from tests.sources.reading import read, texts
 from tokentint.errors import DataError
 from tokentint.sources import FLAN_URL, flan_subsets, open_source
 from tokentint.sources.find import download
