@@ -7,9 +7,10 @@ import argparse
 import time
 from pathlib import Path
 
+from tokentint.config.preparing import PrepareSettings
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.core.records import MISSING, Records
-from tokentint.render.chat import ChatOptions, ChatRenderer
+from tokentint.render.chat import ChatRenderer
 from tokentint.tokenize import load_tokenizer
 
 TURNS = (100, 200, 400, 1000)
@@ -23,7 +24,9 @@ def measure(facts: TokenizerFacts, template: str | None, turns: int) -> tuple[fl
         messages += [{"role": "user", "content": f"tick {turn}"}, {"role": "assistant", "content": "tock"}]
     times = []
     for _ in range(REPEATS):
-        renderer = ChatRenderer(facts, ChatOptions(template=template))  # A new one has no plan to reuse.
+        renderer = ChatRenderer(
+            facts, PrepareSettings(chat_template=template)
+        )  # A new one has no plan to reuse.
         columns = {name: [messages if name == "messages" else MISSING] for name in renderer.columns}
         start = time.process_time()
         rendered = renderer.render(Records(1, columns, lambda _: ("", ""), lambda _: ["messages"]))

@@ -14,7 +14,8 @@ import tokentint as tt
 from tests.awkward import awkward_rows
 from tests.support import DATA, GPT2, ROBERTA, SMOLLM2, needs_shared
 from tokentint.batch import Accuracy, Loader, examples
-from tokentint.plan import Fitting, fit
+from tokentint.config.batching import Fitting
+from tokentint.plan import fit
 
 WORDS = ["moss", "fern", "oak", "elm", "ash", "yew", "fir", "pine", "larch", "birch"]
 

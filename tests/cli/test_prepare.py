@@ -31,7 +31,7 @@ def test_the_summary_gives_the_choices_and_the_skipped_rows(prepare):
     [
         (["train.jsonl"], 'train.jsonl, line 4: "output" is null'),
         (["absent.jsonl"], "absent.jsonl"),
-        (["train.jsonl", "--field", "response"], "NAME=VALUE"),
+        (["train.jsonl", "--field", "response"], "ROLE=COLUMN"),
         (["train.jsonl", "--field", "answer=output", "--recipe", "alpaca"], "instruction, input, output"),
         (["train.jsonl", "--field", "respons=output"], "Did you mean response?"),
         (["train.jsonl", "--set", "fields.inptu.strip=true"], "misspelt, write one of: input"),

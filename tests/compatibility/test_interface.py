@@ -32,7 +32,9 @@ def test_names_and_arguments_stay(module):
         then, now = released[name], today[name]
         by_position = [argument for argument in then if argument[1] == "POSITIONAL_OR_KEYWORD"]
         assert now[: len(by_position)] == by_position, name
-        assert [argument for argument in then if argument not in now] == [], name
+        # A keyword may come to be taken by position too.
+        keywords = [[each[0], "KEYWORD_ONLY", each[2]] for each in now if each[1] == "POSITIONAL_OR_KEYWORD"]
+        assert [argument for argument in then if argument not in now + keywords] == [], name
         required = [each for each in now if each[2] == "required" and not each[1].startswith("VAR_")]
         assert [argument for argument in required if argument not in then] == [], name
 

@@ -4,8 +4,9 @@ import itertools
 
 from tests.stores import LAYOUT, make_store
 from tokentint.batch import examples
+from tokentint.config.batching import Fitting
 from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, View
-from tokentint.plan import Fitting, fit
+from tokentint.plan import fit
 
 EOS = 2
 ANSWER = DATA | GENERATED | FINAL
@@ -84,7 +85,10 @@ class Maker:
 
     def fitted(self, made, layout=LAYOUT, *fitting, **options):
         """The fit and its examples, once its plan has been compared with what it gives."""
-        result = fit(self(made, layout), Fitting(*fitting, **options))
+        result = fit(
+            self(made, layout),
+            Fitting(**dict(zip(("max_length", "overflow"), fitting, strict=False)), **options),
+        )
         rows = examples(result, range(len(result)))
         prefixes = [view.prefix for view in layout.views]
         assert result.lengths.tolist() == [[len(row[p + "input_ids"]) for p in prefixes] for row in rows]

@@ -8,8 +8,8 @@ import pytest
 
 import tokentint as tt
 from tests.support import SMOLLM2
+from tokentint.config.batching import Fitting
 from tokentint.errors import SettingError
-from tokentint.plan import Fitting
 from tokentint.report.findings import find
 from tokentint.report.stats import measure
 

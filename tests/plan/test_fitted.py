@@ -24,9 +24,10 @@ from tests.plan.made import (
     run,
 )
 from tests.stores import LAYOUT
+from tokentint.config.batching import Fitting
 from tokentint.core.spans import DATA, KEEP_HEAD, KEEP_TAIL, MUTED, REPEATED
 from tokentint.errors import DataError, SettingError
-from tokentint.plan import Fitting, describe, fit, fitted
+from tokentint.plan import describe, fit, fitted
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_overflow_can_drop_or_name_the_record(make):
     result, _ = make.fitted(made, LAYOUT, 5, "drop")
     assert (reasons(result.dropped), result.cut) == ({"too long": [1]}, {})
     with pytest.raises(DataError, match=r"Record 1 \(example 0 of .*\) has 11 tokens.* is 5"):
-        fit(make(made)[1:], Fitting(5, "error"))
+        fit(make(made)[1:], Fitting(5, overflow="error"))
 
 
 def test_a_document_is_chunked_with_every_token_kept(make):
@@ -210,7 +211,7 @@ def test_blocks_and_shards_change_nothing(make, monkeypatch, layout):
         ({"max_length": 0}, "at least 2"),
         ({"max_length": 8.5}, "whole number"),
         ({"overflow": "trim"}, "cut, drop, error"),
-        ({"train_on": ","}, "empty"),
+        ({"train_on": ","}, "must be .all., .last. or roles"),
         ({"train_on": 3}, "train_on is 3"),
         ({"train_on": "answer"}, 'no role "answer".*template, instruction, input, response'),
     ],

@@ -3,6 +3,7 @@ import random
 import pytest
 
 import tokentint as tt
+from tokentint.config.preparing import PrepareSettings
 from tokentint.config.recipe import built_in_names, recipe_text
 from tokentint.errors import RecipeError, TokentintError
 from tokentint.run.setup import template_renderer
@@ -76,7 +77,7 @@ def test_fuzzed_recipes_give_only_our_errors(gpt2, tmp_path):
         path.write_bytes(mutated(draw, draw.choice(originals)))
         try:
             recipe = tt.load_recipe(path)
-            template_renderer(recipe, tokenizer, prompt_only=draw.random() < 0.2, allow_special=False)
+            template_renderer(recipe, tokenizer, PrepareSettings(prompt_only=draw.random() < 0.2))
             accepted += 1
         except TokentintError:
             pass

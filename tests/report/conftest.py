@@ -6,6 +6,8 @@ from click.testing import CliRunner
 import tokentint as tt
 from tests.support import ROOT, SMOLLM2, made_up_rows, write_jsonl
 from tokentint.cli.app import app
+from tokentint.cli.flags import FLAGS
+from tokentint.wording import as_flags
 
 SAMPLES = ROOT / "examples" / "data"
 
@@ -31,7 +33,8 @@ def cli(monkeypatch):
         assert result.exit_code == code, result.output
         return result
 
-    return run
+    with as_flags(FLAGS):
+        yield run
 
 
 @pytest.fixture(scope="session")

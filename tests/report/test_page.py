@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import tokentint as tt
 from tests.report.conftest import quietly_prepare
 from tests.support import run_command, write_jsonl
-from tokentint.plan import Fitting
+from tokentint.config.batching import Fitting
 from tokentint.report import charts
 from tokentint.report.page import render_page
 from tokentint.report.stats import Spread, measure

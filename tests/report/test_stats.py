@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import tokentint as tt
 from tests.report.conftest import quietly_prepare
 from tests.stores import make_store
+from tokentint.config.batching import Fitting
 from tokentint.core.spans import GENERATED
 from tokentint.errors import DataError, SettingError
-from tokentint.plan import Fitting
 from tokentint.report import stats
 from tokentint.report.findings import find
 from tokentint.report.stats import Spread, measure

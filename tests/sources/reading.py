@@ -3,8 +3,9 @@
 import pickle
 from dataclasses import dataclass
 
+from tokentint.config.preparing import ReadSettings
 from tokentint.core.records import MISSING
-from tokentint.sources import ReadOptions, open_source
+from tokentint.sources import open_source
 
 ROWS = [
     {"instruction": "Name a fruit, please.", "input": "", "output": "Plum – très bon"},
@@ -30,7 +31,7 @@ class Read:
 
 def read(sources, columns=FIELDS, first=None, progress=None, **options):
     rows, places = [], []
-    with open_source(sources, ReadOptions(**options), progress) as source:
+    with open_source(sources, ReadSettings(**options), progress) as source:
         source.samples()
         chunks = [pickle.loads(pickle.dumps(chunk)) for chunk in source.chunks(first)]
         for chunk in chunks:

@@ -14,8 +14,9 @@ import pytest
 from tests.sources.formats.test_text import FILES
 from tests.sources.reading import FIELDS, ROWS, read
 from tests.support import DATA, needs_shared
+from tokentint.config.preparing import ReadSettings
 from tokentint.errors import DataError
-from tokentint.sources import ReadOptions, open_source
+from tokentint.sources import open_source
 
 
 def saved(name, word="Plum"):
@@ -50,7 +51,7 @@ def test_the_digest_covers_content_and_cutting_but_no_name(write, monkeypatch, n
 def test_the_digest_covers_the_header_and_the_options(write):
     path = write("a.csv", "a,b\nc;d,é\n")
     options = [{}, {"columns": "x,y"}, {"delimiter": ";"}, {"encoding": "latin-1"}]
-    digests = {open_source(path, ReadOptions(**each)).digest for each in options}
+    digests = {open_source(path, ReadSettings(**each)).digest for each in options}
     assert len(digests | {open_source(write("b.csv", "b,a\nc;d,é\n")).digest}) == 5
 
 

@@ -12,6 +12,7 @@ from tests.awkward import FRAGMENTS
 from tests.awkward import awkward_texts as awkward_texts
 from tests.support import DATA as SHARED_DATA
 from tests.support import GPT2, ROBERTA, SMOLLM2, needs_shared
+from tokentint.config.preparing import EncodeSettings
 from tokentint.core.pieces import Pieces
 from tokentint.core.spans import DATA, GENERATED
 from tokentint.tokenize import Encoder, load_tokenizer
@@ -79,7 +80,7 @@ def theirs(name):
 
 @cache
 def encoder(name, **options):
-    return Encoder(ours(name), **options)
+    return make_encoder(ours(name), **options)
 
 
 def pieces_of(*rows):
@@ -103,4 +104,8 @@ def by_piece(encoded):
 def template_ids(tokenizer, texts, **options):
     """The ids of each text, in which special tokens match."""
     rows = [[(text, TEMPLATE)] for text in texts]
-    return by_piece(Encoder(tokenizer, **options).encode(pieces_of(*rows)))
+    return by_piece(make_encoder(tokenizer, **options).encode(pieces_of(*rows)))
+
+
+def make_encoder(tokenizer, split_at="generation", allow_special=False, **options):
+    return Encoder(tokenizer, EncodeSettings(split_at=split_at, allow_special=allow_special), **options)

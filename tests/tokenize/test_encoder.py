@@ -28,6 +28,7 @@ from tests.tokenize.support import (
     template_ids,
     theirs,
 )
+from tokentint.config.preparing import EncodeSettings
 from tokentint.core.spans import DATA, GENERATED
 from tokentint.errors import DataError, SettingError
 from tokentint.tokenize import Encoder, load_tokenizer
@@ -133,7 +134,7 @@ def test_prompt_and_answer_are_encoded_apart(toy):
 
 
 def test_a_straddling_token_is_trained_and_reported(toy):
-    encoded = Encoder(toy, split_at="nowhere").encode(
+    encoded = Encoder(toy, EncodeSettings(split_at="nowhere")).encode(
         pieces_of([("1", DATA)], [("x=", DATA), ("-1", ANSWER)])
     )
     assert (by_piece(encoded), encoded.notes) == ([[3], [0], [4, 3]], {STRADDLED: [1]})
@@ -316,8 +317,8 @@ def test_a_pattern_that_fastokens_does_not_know_splits_as_the_library_does():
 def test_bad_input():
     with pytest.raises(DataError, match="surrogate"):
         encoder("gpt2").encode(pieces_of([("a\ud800", DATA)]))
-    with pytest.raises(SettingError, match="--split-at"):
-        Encoder(ours("gpt2"), split_at="words")
+    with pytest.raises(SettingError, match="split_at is"):
+        EncodeSettings(split_at="words")
 
 
 def test_the_digits_step_is_kept_exactly():

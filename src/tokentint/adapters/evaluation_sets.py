@@ -13,7 +13,7 @@ def naming(name: str) -> Iterator[None]:
     try:
         yield
     except TokentintError as error:
-        raise type(error)(f"{name}: {error}") from None
+        raise error.within(f"{name}: ") from None
 
 
 def evaluation_name(key: Any = None) -> str:

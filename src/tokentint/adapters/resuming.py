@@ -48,7 +48,7 @@ class ResumeGuard(transformers.TrainerCallback):
                     f"{self._rows}.\nKeep the product of batch size, ranks and accumulation steps."
                 )
         except SettingError as error:
-            raise SettingError(f"{error}\nTo go on regardless, set ignore_data_skip=True.") from None
+            raise error.within(after="\nTo go on regardless, set ignore_data_skip=True.") from None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         state.stateful_callbacks[_KEY] = {"loader": self._loader.state_dict(), "rows_in_update": self._rows}

@@ -9,14 +9,15 @@ import torch.utils.data
 
 from tokentint.batch import Loader, examples
 from tokentint.batch.collating import Batch
+from tokentint.config.batching import Arranging, Dealing
+from tokentint.config.declaring import whole_number
 from tokentint.errors import SettingError
 from tokentint.plan import Mix
-from tokentint.plan.fitting import whole_number
 from tokentint.store import Store
 
 __all__ = ["DataLoader", "Dataset"]
 
-_ORDER = ("batch_size", "group_by_length", "max_tokens", "shuffle", "rank", "world_size", "drop_last")
+_ORDER = [name for name in Dealing.declared() | Arranging.declared() if name not in ("pack", "seed")]
 _READ_AHEAD = 256
 
 

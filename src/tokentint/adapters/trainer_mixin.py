@@ -16,6 +16,7 @@ from tokentint.adapters.torch import DataLoader, Dataset
 from tokentint.batch import Collator
 from tokentint.batch.collating import Batch
 from tokentint.batch.unpadded import IGNORE
+from tokentint.config.batching import Arranging, Fitting, Padding
 from tokentint.errors import SettingError
 
 
@@ -26,8 +27,8 @@ class StoreTraining(SavesStopTokens):
     eval_dataset: Any
 
     def __init__(self, model: Any, args: Any, *, check_model: bool = True, **options: Any) -> None:
-        self._arranging = settled.take_settings(options, settled.ARRANGING)
-        self._fitting = settled.take_settings(options, settled.FITTING + settled.PADDING)
+        self._arranging = settled.take_settings(options, Arranging)
+        self._fitting = settled.take_settings(options, Fitting, Padding)
         data = settled.first_prepared(options)
         if data.layout.task == "preference":
             raise SettingError(

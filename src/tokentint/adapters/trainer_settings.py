@@ -3,22 +3,19 @@
 import warnings
 from typing import Any
 
+from tokentint.config.declaring import Settings
 from tokentint.errors import SettingError
 from tokentint.plan import Mix
 from tokentint.store import Store
-
-FITTING = ("max_length", "overflow", "train_on", "keep_false", "beyond_model", "min_kept")
-PADDING = ("padding_side", "pad_to_multiple_of", "pad_id", "pad_color", "encoder_decoder")
-ARRANGING = ("pack", "group_by_length", "max_tokens", "shuffle")
 
 
 def is_prepared(data: object) -> bool:
     return isinstance(data, Store | Mix)
 
 
-def take_settings(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+def take_settings(options: dict[str, Any], *groups: type[Settings]) -> dict[str, Any]:
     """Moves a loader's settings out of a trainer's keywords."""
-    return {name: options.pop(name) for name in names if name in options}
+    return {name: options.pop(name) for group in groups for name in group.declared() if name in options}
 
 
 def first_prepared(options: dict[str, Any]) -> Store | Mix:

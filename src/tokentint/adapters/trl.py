@@ -1,7 +1,6 @@
 """TRL's `SFTTrainer` and `DPOTrainer`, with a store or a mix as `train_dataset` and `eval_dataset`."""
 
 import copy
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +18,13 @@ from tokentint.adapters.trainer_mixin import StoreTraining
 from tokentint.batch import Collator
 from tokentint.batch.collating import Batch
 from tokentint.batch.unpadded import IGNORE
+from tokentint.config.batching import Fitting
 from tokentint.errors import SettingError
 from tokentint.exports.arrow_tables import schema_of, table_of
 from tokentint.exports.blocks import runs
-from tokentint.plan import Fitting, Mix, Pool, describe
+from tokentint.plan import Mix, Pool, describe
 from tokentint.store import Store
+from tokentint.wording import warn
 
 __all__ = ["DPOTrainer", "SFTTrainer"]
 
@@ -83,7 +84,7 @@ class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
 
     def __init__(self, model: Any, ref_model: Any = None, args: Any = None, **options: Any) -> None:
         args = _own_copy(args, trl.DPOConfig)
-        settings = settled.take_settings(options, settled.FITTING)
+        settings = settled.take_settings(options, Fitting)
         self._fitting = Fitting(**{"max_length": args.max_length} | settings)
         data = settled.first_prepared(options)
         if options.get("processing_class") is None:
@@ -124,7 +125,7 @@ class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
             )
         pool = Pool(data, self._fitting)
         if said := describe(pool.fits):
-            warnings.warn(said, stacklevel=3)
+            warn(said, stacklevel=3)
         items = np.sort(pool.draw((self._seed, 0)))
         keys = [view.prefix + key for view in pool.layout.views for key in ("input_ids", "labels")]
         schema = schema_of(pool, items, labelled=False)

@@ -1,11 +1,13 @@
 """A loader's place as a small JSON object. docs/loader.md describes the format."""
 
+import json
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import xxhash
 
+from tokentint.config.batching import LoaderSettings
 from tokentint.errors import SettingError
 from tokentint.plan import Mix
 from tokentint.store import Store
@@ -65,15 +67,22 @@ def read_state(state: Mapping[str, Any], mix: Mix, order: dict[str, Any]) -> Pla
     if not _is_for(state, mix):
         raise SettingError(
             "The checkpoint is for other data: another store, selection or mix.\n"
-            "Use the data that it was saved with, or start without the checkpoint."
+            "Use the data that it was saved with, or start without the checkpoint.",
+            code="checkpoint_for_other_data",
         )
+    # A setting that a checkpoint does not hold had its default then.
+    defaults = {name: declared.default for name, declared in LoaderSettings.declared().items()}
+    then, now = defaults | dict(saved), defaults | json.loads(json.dumps(order))
     changes = [
-        f"{key} was {saved.get(key)!r} and is {now!r}" for key, now in order.items() if saved.get(key) != now
+        f"{name} was {then.get(name)!r} and is {now.get(name)!r}"
+        for name in then | now
+        if then.get(name) != now.get(name)
     ]
     if changes:
         raise SettingError(
             f"The checkpoint is for another order of rows: {'; '.join(changes)}.\n"
-            "Resuming would skip some examples and repeat others. Use the saved settings."
+            "Resuming would skip some examples and repeat others. Use the saved settings.",
+            code="checkpoint_for_other_order",
         )
     return Place(state["epoch"], state["rows"], bool(state.get("whole_characters")))
 

@@ -1,16 +1,19 @@
 """Examples into batches: padded, packed, or split for an encoder and a decoder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.batch.unpadded import IGNORE, Columns, Tokens, columns_of
+from tokentint.config.batching import LoaderSettings
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
 from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
+from tokentint.store.format.manifest import TokenizerInfo
+from tokentint.wording import option
 
 Batch = dict[str, Any]
 Example = dict[str, Any]
@@ -22,13 +25,10 @@ class Collator:
 
     layout: Layout
     pad_id: int
-    pad_color: int = 0
     ignore_index: int = IGNORE
     padding_side: Literal["left", "right"] = "right"
     pad_to_multiple_of: int = 1
     tensors: Literal["np", "pt"] = "np"
-    shift: bool = False
-    sort: bool = False
     omit: frozenset[str] = frozenset({"record"})
     """Keys of examples that batches do not have."""
     pack_width: int | None = None
@@ -36,11 +36,41 @@ class Collator:
     """The longest example. In a packed row, padding too is split into sequences no longer than this."""
     encoder_eos: int | None = None
     """Set for encoder-decoder batches: the id that ends the encoder's input."""
+    settings: LoaderSettings = field(default_factory=LoaderSettings)
+    """As the user gave them. The fields above are those whose defaults depend on the data."""
+
+    @classmethod
+    def of(
+        cls, settings: LoaderSettings, layout: Layout, info: TokenizerInfo, max_length: int | None
+    ) -> Self:
+        if settings.encoder_decoder and info.eos_id is None:
+            raise SettingError(
+                f"encoder_decoder ends each input with EOS. Prepare with {option('eos_token')}."
+            )
+        pad_id = next(id_ for id_ in (settings.pad_id, info.pad_id, info.eos_id, 0) if id_ is not None)
+        has_label = layout.label == "class" or (settings.keep_false and layout.label != "none")
+        omit = {"record"} if has_label else {"record", "label"}
+        if layout.task in ("classify", "prompt") and settings.train_on is None:
+            omit |= {view.prefix + "labels" for view in layout.views}
+        continues_prompts = layout.task == "prompt" and not settings.encoder_decoder
+        return cls(
+            layout,
+            pad_id,
+            ignore_index=pad_id if settings.ignore_index == "pad" else settings.ignore_index,
+            padding_side=settings.padding_side or ("left" if continues_prompts else "right"),
+            pad_to_multiple_of=settings.pad_to_multiple_of or 1,
+            tensors=settings.tensors,
+            omit=frozenset(omit),
+            pack_width=settings.max_length if settings.pack else None,
+            max_length=max_length,
+            encoder_eos=info.eos_id if settings.encoder_decoder else None,
+            settings=settings,
+        )
 
     def __call__(self, rows: Sequence[Example] | Sequence[Sequence[Example]]) -> Batch:
         """A batch of examples. When packing, each row is a list of them."""
         groups = [[row] if isinstance(row, dict) else list(row) for row in rows]
-        if self.sort:
+        if self.settings.sort:
             key = self.layout.views[0].prefix + "input_ids"
             groups.sort(key=lambda group: -sum(len(example[key]) for example in group))
         columns = columns_of([example for group in groups for example in group], self.layout)
@@ -143,7 +173,7 @@ class Collator:
         return real
 
     def _spread(self, view: Tokens, real: Bools) -> Batch:
-        fills = {"input_ids": self.pad_id, "labels": self.ignore_index, "colors": self.pad_color}
+        fills = {"input_ids": self.pad_id, "labels": self.ignore_index, "colors": self.settings.pad_color}
         batch = {}
         for key, flat in view.arrays.items():
             table = np.full(real.shape, fills[key], np.int64) if key in fills else np.zeros(real.shape, bool)
@@ -152,7 +182,7 @@ class Collator:
         return batch
 
     def _labels(self, flat: NDArray[Any]) -> NDArray[Any]:
-        if self.shift:
+        if self.settings.shift:
             # Each example's first label is ignored, so it serves as the last target of the one before.
             flat = np.roll(flat, -1)
         return flat if self.ignore_index == IGNORE else np.where(flat == IGNORE, self.ignore_index, flat)

@@ -1,125 +1,54 @@
 """The loader: fitted examples in batches, for one rank of any number, in an order that can be resumed."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tokentint.batch import checkpoint
 from tokentint.batch.collating import Batch, Collator
 from tokentint.batch.refusals import check_collator
-from tokentint.batch.unpadded import IGNORE, examples, read_columns
+from tokentint.batch.unpadded import examples, read_columns
+from tokentint.config.batching import Fitting, LoaderSettings
+from tokentint.config.declaring import method_keywords_of, whole_number
 from tokentint.core.arrays import Ints
 from tokentint.errors import SettingError
-from tokentint.plan import Fitting, Mix, Pool, describe, ordering
-from tokentint.plan.fitting import Overflow, TrainOn, whole_number
+from tokentint.plan import Mix, Pool, describe, ordering
 from tokentint.plan.pool import Shares
 from tokentint.store import Store
+from tokentint.wording import warn
+
+
+@dataclass(frozen=True)
+class _Data:
+    data: Store | Mix
+
+
+@dataclass(frozen=True)
+class _Arguments(LoaderSettings, _Data):
+    """What `Loader` takes: the data, and then the settings."""
 
 
 class Loader:
     """Batches of a store or a mix. Each pass over it gives one epoch, and the next pass the next.
 
-    docs/loader.md describes every setting and every key of a batch.
-
-    Args:
-        batch_size: Rows for this rank in each step.
-        max_length: The longest example, and with `pack` the width of a row.
-        overflow: What happens to a longer example: "cut", "drop" or "error".
-        train_on: "all", "last" or roles. By default, what the model generates.
-        keep_false: Keep chats that are labelled false, and give each batch their `label`.
-        beyond_model: Do not lower `max_length` to the model's.
-        min_kept: Drop an example that would keep less than this share of some field.
-        pack: Put several whole examples in each row, isolated by `position_ids`.
-        group_by_length: Give each step examples of similar length.
-        max_tokens: In place of `batch_size`, as many rows as fit this many tokens with their padding.
-        shuffle: By default true, except for prompts.
-        drop_last: Leave out a last step that is not full.
-        padding_side: By default "right", and "left" for prompts.
-        pad_id: By default the tokenizer's padding token, else its EOS, else 0.
-        ignore_index: The label of untrained tokens and padding. "pad" stands for `pad_id`.
-        shift: Make `labels[i]` the target of `input_ids[i]`, for a model that does not shift.
-        sort: Put each batch's longest example first.
-        encoder_decoder: Give the prompt and EOS as `input_ids`, and the answer as `labels`.
+    docs/loader.md describes every key of a batch.
     """
 
-    def __init__(
-        self,
-        data: Store | Mix,
-        batch_size: int = 8,
-        max_length: int | None = None,
-        *,
-        overflow: Overflow = "cut",
-        train_on: TrainOn = None,
-        keep_false: bool = False,
-        beyond_model: bool = False,
-        min_kept: float | None = None,
-        pack: bool = False,
-        group_by_length: bool = False,
-        max_tokens: int | None = None,
-        shuffle: bool | None = None,
-        seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
-        drop_last: bool = False,
-        tensors: Literal["np", "pt"] = "np",
-        padding_side: Literal["left", "right"] | None = None,
-        pad_to_multiple_of: int | None = None,
-        pad_id: int | None = None,
-        pad_color: int = 0,
-        ignore_index: int | Literal["pad"] = IGNORE,
-        shift: bool = False,
-        sort: bool = False,
-        encoder_decoder: bool = False,
-    ) -> None:
-        self.batch_size = whole_number("batch_size", batch_size, 1)
-        self.world_size = whole_number("world_size", world_size, 1)
-        self.rank, self.seed = whole_number("rank", rank, 0), whole_number("seed", seed, 0)
-        if rank >= world_size:
-            raise SettingError(f"rank is {rank}, and must be below world_size, which is {world_size}.")
-        if bool(pack) + bool(group_by_length) + (max_tokens is not None) > 1:
-            raise SettingError("pack, group_by_length and max_tokens each arrange the rows. Choose one.")
-        self.max_tokens = None if max_tokens is None else whole_number("max_tokens", max_tokens, 1)
-        self.group_by_length, self.drop_last = bool(group_by_length), bool(drop_last)
-        if pack and max_length is None:
-            raise SettingError("pack needs the width of a row. Pass max_length too.")
-
-        fitting = Fitting(max_length, overflow, train_on, bool(keep_false), beyond_model, min_kept)
+    @method_keywords_of(_Arguments)
+    def __init__(self, given: _Arguments) -> None:
+        """Fit the examples, and warn of what that cut or dropped."""
+        data, settings = given.data, LoaderSettings.part_of(given)
+        self._settings, self.seed = settings, settings.seed
+        self.batch_size, self.rank, self.world_size = settings.batch_size, settings.rank, settings.world_size
+        self.max_tokens, self.drop_last = settings.max_tokens, settings.drop_last
+        self.group_by_length = settings.group_by_length
         # An encoder's EOS takes the place of the answer's, which a prompt does not have.
-        spare = encoder_decoder and isinstance(data, Store | Mix) and data.layout.task == "prompt"
-        self.data, self.pool = data, Pool(data, fitting, spare=int(spare))
-        layout, info = data.layout, data.tokenizer_info
-        self.shuffle = layout.task != "prompt" if shuffle is None else bool(shuffle)
-        if encoder_decoder and info.eos_id is None:
-            raise SettingError("encoder_decoder ends each input with EOS. Prepare with --eos-token.")
-        if pad_id is None:
-            pad_id = next(id_ for id_ in (info.pad_id, info.eos_id, 0) if id_ is not None)
-        omit = (
-            {"record"}
-            if layout.label == "class" or (keep_false and layout.label != "none")
-            else {"record", "label"}
-        )
-        if layout.task in ("classify", "prompt") and train_on is None:
-            omit |= {view.prefix + "labels" for view in layout.views}
-        self.collate = Collator(
-            layout,
-            pad_id=whole_number("pad_id", pad_id, 0),
-            pad_color=whole_number("pad_color", pad_color),
-            ignore_index=pad_id if ignore_index == "pad" else whole_number("ignore_index", ignore_index),
-            padding_side=padding_side
-            or ("left" if layout.task == "prompt" and not encoder_decoder else "right"),
-            pad_to_multiple_of=1
-            if pad_to_multiple_of is None
-            else whole_number("pad_to_multiple_of", pad_to_multiple_of, 1),
-            tensors=tensors,
-            shift=shift,
-            sort=sort,
-            omit=frozenset(omit),
-            pack_width=fitting.max_length if pack else None,
-            max_length=self.pool.fitting.max_length,
-            encoder_eos=info.eos_id if encoder_decoder else None,
-        )
+        spare = settings.encoder_decoder and isinstance(data, Store | Mix) and data.layout.task == "prompt"
+        self.data, self.pool = data, Pool(data, Fitting.part_of(settings), spare=int(spare))
+        self.shuffle = data.layout.task != "prompt" if settings.shuffle is None else settings.shuffle
+        self.collate = Collator.of(settings, data.layout, data.tokenizer_info, self.max_length)
         """Makes a batch from a list of `examples`: a `collate_fn` for torch."""
         check_collator(self.collate, self.pool)
 
@@ -195,7 +124,7 @@ class Loader:
     def batch(self, step: int, epoch: int | None = None) -> Batch:
         """This rank's batch in any step, by default of the current epoch. Does not move the loader."""
         items, sizes = self._dealt(step, epoch)
-        if self.collate.sort:
+        if self._settings.sort:
             items = items[np.argsort(-self.pool.lengths[items, 0], kind="stable")]
         filler = self._step_rows // self.world_size - len(sizes) if self.world_size > 1 else 0
         return self.collate.collate(read_columns(self.pool, items), sizes, filler)
@@ -245,21 +174,17 @@ class Loader:
     @property
     def _order(self) -> dict[str, Any]:
         """Every setting that the global sequence of rows depends on."""
-        fitting, collate = self.pool.fitting, self.collate
-        return {
+        collate, train_on = self.collate, self._settings.train_on
+        as_applied = {
             "seed": self.seed if self.shuffle else None,
-            "max_length": fitting.max_length,
-            "overflow": fitting.overflow,
-            "train_on": ",".join(fitting.train_on)
-            if isinstance(fitting.train_on, tuple)
-            else fitting.train_on,
-            "keep_false": fitting.keep_false,
-            "min_kept": fitting.min_kept,
+            "max_length": self.max_length,
+            "train_on": ",".join(train_on) if isinstance(train_on, tuple) else train_on,
             "pack": collate.pack_width,
             "group_by_length": self._step_rows if self.group_by_length else None,
             "max_tokens": self.max_tokens
             and [self.max_tokens, collate.pad_to_multiple_of, collate.encoder_eos],
         }
+        return self._settings.values("order") | as_applied
 
     @property
     def _step_rows(self) -> int:
@@ -308,21 +233,21 @@ class Loader:
     def _warn(self) -> None:
         if unused := self._in_dropped_step():
             which = "others" if self.shuffle else "the same"
-            warnings.warn(
+            warn(
                 f"drop_last leaves out {unused:,} of this epoch's {len(self.rows().items):,} examples, "
                 f"and {which} in each later epoch.",
-                stacklevel=3,
+                stacklevel=4,
             )
         if said := describe(self.pool.fits):
-            warnings.warn(f"{said} `tokentint stats` with the same settings tells more.", stacklevel=3)
+            warn(f"{said} `tokentint stats` with the same settings tells more.", stacklevel=4)
         info = self.data.tokenizer_info
         if self.max_length is None and info.max_length and not self.pool.fitting.beyond_model:
             over = int((self.pool.lengths.max(axis=1) > info.max_length).sum())
             if over:
-                warnings.warn(
+                warn(
                     f"{over:,} examples are over the {info.max_length:,} tokens that {info.name} takes. "
                     f"Pass max_length={info.max_length} to fit them.",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
 
 

@@ -5,7 +5,6 @@ import importlib.util
 from tokentint.batch.collating import Collator
 from tokentint.errors import SettingError
 from tokentint.plan import Pool
-from tokentint.plan.fitting import one_of
 
 _WHY_NOT_PACKED = {
     "preference": "a pair's two views must stay in step",
@@ -15,8 +14,6 @@ _WHY_NOT_PACKED = {
 
 
 def check_collator(collator: Collator, pool: Pool) -> None:
-    one_of("tensors", collator.tensors, ("np", "pt"))
-    one_of("padding_side", collator.padding_side, ("left", "right"))
     if collator.tensors == "pt" and importlib.util.find_spec("torch") is None:
         raise SettingError('tensors="pt" needs torch. Install it with: pip install torch')
     infos = [store.tokenizer_info for store in pool.mix.stores.values()]
@@ -47,7 +44,7 @@ def _check_packing(collator: Collator, pool: Pool, width: int) -> None:
         raise SettingError(
             f"These examples cannot be packed: {why}.\nUse group_by_length or max_tokens to save padding."
         )
-    if collator.padding_side == "left" or collator.sort or collator.encoder_eos is not None:
+    if collator.padding_side == "left" or collator.settings.sort or collator.encoder_eos is not None:
         raise SettingError("pack does not go with left padding, sort or encoder_decoder. Leave one out.")
     if width % collator.pad_to_multiple_of:
         raise SettingError(
@@ -63,7 +60,7 @@ def _check_encoder_decoder(collator: Collator, pool: Pool) -> None:
             "encoder_decoder needs examples that are one prompt and one answer.\n"
             "Prepare with a recipe such as flan, alpaca or completion."
         )
-    if collator.shift:
+    if collator.settings.shift:
         raise SettingError("An encoder-decoder model shifts its own labels. Leave out shift.")
     if train_on not in (None, "last"):
         raise SettingError(

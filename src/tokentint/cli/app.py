@@ -8,14 +8,18 @@ import sys
 import click
 
 import tokentint
-from tokentint.cli import check_command as check
-from tokentint.cli import export_command as export
-from tokentint.cli import prepare_command as prepare
-from tokentint.cli import show_command as show
-from tokentint.cli import stats_command as stats
-from tokentint.cli import verify_command as stores
+from tokentint.cli import (
+    check_command,
+    export_command,
+    flags,
+    prepare_command,
+    show_command,
+    stats_command,
+    verify_command,
+)
 from tokentint.cli.notices import say
 from tokentint.errors import TokentintError
+from tokentint.wording import as_flags
 
 
 class _InOrderOfUse(click.Group):
@@ -26,13 +30,13 @@ class _InOrderOfUse(click.Group):
 @click.group(
     cls=_InOrderOfUse,
     commands=[
-        prepare.prepare,
-        show.show,
-        stats.stats,
-        export.export,
-        check.check,
-        stores.verify,
-        prepare.recipes,
+        prepare_command.prepare,
+        show_command.show,
+        stats_command.stats,
+        export_command.export,
+        check_command.check,
+        verify_command.verify,
+        prepare_command.recipes,
     ],
 )
 @click.version_option(tokentint.__version__, message="tokentint %(version)s")
@@ -47,7 +51,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    status = _run()
+    with as_flags(flags.FLAGS):
+        status = _run()
     _drop_unwritable_output()
     if (head_start := sys.modules.get("tokentint.run.head_start")) and head_start.has_begun():
         # Everything is closed. Neither freeing the encoder nor, after a reuse, finishing it is worth a wait.

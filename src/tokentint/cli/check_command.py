@@ -1,29 +1,20 @@
 """`check`."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from tokentint.cli import flags as o
+from tokentint.cli import flags
+from tokentint.config.preparing import ChatSettings, PrepareSettings, TokenizerSettings
 from tokentint.errors import SettingError
 
 
 @click.command()
-@o.value("--tokenizer", "NAME_OR_PATH", "A hub name, folder or tokenizer file. Default: the model's.")
-@o.value("--model", "NAME_OR_PATH", "Also run this model, to see whether packing is safe for it.")
-@o.chat
-@o.tokenizer_details
-def check(
-    tokenizer: str | None,
-    model: str | None,
-    chat_template: str | None,
-    variables: Sequence[str],
-    date: str | None,
-    stop_tokens: Sequence[str],
-    **details: Any,
-) -> None:
+@flags.value("--tokenizer", "NAME_OR_PATH", "A hub name, folder or tokenizer file. Default: the model's.")
+@flags.value("--model", "NAME_OR_PATH", "Also run this model, to see whether packing is safe for it.")
+@flags.of(ChatSettings, TokenizerSettings)
+def check(tokenizer: str | None, model: str | None, **given: Any) -> None:
     """Try a tokenizer, its chat template and a model.
 
     It shows what the template does to a sample, and says whether packing is safe for the model.
@@ -31,22 +22,22 @@ def check(
     from tokentint.errors import TokenizerError
     from tokentint.paint.terminal import make_console
     from tokentint.report.check import Line, check_tokenizer, print_check, print_lines
-    from tokentint.run.setup import ChatSettings
+    from tokentint.run.setup import tokenizer_for
 
     name = tokenizer or model
     if not name:
         raise SettingError("There is nothing to check.\nPass --tokenizer NAME, --model NAME, or both.")
-    chat = ChatSettings(chat_template, None, o.typed_pairs("--var", variables), date, stop_tokens)
+    settings = PrepareSettings.from_table(given)
     console = make_console()
     try:
-        loaded = o.tokenizer_from(name, **details)
+        loaded = tokenizer_for(name, settings)
     except TokenizerError as error:
-        if tokenizer or chat.given:
+        if tokenizer or settings.for_chats:
             raise
         # A checkpoint may have been saved without its tokenizer, and the packing check needs none.
         print_lines(console, (Line("Tokenizer", f"not checked. {' '.join(str(error).splitlines())}", True),))
     else:
-        print_check(console, check_tokenizer(loaded, chat))
+        print_check(console, check_tokenizer(loaded, ChatSettings.part_of(settings)))
 
     if model:
         from tokentint.adapters.packing_check import check_packing

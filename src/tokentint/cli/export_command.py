@@ -5,28 +5,23 @@ from typing import Any
 
 import click
 
-from tokentint.cli import flags as o
+from tokentint.cli import flags
 from tokentint.cli.notices import plain_warnings, say
+from tokentint.config.batching import ExportSettings
 
 
 @click.command()
 @click.argument("store")
 @click.argument("out")
 @click.option("--to", type=click.Choice(["jsonl", "parquet", "megatron"]), help="Default: by OUT's suffix.")
-@o.fitting
-@o.value("--validation", "FRACTION", "Hold out this share of the records, in a file beside OUT.", type=float)
-@o.value("--mark", "RATE", "Set poison_idx in this share of OUT's records.", type=float)
-@o.value("--seed", "N", "Chooses the held-out and the marked records.", default=0)
-@o.switch("--force", "Replace existing files that are not earlier exports.")
+@flags.of(ExportSettings)
+@flags.value(
+    "--validation", "FRACTION", "Hold out this share of the records, in a file beside OUT.", type=float
+)
+@flags.value("--mark", "RATE", "Set poison_idx in this share of OUT's records.", type=float)
+@flags.value("--seed", "N", "Chooses the held-out and the marked records.", default=0)
 def export(
-    store: str,
-    out: str,
-    to: Any,
-    validation: float | None,
-    mark: float | None,
-    seed: int,
-    force: bool,
-    **fit: Any,
+    store: str, out: str, to: Any, validation: float | None, mark: float | None, seed: int, **settings: Any
 ) -> None:
     """Write examples as JSON Lines, Parquet or Megatron files.
 
@@ -36,7 +31,6 @@ def export(
     from tokentint.errors import SettingError
     from tokentint.exports import exporting, megatron
     from tokentint.exports.output_files import STANDARD_OUTPUT
-    from tokentint.plan import Fitting
     from tokentint.store import open_store
 
     to = exporting.format_of(out, to)
@@ -57,9 +51,9 @@ def export(
 
     with plain_warnings():
         if out == STANDARD_OUTPUT:
-            exports = [exporting.export(parts[path], out, to, **fit)]
+            exports = [exporting.export(parts[path], out, to, **settings)]
         else:
-            exports = exporting.export_together(parts, to, Fitting(**fit), force)
+            exports = exporting.export_together(parts, to, ExportSettings.from_table(settings))
     for done in exports:
         place = ", ".join(map(str, done.files)) or "standard output"
         say(

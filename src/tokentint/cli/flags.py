@@ -1,112 +1,92 @@
-"""Options that several commands take, and the parsing of NAME=VALUE."""
+"""The command's flags: those of the declared settings, and helpers for the few that it alone has."""
 
+import functools
 import json
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, get_args
 
 import click
 
+from tokentint.config.batching import Fitting
+from tokentint.config.declaring import Setting, Settings
+from tokentint.config.preparing import PrepareSettings
 from tokentint.errors import SettingError
-
-if TYPE_CHECKING:
-    from tokentint.tokenize import Tokenizer
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
-def value(flag: str, metavar: str, help: str, name: str | None = None, **more: Any) -> Decorator:
-    """`name` is the function's parameter, where that is not the flag's own."""
-    return click.option(flag, *filter(None, [name]), metavar=metavar, help=help, show_default=True, **more)
+def flag_of(setting: Setting) -> str:
+    return setting.flag or "--" + setting.name.replace("_", "-")
 
 
-def switch(flag: str, help: str, name: str | None = None) -> Decorator:
-    return click.option(flag, *filter(None, [name]), is_flag=True, help=help)
+FLAGS = {
+    name: flag_of(setting) for name, setting in (PrepareSettings.declared() | Fitting.declared()).items()
+} | {name: "--" + name.replace("_", "-") for name in ("tokenizer", "to", "force", "batch_size", "validation")}
+"""For each argument that a message may name, its flag."""
 
 
-def choice(flag: str, choices: Sequence[str], help: str) -> Decorator:
-    """The first is the default."""
-    return click.option(flag, type=click.Choice(choices), default=choices[0], show_default=True, help=help)
+def value(flag: str, metavar: str, help: str, **more: Any) -> Decorator:
+    return click.option(flag, metavar=metavar, help=help, show_default=True, **more)
 
 
-def _together(*options: Decorator) -> Decorator:
+def switch(flag: str, help: str) -> Decorator:
+    return click.option(flag, is_flag=True, help=help)
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
+
+
+def of(*groups: type[Settings]) -> Decorator:
+    """Gives a command a flag for each setting of these groups. It gets them as keywords, by their names."""
+
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for option in reversed(options):
-            command = option(command)
+        for setting in reversed([setting for group in groups for setting in group.declared().values()]):
+            if setting.flag is not None:
+                command = click.option(flag_of(setting), setting.name, help=setting.doc, **_parsing(setting))(
+                    command
+                )
         return command
 
     return decorate
 
 
-as_json = switch("--json", "Print one JSON object on standard output.", "as_json")
-
-fitting = _together(
-    value("--max-length", "N", "Fit each example to N tokens.", type=int),
-    choice("--overflow", ["cut", "drop", "error"], "What to do with a longer example."),
-    value("--train-on", "all|last|ROLE,...", "Default: what the model generates."),
-    switch("--keep-false", "Keep the chats that are labelled false."),
-    switch("--beyond-model", "Allow a --max-length above the model's own."),
-    value("--min-kept", "SHARE", "Drop an example that would keep less of some field.", type=float),
-)
-"""The fields of `Fitting`."""
-
-chat = _together(
-    value("--chat-template", "FILE", "A Jinja chat template, in place of the tokenizer's."),
-    value("--var", "NAME=VALUE", "A variable for the chat template.", "variables", multiple=True),
-    value("--date", "DAY", "The date for a template that reads the clock. Default: today."),
-    value("--stop-token", "TEXT", "A token that ends a turn.", "stop_tokens", multiple=True),
-)
-
-tokenizer_details = _together(
-    value("--tokenizer-preset", "NAME", "The pattern and special tokens for a tiktoken rank file.", "preset"),
-    value("--tokenizer-pattern", "REGEX", "Your own split pattern for a rank file.", "pattern"),
-    value("--special-token", "TEXT", "Your own for a rank file, in order.", "special_tokens", multiple=True),
-    value("--tokenizer-revision", "REV", "The hub tokenizer's branch, tag or commit."),
-    *(value(f"--{name}-token", "TEXT", "In place of the tokenizer's own.") for name in ("bos", "eos", "pad")),
-)
-"""What `tokenizer_from` takes beside the name."""
+def _parsing(setting: Setting) -> dict[str, Any]:
+    """What click needs to know, from the setting's type."""
+    kind, takes = setting.kind, setting.takes
+    if kind is bool:
+        return {"is_flag": True}
+    if kind is Mapping:
+        is_typed = get_args(setting.kinds[0])[1] is not str
+        return {"multiple": True, "metavar": takes, "callback": functools.partial(_pairs, is_typed)}
+    if kind is Sequence:
+        return {"multiple": True, "metavar": takes or "TEXT"}
+    default = {"default": setting.default, "show_default": True}
+    if setting.choices:
+        return default | {"type": click.Choice(setting.choices)}
+    if kind in (int, float):
+        return default | {"type": kind, "metavar": takes or ("N" if kind is int else "F")}
+    return default | {"metavar": takes or "NAME"}
 
 
-def pairs(flag: str, given: Sequence[str]) -> dict[str, str]:
-    found = {}
+def _pairs(
+    is_typed: bool, _: click.Context, flag: click.Parameter, given: Sequence[str]
+) -> dict[str, Any] | None:
+    table = {}
     for pair in given:
         name, equals, text = pair.partition("=")
         if not name or not equals:
-            raise SettingError(f'{flag} takes NAME=VALUE, and got "{pair}".')
-        found[name] = text
-    return found
+            raise SettingError(f'{flag.opts[0]} takes {flag.metavar}, and got "{pair}".')
+        table[name] = _typed(text) if is_typed else text
+    return table or None
 
 
-def typed_pairs(flag: str, given: Sequence[str]) -> dict[str, Any]:
-    """Values are JSON where they parse as that, and Python's spellings of its three words count too.
+def _typed(text: str) -> Any:
+    """JSON where it parses as that. Python's spellings of JSON's three words count too.
 
-    >>> typed_pairs("--var", ["think=False", "depth=3", "tone=dry", 'id="7"'])
-    {'think': False, 'depth': 3, 'tone': 'dry', 'id': '7'}
+    >>> [_typed(text) for text in ("False", "3", "dry", '"7"')]
+    [False, 3, 'dry', '7']
     """
-
-    def typed(text: str) -> Any:
-        try:
-            return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        except (ValueError, RecursionError):
-            return text
-
-    return {name: typed(text) for name, text in pairs(flag, given).items()}
-
-
-def tokenizer_from(
-    name: str,
-    preset: str | None,
-    pattern: str | None,
-    special_tokens: Sequence[str],
-    tokenizer_revision: str | None,
-    **named: Any,
-) -> "Tokenizer":
-    from tokentint.tokenize import load_tokenizer
-
-    return load_tokenizer(
-        name,
-        preset,
-        revision=tokenizer_revision,
-        pattern=pattern,
-        special_tokens=list(special_tokens) or None,
-        **named,
-    )
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (ValueError, RecursionError):
+        return text

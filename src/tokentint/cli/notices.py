@@ -6,10 +6,11 @@ import warnings
 from collections.abc import Iterator
 
 from tokentint.core.escapes import printable
+from tokentint.wording import spell
 
 
 def say(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
+    print(printable(spell(line)), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
@@ -21,4 +22,4 @@ def plain_warnings() -> Iterator[None]:
             yield
         finally:
             for said in dict.fromkeys(str(warning.message) for warning in caught):
-                say("Warning: " + said.replace("beyond_model=True", "--beyond-model"))
+                say(f"Warning: {said}")

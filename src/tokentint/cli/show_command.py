@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from tokentint.cli import flags as o
+from tokentint.cli import flags
 from tokentint.cli.notices import plain_warnings
+from tokentint.config.batching import Fitting
 
 _SHOWN = 3
 
@@ -14,8 +15,8 @@ _SHOWN = 3
 @click.command()
 @click.argument("store")
 @click.argument("indices", metavar="[INDEX]...", nargs=-1, type=int)
-@o.fitting
-@o.switch("--full", "Show every token of a long example.")
+@flags.of(Fitting)
+@flags.switch("--full", "Show every token of a long example.")
 def show(store: str, indices: Sequence[int], full: bool, **fit: Any) -> None:
     """Show examples coloured by role, with trained tokens marked.
 
@@ -24,7 +25,6 @@ def show(store: str, indices: Sequence[int], full: bool, **fit: Any) -> None:
     """
     from tokentint.paint.picture import Folding, has_folds
     from tokentint.paint.terminal import make_console, print_pictures
-    from tokentint.plan import Fitting
     from tokentint.report.showing import make_pictures
     from tokentint.store import open_store
 

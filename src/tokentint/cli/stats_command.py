@@ -6,18 +6,19 @@ from typing import Any
 
 import click
 
-from tokentint.cli import flags as o
+from tokentint.cli import flags
 from tokentint.cli.notices import plain_warnings, say
+from tokentint.config.batching import Fitting
 
 
 @click.command()
 @click.argument("store")
-@o.fitting
-@o.value("--batch-size", "N", "The batch size for counting padding.", default=8)
-@o.switch("--skipped", "List each record that was skipped, warned of, cut or dropped.")
-@o.value("--html", "FILE", "Also write the report as one self-contained page. With -, print only that.")
-@o.switch("--force", "Let --html replace a file that is not an earlier report.")
-@o.as_json
+@flags.of(Fitting)
+@flags.value("--batch-size", "N", "The batch size for counting padding.", default=8)
+@flags.switch("--skipped", "List each record that was skipped, warned of, cut or dropped.")
+@flags.value("--html", "FILE", "Also write the report as one self-contained page. With -, print only that.")
+@flags.switch("--force", "Let --html replace a file that is not an earlier report.")
+@flags.as_json
 def stats(
     store: str, batch_size: int, skipped: bool, html: str | None, force: bool, as_json: bool, **fit: Any
 ) -> None:
@@ -27,7 +28,6 @@ def stats(
     """
     from tokentint.errors import SettingError
     from tokentint.paint.terminal import make_console
-    from tokentint.plan import Fitting
     from tokentint.report.listing import entries
     from tokentint.report.stats import measure
     from tokentint.report.text import stats_lines

@@ -1,1 +1,3 @@
-"""Settings."""
+"""Every setting, declared once. Keywords, flags, checks, the store's key, a loader's checkpoint and
+docs/reference.md all follow from these declarations. CONTRIBUTING.md shows how to add one.
+"""

@@ -1,12 +1,10 @@
 """Rendered text on its way to the tokenizer, and what a recipe may know about that tokenizer."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-SplitAt = Literal["generation", "pieces", "nowhere"]
 
 
 @dataclass(frozen=True)

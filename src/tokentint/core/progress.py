@@ -1,10 +1,15 @@
 """A progress bar on standard error."""
 
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rich.progress import Progress, TaskID
+    from rich.progress import Progress as RichProgress
+    from rich.progress import TaskID
+
+Progress = Callable[[str, int, int | None], None]
+"""Told of an activity: its label, the bytes so far, and the total where it is known."""
 
 
 class Bar:
@@ -13,7 +18,7 @@ class Bar:
     def __init__(self, shown: bool | None) -> None:
         watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
         self._shown = watched if shown is None else shown
-        self._progress: Progress | None = None
+        self._progress: RichProgress | None = None
         self._activity: tuple[str, TaskID] | None = None
 
     def __enter__(self) -> "Bar":
@@ -35,7 +40,7 @@ class Bar:
         self._progress.update(self._activity[1], completed=done, total=total)
 
 
-def _start() -> "Progress":
+def _start() -> "RichProgress":
     from rich import progress
     from rich.console import Console
 

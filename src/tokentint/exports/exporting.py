@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,8 @@ import numpy as np
 
 from tokentint.batch import examples
 from tokentint.batch.unpadded import has_label_column
+from tokentint.config.batching import ExportSettings, Fitting
+from tokentint.config.declaring import keywords_of, one_of
 from tokentint.core.arrays import Ints
 from tokentint.errors import SettingError, StoreError
 from tokentint.exports import megatron
@@ -20,9 +21,9 @@ from tokentint.exports.blocks import runs
 from tokentint.exports.earlier_exports import is_jsonl_export, is_parquet_export
 from tokentint.exports.output_files import STANDARD_OUTPUT, standard_output, whole_or_absent
 from tokentint.exports.targets import check_target
-from tokentint.plan import Fitting, Mix, Pool, describe
-from tokentint.plan.fitting import Overflow, TrainOn, one_of
+from tokentint.plan import Mix, Pool, describe
 from tokentint.store import Store
+from tokentint.wording import warn
 
 Format = Literal["jsonl", "parquet", "megatron"]
 
@@ -45,19 +46,20 @@ class Export:
     trained_tokens: int
 
 
-def export(
-    data: Store | Mix,
-    out: str | os.PathLike[str],
-    to: Format | None = None,
-    *,
-    max_length: int | None = None,
-    overflow: Overflow = "cut",
-    train_on: TrainOn = None,
-    keep_false: bool = False,
-    beyond_model: bool = False,
-    min_kept: float | None = None,
-    force: bool = False,
-) -> Export:
+@dataclass(frozen=True)
+class _Target:
+    data: Store | Mix
+    out: str | os.PathLike[str]
+    to: Format | None = None
+
+
+@dataclass(frozen=True)
+class _Arguments(ExportSettings, _Target):
+    """What `export` takes: the data and where it goes, and then the settings."""
+
+
+@keywords_of(_Arguments)
+def export(given: _Arguments) -> Export:
     """Write the examples in source order, and warn of what fitting cut or dropped.
 
     `to` is by default what the suffix of `out` says. A mix gives each store its quota, one after
@@ -65,24 +67,22 @@ def export(
     An existing file is replaced only if it is an earlier export, or with `force`.
     `out="-"` is standard output.
     """
-    fitting = Fitting(max_length, overflow, train_on, keep_false, beyond_model, min_kept)
-    if out == STANDARD_OUTPUT:
-        return _export_to_standard_output(data, format_of(out, to), fitting)
-    return export_together({Path(out): data}, format_of(out, to), fitting, force)[0]
+    to = format_of(given.out, given.to)
+    if given.out == STANDARD_OUTPUT:
+        return _export_to_standard_output(given.data, to, Fitting.part_of(given))
+    return export_together({Path(given.out): given.data}, to, given)[0]
 
 
-def export_together(
-    parts: Mapping[Path, Store | Mix], to: Format, fitting: Fitting, force: bool
-) -> list[Export]:
+def export_together(parts: Mapping[Path, Store | Mix], to: Format, settings: ExportSettings) -> list[Export]:
     """Several exports, such as training and validation data. If one cannot be made, none is."""
-    pools = [Pool(data, fitting) for data in parts.values()]
+    pools = [Pool(data, Fitting.part_of(settings)) for data in parts.values()]
     targets = [Path(os.path.expanduser(out)) for out in parts]
     path_sets = [megatron.paths(target) if to == "megatron" else (target,) for target in targets]
     for pool, paths in zip(pools, path_sets, strict=True):
-        _check(pool, paths, to, force)
+        _check(pool, paths, to, settings.force)
     for pool in pools:
         if said := describe(pool.fits):
-            warnings.warn(said, stacklevel=3)
+            warn(said, stacklevel=4)
 
     labelled = any(map(has_label_column, pools))  # The parts get the same columns, so they load together.
     exports = []
@@ -107,7 +107,7 @@ def _export_to_standard_output(data: Store | Mix, to: Format, fitting: Fitting) 
         )
     pool = Pool(data, fitting)
     if said := describe(pool.fits):
-        warnings.warn(said, stacklevel=3)
+        warn(said, stacklevel=4)
     try:
         with standard_output() as files:
             if to == "parquet" and sys.stdout.isatty():

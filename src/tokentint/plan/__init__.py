@@ -1,9 +1,8 @@
 """Which examples, cut how, fill which row of which step. All of it comes from lengths and spans."""
 
 from tokentint.plan.fitted import Fit, describe, fit
-from tokentint.plan.fitting import Fitting
 from tokentint.plan.mixing import Mix, mix
 from tokentint.plan.pool import Pool
 from tokentint.plan.tokens import token_colors, token_trained
 
-__all__ = ["Fit", "Fitting", "Mix", "Pool", "describe", "fit", "mix", "token_colors", "token_trained"]
+__all__ = ["Fit", "Mix", "Pool", "describe", "fit", "mix", "token_colors", "token_trained"]

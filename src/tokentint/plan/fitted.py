@@ -1,6 +1,5 @@
 """A store under a fitting: which examples stay, how long each is, and what was cut or dropped."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,15 +7,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentint.config.batching import Fitting
 from tokentint.core.arrays import Bools, Ints
 from tokentint.core.characters import CharacterEdges
 from tokentint.core.spans import Layout, Sequences
-from tokentint.errors import DataError
-from tokentint.plan.fitting import Fitting
+from tokentint.errors import DataError, SettingError
 from tokentint.plan.sequences import select, shorten, windows
 from tokentint.plan.tokens import token_trained, trained_counts
 from tokentint.plan.truncate import Cuts, plan_chunks, plan_cuts
 from tokentint.store import Store
+from tokentint.wording import option, warn
 
 CHUNKED = "split into chunks"
 UNTRAINED_CHUNKS = "chunks with nothing to train dropped"
@@ -106,7 +106,7 @@ def fit(
 ) -> Fit:
     """Fit a store from its spans, without tokenizing. In a mix, `roles` are those of all its stores."""
     fitting = within_model(fitting or Fitting(), store)
-    fitting.check_roles(roles or store.layout.roles)
+    _check_roles(fitting, roles or store.layout.roles)
     found, edges = _Found(), store._edges if whole_characters else None
     for first in range(0, max(len(store), 1), _BLOCK):
         examples = np.arange(first, min(first + _BLOCK, len(store)), dtype=np.uint32)
@@ -128,14 +128,23 @@ def fit(
     )
 
 
+def _check_roles(fitting: Fitting, known: Sequence[str]) -> None:
+    for role in fitting.train_on if isinstance(fitting.train_on, tuple) else ():
+        if role not in known:
+            raise SettingError(
+                f'There is no role "{role}" to train on. The roles are: {", ".join(known)}.\n'
+                'Name some of those, or give only "all" or "last".'
+            )
+
+
 def within_model(fitting: Fitting, store: Store) -> Fitting:
     info = store.tokenizer_info
     if fitting.beyond_model or not info.max_length or (fitting.max_length or 0) <= info.max_length:
         return fitting
-    warnings.warn(
+    warn(
         f"{info.name} takes at most {info.max_length:,} tokens, so examples are fitted to that length and "
-        f"not to {fitting.max_length:,}. If your model takes more, pass beyond_model=True.",
-        stacklevel=4,
+        f"not to {fitting.max_length:,}. If your model takes more, pass {option('beyond_model', True)}.",
+        stacklevel=5,
     )
     return replace(fitting, max_length=info.max_length)
 
@@ -154,7 +163,7 @@ def describe(fits: Sequence[Fit]) -> str:
     examples = sum(len(fit.store) for fit in fits)
     said = f"Of {examples:,} examples, fitting {' and '.join(clauses)}." if clauses else ""
     if little := sum(len(fit.little_kept) for fit in fits):
-        said += f" {little:,} kept under a tenth of a field: min_kept=0.1 drops those."
+        said += f" {little:,} kept under a tenth of a field: {option('min_kept', _LITTLE)} drops those."
     return said
 
 

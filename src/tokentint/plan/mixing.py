@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
+from tokentint.config.declaring import one_of, whole_number
 from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
-from tokentint.plan.fitting import one_of, whole_number
 from tokentint.store import Store
 from tokentint.store.format.manifest import TokenizerInfo
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tokentint.config.batching import Fitting
 from tokentint.core.arrays import Bools, Ints, offsets_of
 from tokentint.core.spans import Sequences
 from tokentint.errors import DataError, SettingError
@@ -17,7 +18,6 @@ from tokentint.plan.fitted import (
     fit,
     within_model,
 )
-from tokentint.plan.fitting import Fitting
 from tokentint.plan.mixing import Mix
 from tokentint.plan.ordering import Seeds
 from tokentint.plan.sequences import join, select

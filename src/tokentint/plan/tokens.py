@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentint.config.batching import TrainOn
 from tokentint.core.arrays import Bools
 from tokentint.core.spans import FINAL, GENERATED, MUTED, REPEATED, Layout, Sequences
-from tokentint.plan.fitting import TrainOn
 
 
 def token_colors(sequences: Sequences) -> NDArray[np.uint8]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentint.config.batching import TrainOn
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
 from tokentint.core.characters import CharacterEdges, Ids
 from tokentint.core.spans import DATA, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, Sequences, ends_kept
-from tokentint.plan.fitting import TrainOn
 from tokentint.plan.tokens import span_trained
 
 LATER_TURNS = "later turns dropped"

@@ -22,7 +22,7 @@ class Rendered:
     problems: dict[int, Problem]
     """Rows that give no example, including those that the reader could not read."""
     notes: dict[str, list[int]] = field(default_factory=dict)
-    """Rows that were kept but deserve a warning, under a phrase that reads well after "12 records: "."""
+    """Rows that were kept but deserve a warning, by what `core.notes.note` gives."""
     label: list[str | None] | None = None
     """For each example, its class as written, or `false` or `true`."""
     extra: list[Json] | None = None

@@ -9,13 +9,13 @@ from tempfile import TemporaryDirectory
 from rich.console import Console
 from rich.text import Text
 
+from tokentint.config.batching import Fitting
+from tokentint.config.preparing import ChatSettings, PrepareSettings
 from tokentint.paint.picture import Picture, one_line
 from tokentint.paint.terminal import print_pictures
-from tokentint.plan import Fitting
 from tokentint.preparation import PreparationWarning, prepare
 from tokentint.render.chat import TemplateReport, check_template
 from tokentint.report.showing import make_pictures
-from tokentint.run.setup import ChatSettings
 from tokentint.store import Store
 from tokentint.tokenize import Tokenizer
 
@@ -43,8 +43,8 @@ class Check:
 def check_tokenizer(tokenizer: Tokenizer, chat: ChatSettings) -> Check:
     """The sample goes the way that real data goes, so the encoder named is the one that will run."""
     report = None
-    if chat.given or tokenizer.facts.chat_templates:
-        report = check_template(tokenizer.facts, chat.options())
+    if chat.for_chats or tokenizer.facts.chat_templates:
+        report = check_template(tokenizer.facts, PrepareSettings(**vars(chat)))
     elif tokenizer.eos_id is None:
         return Check((*_tokenizer_lines(tokenizer), _NO_TEMPLATE, _NO_EOS))
     with TemporaryDirectory(prefix="tokentint-") as folder, warnings.catch_warnings():

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from tokentint.config.batching import Fitting
 from tokentint.core.arrays import Bools, Ints, ranges
 from tokentint.core.spans import Sequences
 from tokentint.errors import DataError, SettingError
 from tokentint.paint.picture import Folding, Panel, Picture, counted, describe_example, make_rows
-from tokentint.plan import Fit, Fitting, fit, token_colors, token_trained
+from tokentint.plan import Fit, fit, token_colors, token_trained
 from tokentint.plan.fitted import LABELLED_FALSE, NOTHING_TRAINED, TOO_LONG
 from tokentint.plan.sequences import shorten
 from tokentint.store import Store

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from tokentint.config.batching import Fitting, Overflow
+from tokentint.config.declaring import whole_number
 from tokentint.core.arrays import Ints
-from tokentint.plan import Fit, Fitting, fit
-from tokentint.plan.fitting import Overflow, whole_number
+from tokentint.plan import Fit, fit
 from tokentint.plan.ordering import grouped
 from tokentint.plan.packing import best_fit
 from tokentint.plan.shuffling import permutation
@@ -159,7 +160,7 @@ class Stats:
 
 
 def measure(store: Store, fitting: Fitting, batch_size: int = 8) -> Stats:
-    batch_size = whole_number("--batch-size", batch_size, 1)
+    batch_size = whole_number("batch_size", batch_size, 1)
     fitted = fit(store, fitting)
     stored, lengths = Spread.of(store.lengths.max(axis=1)), Spread.of(fitted.lengths.max(axis=1))
     roles, labels = _tally(fitted)

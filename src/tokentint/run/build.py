@@ -16,7 +16,7 @@ from tokentint.core.progress import Bar
 from tokentint.core.spans import Layout
 from tokentint.errors import DataError
 from tokentint.render.recipes.values import class_number
-from tokentint.run.executor import Executor
+from tokentint.run.executor import Executor, start_executor
 from tokentint.run.job import Job, Outcome, Task, WrongFastIdsError
 from tokentint.run.unread import unread_in_store
 from tokentint.sources import Chunk, Source
@@ -35,6 +35,17 @@ from tokentint.store.format.shard import Shard, Tally
 RULES = 2
 """Raise it whenever the same input would give other shards, so that older stores are not reused."""
 
+_KNOWN_TO_FORMAT_1 = {
+    "split_at",
+    "allow_special",
+    "dedupe",
+    "limit",
+    "fraction",
+    "prompt_only",
+    "system",
+    "variables",
+}
+
 _DISTRUST = "fast-encoder-was-wrong.txt"
 """In a build's folder, it says how the fast encoder was caught. No later run of that build uses it."""
 
@@ -46,17 +57,17 @@ class Build:
     source: Source
     job: Job
     limit: int | None
-    dedupe: bool
+    """The records to take, by `limit` and `fraction` together."""
 
     @property
-    def settings(self) -> dict[str, Any]:
-        return {
-            "renderer": self.job.renderer.key,
-            "split_at": self.job.split_at,
-            "allow_special": self.job.allow_special,
-            "limit": self.limit,
-            "dedupe": self.dedupe,
-        }
+    def stops_at_bad_row(self) -> bool:
+        return self.job.settings.on_error == "stop"
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """The manifest's `settings`."""
+        first = {name: getattr(self.job.settings, name) for name in ("split_at", "allow_special", "dedupe")}
+        return {"renderer": self.job.renderer.key, **first, "limit": self.limit}
 
     @property
     def warnings(self) -> list[str]:
@@ -75,15 +86,18 @@ class Build:
 
     @property
     def key(self) -> str:
-        # The digest sorts keys, and a template can see their order inside a variable.
-        variables = {name: repr(value) for name, value in self.job.renderer.key.get("variables", {}).items()}
+        """Covers each setting that affects content: by its value, or through one of the three inputs."""
+        # As `repr`, since the digest sorts keys, and a template can see their order inside a variable.
+        values = {name: repr(value) for name, value in self.job.settings.values("content").items()}
         source = (self.source.digest, self.source.class_names)
-        return _digest(FORMAT, RULES, source, self.job.tokenizer.fingerprint, self.settings, variables)
+        return _digest(FORMAT, RULES, source, self.job.renderer.key, self.job.tokenizer.fingerprint, values)
 
     @property
-    def first_key(self) -> str:
+    def first_key(self) -> str | None:
         """The key of these inputs under the first rules. Checkpoints of format 1 know data by it."""
-        return _digest(1, 1, self.source.digest, self.job.tokenizer.fingerprint, self.settings)
+        if self.job.settings.values("content").keys() - _KNOWN_TO_FORMAT_1:
+            return None
+        return _digest(1, 1, self.source.digest, self.job.tokenizer.fingerprint, self.described)
 
 
 def _digest(*inputs: Any) -> str:
@@ -99,19 +113,14 @@ class _Made:
     """None for a shard that an earlier run finished."""
 
 
-def build_store(
-    store: Path, build: Build, start: Callable[[Job, int], Executor], bar: Bar, *, stop: bool
-) -> Manifest:
-    """Make the missing shards, then publish. The caller has claimed the store.
-
-    `start` takes the job and the bytes of input to expect.
-    """
+def build_store(store: Path, build: Build, bar: Bar) -> Manifest:
+    """Make the missing shards, then publish. The caller has claimed the store."""
     folder = writing.start_build(store, build.key)
     distrust = folder / _DISTRUST
     manifest = None
     if not distrust.exists():
         try:
-            manifest = _fill(folder, build, start, bar, stop=stop)
+            manifest = _fill(folder, build, bar)
         except WrongFastIdsError as error:
             # Only samples are compared, so any shard may be wrong. The chunk that gave the encoder away
             # has no shard, so after a crash here it gives it away again.
@@ -121,16 +130,14 @@ def build_store(
             disk.write_atomically(distrust, [str(error).encode()])
     if manifest is None:
         careful = dataclasses.replace(build, job=dataclasses.replace(build.job, fast=False))
-        manifest, reason = _fill(folder, careful, start, bar, stop=stop), distrust.read_text()
+        manifest, reason = _fill(folder, careful, bar), distrust.read_text()
         warning = f"{reason}, so every shard was made again with the reference tokenizer, which is slower."
         manifest = msgspec.structs.replace(manifest, fallback=reason, warnings=[*manifest.warnings, warning])
     writing.publish(store, manifest)
     return manifest
 
 
-def _fill(
-    folder: Path, build: Build, start: Callable[[Job, int], Executor], bar: Bar, *, stop: bool
-) -> Manifest:
+def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
     """Make the files that the build's folder lacks, and describe them all."""
     source, job = build.source, build.job
     sources = {name: number for number, name in enumerate(dict.fromkeys(source.names))}
@@ -140,12 +147,12 @@ def _fill(
     if build.limit is not None:
         first = list(itertools.islice(chunks, 4))
         chunks, size = itertools.chain(first, chunks), size if len(first) == 4 else sum(c.size for c in first)
-    with contextlib.closing(start(job, size)) as executor:
+    with contextlib.closing(start_executor(job, size)) as executor:
         bar.update("Preparing", 0, source.size)  # Its thread must not start before a fork.
         for made in _shards(chunks, folder, executor):
             if made.shard.header.tally.skipped and first_problem is None:
                 first_problem = _first_problem(made.source, made.shard)
-                if stop:
+                if build.stops_at_bad_row:
                     raise _bad_row(first_problem, made.shard.header.tally)
             number = sources[made.source]
             entries.append(ShardEntry(number, made.shard.size, made.shard.checksum, made.shard.header.tally))
@@ -168,7 +175,7 @@ def _fill(
             path, chat_templates=renderer.serving_templates or None, stop_tokens=list(_stop_ids(job))
         ),
     )
-    if build.dedupe:
+    if job.settings.dedupe:
         totals, listed = writing.remove_duplicates(folder, entries, layout)
         files |= listed
     fallbacks = dict.fromkeys(outcome.fallback for outcome in outcomes if outcome.fallback)
@@ -176,7 +183,7 @@ def _fill(
         key=build.key,
         first_key=build.first_key,
         recipe=renderer.name,
-        settings=build.settings,
+        settings=build.described,
         layout=layout,
         tokenizer=_tokenizer_info(job),
         engine=" and ".join(dict.fromkeys(outcome.engine for outcome in outcomes)) or "an earlier run",

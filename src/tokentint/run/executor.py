@@ -38,9 +38,10 @@ _BYTES_FOR_A_WORKER = 8 * 2**20
 """Less than this takes about as long as starting a worker does."""
 
 
-def start_executor(name: str, workers: int | None, job: Job, size: int) -> Executor:
+def start_executor(job: Job, size: int) -> Executor:
     """An executor for about `size` bytes of input."""
-    if name == "ray":
+    workers = job.settings.workers
+    if job.settings.executor == "ray":
         from tokentint.run.cluster import Cluster
 
         return Cluster(job, workers)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from tokentint.config.preparing import PrepareSettings
 from tokentint.core.arrays import Ints, offsets_of, ranges, row_sums
 from tokentint.core.characters import CharacterEdges
-from tokentint.core.pieces import SplitAt
+from tokentint.core.notes import note
 from tokentint.core.spans import SPAN, Sequences, ends_kept
 from tokentint.errors import TokentintError
 from tokentint.render.base import Rendered, Renderer
@@ -45,8 +46,7 @@ class Job:
 
     renderer: Renderer
     tokenizer: Tokenizer
-    split_at: SplitAt
-    allow_special: bool
+    settings: PrepareSettings
     fast: bool = True
     """Whether to try the fast encoder."""
 
@@ -54,8 +54,7 @@ class Job:
     def encoder(self) -> Encoder:
         return Encoder(
             self.tokenizer,
-            split_at=self.split_at,
-            allow_special=self.allow_special,
+            self.settings,
             markers=self.renderer.markers,
             fast=self.fast,
         )
@@ -79,14 +78,14 @@ class Job:
         ]
         if np.count_nonzero(np.diff(batch.record, prepend=-1)) + len(skipped) != records.count:
             raise AssertionError(f"The {self.renderer.name} renderer lost a record, or counted one twice.")
-        kept = {note: sorted(set(rows) - rendered.problems.keys()) for note, rows in notes.items()}
+        kept = {key: sorted(set(rows) - rendered.problems.keys()) for key, rows in notes.items()}
         parts = encode_shard(
             batch,
             origin=origin,
             records=records.count,
             vocab_size=self.tokenizer.vocab_size,
             labels=labels,
-            remarks=Remarks(skipped, {note: rows for note, rows in kept.items() if rows}),
+            remarks=Remarks(skipped, {key: rows for key, rows in kept.items() if rows}),
             unread=unread_in_chunk(records),
         )
         return parts, outcome
@@ -95,22 +94,20 @@ class Job:
         """The examples, the names of their label numbers, and the rows under each warning."""
         pieces, layout = rendered.pieces, self.renderer.layout
         encoded = self.encoder.encode(pieces)
-        if encoded.fallback and encoded.fallback.endswith("a sampled record"):
-            raise WrongFastIdsError(encoded.fallback)
+        if encoded.caught:
+            raise WrongFastIdsError(str(encoded.fallback))
         ids: Ints = encoded.ids
         counts: Ints = encoded.counts
         row_of = np.repeat(rendered.record, len(layout.views))
-        notes = {note: row_of[sequences].tolist() for note, sequences in encoded.notes.items()}
-        for note, rows in rendered.notes.items():
-            notes.setdefault(note, []).extend(rows)
+        notes = {key: row_of[sequences].tolist() for key, sequences in encoded.notes.items()}
+        for key, rows in rendered.notes.items():
+            notes.setdefault(key, []).extend(rows)
 
         if rendered.caps is not None:
             over = np.flatnonzero((rendered.caps >= 0) & (counts > rendered.caps))
             rows = row_of[np.searchsorted(pieces.offsets, over, "right") - 1].tolist()
             for row, role, cap in zip(rows, pieces.role[over], rendered.caps[over], strict=True):
-                notes.setdefault(f"the {layout.roles[role]} was cut to its cap of {cap:,} tokens", []).append(
-                    row
-                )
+                notes.setdefault(note("capped_tokens", role=layout.roles[role], cap=int(cap)), []).append(row)
             ids, counts = self._apply_caps(ids, counts, over, rendered.caps[over], pieces.flags[over])
 
         has_tokens = counts > 0

@@ -3,7 +3,6 @@
 from tokentint.sources.chunks.chunk import Chunk
 from tokentint.sources.chunks.column_names import column_key
 from tokentint.sources.find.flan import FLAN_URL, flan_subsets
-from tokentint.sources.read_options import ReadOptions
 from tokentint.sources.source import Source, open_source
 
-__all__ = ["FLAN_URL", "Chunk", "ReadOptions", "Source", "column_key", "flan_subsets", "open_source"]
+__all__ = ["FLAN_URL", "Chunk", "Source", "column_key", "flan_subsets", "open_source"]

@@ -8,14 +8,15 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, Self
 
+from tokentint.config.preparing import ReadSettings
+from tokentint.core.progress import Progress
 from tokentint.core.records import MISSING
 from tokentint.errors import DataError
-from tokentint.sources.chunks.chunk import SAMPLE_ROWS, Chunk, Head, Part, digest_of
+from tokentint.sources.chunks.chunk import SAMPLE_ROWS, Chunk, Head, Part, chunk_bytes, digest_of
 from tokentint.sources.chunks.class_labels import with_classes
 from tokentint.sources.chunks.column_names import is_collection, listed, quoted
 from tokentint.sources.find.locate import locate
 from tokentint.sources.formats.detect import open_file
-from tokentint.sources.read_options import Progress, ReadOptions, chunk_bytes
 from tokentint.sources.splits import same_split, split_of
 
 _VERSION = 1
@@ -118,7 +119,9 @@ def _listed_sources(sources: Any) -> list[Any]:
     return [sources]
 
 
-def open_source(sources: Any, options: ReadOptions | None = None, progress: Progress | None = None) -> Source:
+def open_source(
+    sources: Any, options: ReadSettings | None = None, progress: Progress | None = None
+) -> Source:
     """Find, download and hash `sources`.
 
     They are a path, glob, URL, hub name or `flan:`, or a list of those; any iterable of dicts; or a data
@@ -128,7 +131,7 @@ def open_source(sources: Any, options: ReadOptions | None = None, progress: Prog
     ...     [chunk.read(["text"]).columns for chunk in source.chunks()]
     [{'text': ['moss', 'fern']}]
     """
-    options, size = options or ReadOptions(), chunk_bytes()
+    options, size = options or ReadSettings(), chunk_bytes()
     parts: list[Part] = []
     warnings: list[str] = []
     with contextlib.ExitStack() as stack:

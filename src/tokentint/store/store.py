@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tokentint.core.arrays import Bools, Ints
 from tokentint.core.characters import CharacterEdges
+from tokentint.core.notes import sentence
 from tokentint.core.spans import Layout, Sequences
 from tokentint.errors import SettingError
 from tokentint.store.example import Example, first_example
@@ -24,6 +25,7 @@ from tokentint.store.passes.duplicates import blocks
 from tokentint.store.passes.same_text import Texts, shared_examples
 from tokentint.store.saved_tokenizer import SavedTokenizer
 from tokentint.store.table import Shards, UnreadIds, checked_file
+from tokentint.wording import spell
 
 if TYPE_CHECKING:
     from tokentint.tokenize import Tokenizer
@@ -147,18 +149,18 @@ class Store:
             "vocab_size": manifest.tokenizer.vocab_size,
             "stop_tokens": list(manifest.tokenizer.stop_tokens),
             "stop_ids": list(manifest.tokenizer.stop_ids),
-            "notes": dict(totals.notes),
-            "warnings": list(manifest.warnings),
+            "notes": {sentence(note): count for note, count in totals.notes.items()},
+            "warnings": [*map(spell, manifest.warnings)],
         }
 
     @property
     def warnings(self) -> list[str]:
         """Sentences about what was guessed, skipped or changed while preparing."""
-        totals = self._totals
-        counted = {f"skipped ({reason})": count for reason, count in totals.skipped.items()} | totals.notes
-        return self._manifest.warnings + [
+        summary = self.summary
+        skipped = {f"skipped ({reason})": count for reason, count in summary["skipped_by_reason"].items()}
+        return list(summary["warnings"]) + [
             f"{count:,} {'record' if count == 1 else 'records'}: {phrase}"
-            for phrase, count in counted.items()
+            for phrase, count in (skipped | summary["notes"]).items()
         ]
 
     def take(self, indices: Sequence[int] | Ints, *, ids: bool = True) -> Sequences:
@@ -185,7 +187,7 @@ class Store:
                 for skip in shards.shard(number).remarks.skipped:
                     record = int(shards.first_record[number]) + skip.row
                     place = f"{sources[entry.source]}, {skip.position}"
-                    yield SkippedRecord(record, place, skip.reason, skip.message)
+                    yield SkippedRecord(record, place, skip.reason, spell(skip.message))
         if self._manifest.totals.duplicates:
             records, repeats = shards.records(), self._duplicates()
             for record in np.setdiff1d(records[repeats], np.delete(records, repeats)).tolist():
@@ -198,7 +200,7 @@ class Store:
             if entry.tally.notes:
                 first = int(self._shards.first_record[number])
                 for note, rows in self._shards.shard(number).remarks.notes.items():
-                    found.setdefault(note, []).extend(first + row for row in rows)
+                    found.setdefault(sentence(note), []).extend(first + row for row in rows)
         if self._is_part and found:
             selected = self._records()
             found = {note: np.intersect1d(records, selected).tolist() for note, records in found.items()}

@@ -157,7 +157,7 @@ class Tokenizer:
         tail = [self._needed("eos")] if eos else []
         key = (allowed, len(text) >= _WORTH_FAST_PATH)
         if key not in self._encoders:
-            self._encoders[key] = Encoder(self, allow_special=allowed, fast=key[1])
+            self._encoders[key] = Encoder(self, allowed=allowed, fast=key[1])
         one = np.ones(1, np.uint8)
         pieces = Pieces(
             [text], np.array([-1], np.int32), one, one.astype(np.uint32), one * DATA, np.arange(2)

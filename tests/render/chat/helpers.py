@@ -6,10 +6,11 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from tokentint.config.preparing import PrepareSettings
 from tokentint.core import spans
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.core.records import MISSING, Records
-from tokentint.render.chat import ChatOptions, ChatRenderer
+from tokentint.render.chat import ChatRenderer
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 ORIGINALS = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
@@ -41,7 +42,7 @@ def facts_for(source, **changes):
 
 
 def renderer_for(source, kind=ChatRenderer, **options):
-    return kind(facts_for(source), ChatOptions(**{"date": DAY, **options}))
+    return kind(facts_for(source), PrepareSettings(**{"date": DAY, **options}))
 
 
 def records_of(renderer, rows):

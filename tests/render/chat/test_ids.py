@@ -15,7 +15,8 @@ from tests.support import SMOLLM2
 from tests.tokenize.support import both, each
 from tests.tokenize.support import source as source_of
 from tokentint.batch import examples
-from tokentint.plan import Fitting, fit
+from tokentint.config.batching import Fitting
+from tokentint.plan import fit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(split into several examples|earlier answers are trained)")
 

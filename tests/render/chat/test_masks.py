@@ -20,9 +20,10 @@ from tests.render.chat.helpers import (
     tool,
     user,
 )
+from tokentint.config.preparing import PrepareSettings
 from tokentint.core import spans
 from tokentint.errors import RecipeError, SettingError, TokenizerError
-from tokentint.render.chat import ChatOptions, ChatRenderer, check_template
+from tokentint.render.chat import ChatRenderer, check_template
 from tokentint.render.chat.cache import HISTORY_LOST, LEFT_OUT, SPLIT
 from tokentint.render.chat.tracing.sandbox import Template
 from tokentint.render.chat.turns import CONTRADICTED, DRESSED, NO_PROMPT
@@ -282,7 +283,7 @@ BARE += "{{ 'assistant:' if add_generation_prompt }}"
 def test_a_template_without_a_stop_token_gets_eos_after_each_turn():
     assert [s.trained for s in render(BARE, TWO).sequences] == [[" b\n<EOS>"], [" d\n<EOS>"]]
     with pytest.raises(TokenizerError, match="--eos-token"):
-        ChatRenderer(facts_for(BARE, named={}), ChatOptions())
+        ChatRenderer(facts_for(BARE, named={}), PrepareSettings())
 
 
 def test_a_header_that_is_always_written_is_not_the_stop_token():
@@ -330,7 +331,7 @@ def test_other_styles_of_template(turn, end, trained):
 
 
 def test_a_named_token_that_the_tokenizer_lacks_is_warned_of():
-    renderer = ChatRenderer(facts_for("{{ bos_token }}" + CHATML, named={}), ChatOptions())
+    renderer = ChatRenderer(facts_for("{{ bos_token }}" + CHATML, named={}), PrepareSettings())
     assert "--bos-token" in renderer.warnings[0]
 
 
@@ -348,7 +349,7 @@ def test_a_trained_header_is_warned_of():
 
 def test_the_generation_config_adds_stop_tokens():
     facts = facts_for(template("olmo3_instruct"), generation_stops=("<|im_end|>", "<EOS>"))
-    renderer = ChatRenderer(facts, ChatOptions())
+    renderer = ChatRenderer(facts, PrepareSettings())
     assert renderer.stop_tokens == ("<EOS>", "<|im_end|>")
     assert one(renderer, TWO).trained == ["b<|im_end|>", "d<EOS>"]
 
@@ -363,7 +364,7 @@ def test_stop_tokens_can_be_overridden():
 
 
 def test_a_stop_token_that_the_tokenizer_lacks_is_trained_as_text_with_a_warning():
-    renderer = ChatRenderer(facts_for(""), ChatOptions(template=CHATML))
+    renderer = ChatRenderer(facts_for(""), PrepareSettings(chat_template=CHATML))
     assert one(renderer, TWO).trained == ["b<|im_end|>", "d<|im_end|>"]
     assert "<|im_end|>, which this tokenizer does not have" in renderer.warnings[0]
 
@@ -371,7 +372,7 @@ def test_a_stop_token_that_the_tokenizer_lacks_is_trained_as_text_with_a_warning
 def test_markers_are_the_tokens_that_mark_turns():
     added = ["<|im_start|>", "<|im_end|>", "<think>", "</think>", "<tool_call>", "<tool_response>"]
     facts = facts_for(QWEN3, added={token: at for at, token in enumerate(added)})
-    assert ChatRenderer(facts, ChatOptions()).markers == {"<|im_start|>", "<|im_end|>"}
+    assert ChatRenderer(facts, PrepareSettings()).markers == {"<|im_start|>", "<|im_end|>"}
     assert renderer_for(template("deepseek_r1_distill")).markers >= {"<｜User｜>", "<｜Assistant｜>"}
 
 
@@ -404,17 +405,17 @@ def test_the_tool_use_template_serves_records_with_tools():
     facts = facts_for(
         CHATML, chat_templates={"default": CHATML, "tool_use": "{{ tools|list|tojson }}" + CHATML}
     )
-    result = render(ChatRenderer(facts, ChatOptions()), TWO, {"messages": TWO, "tools": oracle.TOOLS})
+    result = render(ChatRenderer(facts, PrepareSettings()), TWO, {"messages": TWO, "tools": oracle.TOOLS})
     assert [s.text[0] for s in result.sequences] == ["<", "["]
 
 
 def test_bad_settings():
     with pytest.raises(RecipeError, match="--chat-template"):
-        ChatRenderer(facts_for("", chat_templates={}), ChatOptions())
+        ChatRenderer(facts_for("", chat_templates={}), PrepareSettings())
     with pytest.raises(RecipeError, match="line 2"):
         renderer_for("\n{% for %}")
     with pytest.raises(RecipeError, match="--bos-token"):
-        ChatRenderer(facts_for("{{ bos_token + 'x' }}" + CHATML, named={}), ChatOptions())
+        ChatRenderer(facts_for("{{ bos_token + 'x' }}" + CHATML, named={}), PrepareSettings())
     with pytest.raises(SettingError, match="It has messages, system, tools"):
         renderer_for(CHATML, fields={"mesages": "x"})
     with pytest.raises(SettingError, match="--var messages"):
@@ -495,7 +496,7 @@ def test_a_template_that_forgets_old_turns_still_trains_each_once():
     ],
 )
 def test_check(name, lost, rewrites, contradicts, clock):
-    report = check_template(facts_for(template(name)), ChatOptions())
+    report = check_template(facts_for(template(name)), PrepareSettings())
     assert [feature for feature, cause in report.features.items() if cause] == lost
     assert (report.rewrites_history, report.contradicts_prompt, report.reads_clock) == (
         rewrites,

@@ -6,8 +6,9 @@ import pytest
 
 from tests.sources.find.server import COMMIT
 from tests.sources.reading import read, texts
+from tokentint.config.preparing import ReadSettings
 from tokentint.errors import DataError
-from tokentint.sources import ReadOptions, open_source
+from tokentint.sources import open_source
 from tokentint.sources.find import download
 
 FILES = [f"{config}/{split}-00000-of-00001.jsonl" for config in ("1.0", "2.0") for split in ("train", "test")]
@@ -115,7 +116,10 @@ def test_a_limit_downloads_only_the_shards_that_it_needs(server):
     assert texts("someone/large", limit=2) == SHARDS[:2]
     assert sum("/resolve/" in path for path in server.sent) == 2
     # Once all are here, the source is the same with a limit as without.
-    with open_source("someone/large") as whole, open_source("someone/large", ReadOptions(limit=2)) as limited:
+    with (
+        open_source("someone/large") as whole,
+        open_source("someone/large", ReadSettings(limit=2)) as limited,
+    ):
         assert (whole.count(), whole.digest) == (4, limited.digest)
 
 

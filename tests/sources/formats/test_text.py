@@ -9,8 +9,9 @@ import zstandard
 
 from tests.sources.reading import ROWS, read, texts
 from tests.sources.tables.test_tables import table
+from tokentint.config.preparing import ReadSettings
 from tokentint.errors import DataError, SettingError
-from tokentint.sources import ReadOptions, open_source
+from tokentint.sources import open_source
 
 FILES = {
     "a.csv": table(),
@@ -67,8 +68,8 @@ def test_a_bad_unit_in_utf16_spoils_one_row(write):
 
 @pytest.mark.parametrize("encoding", ["klingon", "zip", "rot13"])
 def test_an_unknown_encoding_is_refused(encoding):
-    with pytest.raises(SettingError, match="--encoding"):
-        ReadOptions(encoding=encoding)
+    with pytest.raises(SettingError, match="encoding is"):
+        ReadSettings(encoding=encoding)
 
 
 @pytest.mark.usefixtures("any_chunk_size")

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from tests.sources.reading import read
 from tests.sources.tables import workbooks
 from tests.sources.tables.test_tables import table
-from tokentint.sources import ReadOptions, open_source
+from tokentint.config.preparing import ReadSettings
+from tokentint.sources import open_source
 
 pytestmark = pytest.mark.usefixtures("any_chunk_size")
 
@@ -42,7 +43,7 @@ def test_a_column_that_a_later_header_lacks_is_missing(write):
 
 def test_given_names_follow_the_columns_that_they_replace(write):
     path = write("a.csv", "question,answer\nq1,a1\nanswer,question\na2,q2\n")
-    chunks = open_source(path, ReadOptions(columns="prompt,completion")).chunks()
+    chunks = open_source(path, ReadSettings(columns="prompt,completion")).chunks()
     assert [cell for chunk in chunks for cell in chunk.read(["prompt"]).columns["prompt"]] == ["q1", "q2"]
 
 

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.sources.reading import FIELDS, ROWS, read, texts
+from tokentint.config.preparing import ReadSettings
 from tokentint.errors import DataError, SettingError
-from tokentint.sources import ReadOptions, open_source
+from tokentint.sources import open_source
 
 pytestmark = pytest.mark.usefixtures("any_chunk_size")
 
@@ -112,7 +113,7 @@ def test_blank_lines_in_a_table_with_no_header(write):
 
 def test_given_names_make_the_first_row_data_unless_it_repeats_them(write):
     for text in ("cat\tchat\ndog\tchien\n", "EN\tFR\ncat\tchat\ndog\tchien\n"):
-        chunks = open_source(write("a.tsv", text), ReadOptions(columns="en, fr")).chunks()
+        chunks = open_source(write("a.tsv", text), ReadSettings(columns="en, fr")).chunks()
         assert [cell for chunk in chunks for cell in chunk.read(["fr"]).columns["fr"]] == ["chat", "chien"]
 
 
@@ -175,8 +176,8 @@ def test_two_columns_of_one_name_are_an_error_if_used(write):
 
 def test_a_given_delimiter_is_used(write):
     assert texts(write("a.csv", "n~text\n1~a,b\n"), delimiter="~") == ["a,b"]
-    with pytest.raises(SettingError, match="--delimiter"):
-        ReadOptions(delimiter="ab")
+    with pytest.raises(SettingError, match="delimiter is"):
+        ReadSettings(delimiter="ab")
 
 
 @settings(max_examples=80)

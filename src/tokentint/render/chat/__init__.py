@@ -7,21 +7,19 @@ script, dialect    messages are given in the form that this template reads
 turns, labels      each turn is found, and each piece gets its role and flags
 plans              the result is reused for conversations of the same shape
 
-Names load on first use, so that `looks_like` and `ChatOptions` do not pay for importing Jinja.
+Names load on first use, so that `looks_like` does not pay for importing Jinja.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tokentint.render.chat.input.shapes import looks_like
-from tokentint.render.chat.options import ChatOptions
 
 if TYPE_CHECKING:
     from tokentint.render.chat.capabilities import TemplateReport, check_template
     from tokentint.render.chat.renderer import ChatRenderer, PreferenceRenderer
 
 __all__ = [
-    "ChatOptions",
     "ChatRenderer",
     "PreferenceRenderer",
     "TemplateReport",

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tokentint.core.notes import note
 from tokentint.render.chat.input.messages import Conversation, RowError
 from tokentint.render.chat.profile import Dialect
 from tokentint.render.chat.roles import ROLES, Piece, pieces_of
@@ -15,12 +16,9 @@ from tokentint.render.chat.tracing.sandbox import RefusedError
 from tokentint.render.chat.tracing.trace import COMPUTED, Slot, Step, UntraceableError
 from tokentint.render.chat.turns import Example, describe, find_examples
 
-SPLIT = (
-    "split into several examples, so that each turn has its inference prompt: the template changes earlier "
-    "turns, as by removing their reasoning"
-)
-LEFT_OUT = "messages after the last trained turn are left out"
-HISTORY_LOST = "the template leaves out part of an untrained answer once it is history, as at inference"
+SPLIT = note("split_chat")
+LEFT_OUT = note("later_messages_left_out")
+HISTORY_LOST = note("history_shortened")
 
 LABEL = np.dtype([("turn", "<u4"), ("role", "u1"), ("flags", "u1")])
 

@@ -1,13 +1,13 @@
 """What a template keeps, loses and rewrites, for `tokentint check`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from tokentint.config.preparing import PrepareSettings
 from tokentint.core.pieces import Json, TokenizerFacts
 from tokentint.core.records import MISSING, Records
 from tokentint.render.base import Rendered
 from tokentint.render.chat.cache import LEFT_OUT, SPLIT
-from tokentint.render.chat.options import ChatOptions
 from tokentint.render.chat.profile import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM, THOUGHT, TOOLS
 from tokentint.render.chat.renderer import ChatRenderer
 from tokentint.render.chat.turns import CONTRADICTED
@@ -29,9 +29,9 @@ class TemplateReport:
     warnings: tuple[str, ...]
 
 
-def check_template(facts: TokenizerFacts, options: ChatOptions) -> TemplateReport:
+def check_template(facts: TokenizerFacts, settings: PrepareSettings) -> TemplateReport:
     """Try a template on small made-up conversations."""
-    renderer = ChatRenderer(facts, replace(options, fields={}, prompt_only=False))
+    renderer = ChatRenderer(facts, settings)
     notes: set[str] = set()
 
     def attempt(messages: list[Any], tools: bool = False) -> Rendered:

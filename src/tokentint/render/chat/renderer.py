@@ -2,12 +2,16 @@
 
 import datetime
 import json
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tokentint.config.preparing import PrepareSettings
 from tokentint.core.arrays import offsets_of
+from tokentint.core.notes import note
 from tokentint.core.pieces import Json, Pieces, TokenizerFacts
 from tokentint.core.records import Problem, Records
 from tokentint.core.spans import Layout, View
@@ -16,20 +20,31 @@ from tokentint.render.base import Rendered
 from tokentint.render.chat.cache import LABEL, Plan, Planner
 from tokentint.render.chat.input import shapes
 from tokentint.render.chat.input.messages import Conversation, RowError
-from tokentint.render.chat.options import ChatOptions
 from tokentint.render.chat.profile import learn
 from tokentint.render.chat.roles import ROLES
 from tokentint.render.chat.tracing.sandbox import compile_template
 
-LABELLED_FALSE = "labelled false, and so left out of batches and exports unless you pass --keep-false"
-IDENTICAL = "the chosen and rejected answers are the same"
-ODD_LABEL = "the label is neither true nor false, and is ignored"
+LABELLED_FALSE = note("labelled_false")
+IDENTICAL = note("identical_pair")
+ODD_LABEL = note("odd_label")
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
 
-def _sources(facts: TokenizerFacts, options: ChatOptions) -> dict[str, str]:
-    if options.template is not None:
-        return {"default": options.template}
+def _template_text(template: str | os.PathLike[str]) -> str:
+    if isinstance(template, str) and ("{{" in template or "{%" in template):
+        return template
+    try:
+        return Path(os.path.expanduser(template)).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+        raise RecipeError(
+            f"Cannot read the chat template {template}: {cause}.\nGive --chat-template a Jinja file."
+        ) from None
+
+
+def _sources(facts: TokenizerFacts, settings: PrepareSettings) -> dict[str, str]:
+    if settings.chat_template is not None:
+        return {"default": _template_text(settings.chat_template)}
     if "default" not in facts.chat_templates:
         others = f" (only {', '.join(facts.chat_templates)})" if facts.chat_templates else ""
         raise RecipeError(
@@ -54,23 +69,24 @@ class _Base:
     name: str
 
     def __init__(
-        self, facts: TokenizerFacts, options: ChatOptions, fields: dict[str, tuple[str, ...]]
+        self, facts: TokenizerFacts, settings: PrepareSettings, fields: dict[str, tuple[str, ...]]
     ) -> None:
-        for name, value in options.variables.items():
+        self._variables, columns = dict(settings.variables or {}), dict(settings.fields or {})
+        for name, value in self._variables.items():
             if name in _RESERVED or not name.isidentifier():
                 raise SettingError(f"--var {name}: a template variable cannot have this name.")
             try:
                 json.dumps(value)
             except (TypeError, ValueError):
                 raise SettingError(f"--var {name}: the value must be one that JSON can hold.") from None
-        if "" in options.stop_tokens:
+        if "" in settings.stop_tokens:
             raise SettingError("--stop-token cannot be empty.")
-        self._options = options
-        self._fields = shapes.columns_of(fields, options.fields)
-        self._date = options.date or datetime.date.today()
+        self._settings = settings
+        self._fields = shapes.columns_of(fields, columns)
+        self._date = settings.date if isinstance(settings.date, datetime.date) else datetime.date.today()
         self._dialects = {
-            name: learn(source, facts, options.variables, self._date, tuple(options.stop_tokens))
-            for name, source in _sources(facts, options).items()
+            name: learn(source, facts, self._variables, self._date, tuple(settings.stop_tokens))
+            for name, source in _sources(facts, settings).items()
         }
         templates = [compile_template(dialect.form.source) for dialect in self._dialects.values()]
         self._words = frozenset().union(*(template.words for template in templates))
@@ -87,16 +103,16 @@ class _Base:
 
     @property
     def key(self) -> Json:
-        options = self._options
+        settings = self._settings
         return {
             "recipe": self.name,
             "templates": {name: dialect.form.source for name, dialect in self._dialects.items()},
-            "system": options.system,
-            "variables": options.variables,
+            "system": settings.system,
+            "variables": self._variables,
             "date": self._date.isoformat() if self.reads_clock else None,
             "stop_tokens": list(self.stop_tokens),
-            "fields": dict(sorted(options.fields.items())),
-            "prompt_only": options.prompt_only,
+            "fields": dict(sorted((settings.fields or {}).items())),
+            "prompt_only": settings.prompt_only,
         }
 
     @property
@@ -114,9 +130,9 @@ class _Base:
         for name, dialect in self._dialects.items():
             lines = [
                 f"{{% if {key} is not defined %}}{{% set {key} = {_literal(value)} %}}{{% endif %}}\n"
-                for key, value in self._options.variables.items()
+                for key, value in self._variables.items()
             ]
-            if (system := self._options.system) is not None:
+            if (system := self._settings.system) is not None:
                 content = [{"type": "text", "text": system}] if dialect.form.parts else system
                 first = _literal([{"role": "system", "content": content}])
                 lines.append(
@@ -128,7 +144,7 @@ class _Base:
 
     def _template_warnings(self) -> tuple[str, ...]:
         found = [warning for dialect in self._dialects.values() for warning in dialect.warnings]
-        for name in self._options.variables:
+        for name in self._variables:
             if name not in self._words:
                 found.append(f"The chat template never reads the variable {name}.")
         return tuple(dict.fromkeys(found))
@@ -136,7 +152,7 @@ class _Base:
     def _pieces(self, conversation: Conversation) -> tuple[Plan, Any]:
         name = "tool_use" if conversation.tools and "tool_use" in self._dialects else "default"
         if name not in self._planners:
-            self._planners[name] = Planner(self._dialects[name], self._options.prompt_only)
+            self._planners[name] = Planner(self._dialects[name], self._settings.prompt_only)
         return self._planners[name].pieces(conversation)
 
     def _render_row(self, row: shapes.Row) -> tuple[list[tuple[Plan, Any]], Any]:
@@ -166,9 +182,9 @@ class _Base:
                 texts += pieces
                 labels.append(plan.labels)
                 lengths += plan.lengths
-                for note in plan.notes:
-                    if notes.setdefault(note, [])[-1:] != [at]:
-                        notes[note].append(at)
+                for key in plan.notes:
+                    if notes.setdefault(key, [])[-1:] != [at]:
+                        notes[key].append(at)
             for _ in views[0][0].lengths:
                 rows.append(at)
                 besides.append(beside)
@@ -203,19 +219,19 @@ class ChatRenderer(_Base):
 
     name = "chat"
 
-    def __init__(self, facts: TokenizerFacts, options: ChatOptions) -> None:
-        super().__init__(facts, options, shapes.CHAT_FIELDS)
+    def __init__(self, facts: TokenizerFacts, settings: PrepareSettings) -> None:
+        super().__init__(facts, settings, shapes.CHAT_FIELDS)
 
     @property
     def layout(self) -> Layout:
-        task = "prompt" if self._options.prompt_only else "generate"
+        task = "prompt" if self._settings.prompt_only else "generate"
         return Layout(task, ROLES, label="boolean", label_names=("false", "true"))  # type: ignore[arg-type]
 
     def render(self, records: Records) -> Rendered:
         rendered, besides = self._render(records)
         extra = (
             [{"reference": text} if text is not None else {} for _, text in besides]
-            if self._options.prompt_only
+            if self._settings.prompt_only
             else None
         )
         labels = [label for label, _ in besides]
@@ -225,14 +241,14 @@ class ChatRenderer(_Base):
         false = [
             row for row, (label, _) in zip(rendered.record.tolist(), besides, strict=True) if label == "false"
         ]
-        if false and not self._options.prompt_only:
+        if false and not self._settings.prompt_only:
             rendered.notes[LABELLED_FALSE] = sorted(set(false))
         return replace(rendered, label=[label or None for label in labels], extra=extra)
 
     def _render_row(self, row: shapes.Row) -> tuple[list[tuple[Plan, Any]], Any]:
-        options, reference = self._options, None
-        conversation = shapes.conversation_of(row, options.system, self._words, not options.prompt_only)
-        if options.prompt_only:
+        settings, reference = self._settings, None
+        conversation = shapes.conversation_of(row, settings.system, self._words, not settings.prompt_only)
+        if settings.prompt_only:
             conversation, reference = shapes.without_answer(conversation)
         return [self._pieces(conversation)], (shapes.label_of(row) if "label" in row else None, reference)
 
@@ -242,12 +258,12 @@ class PreferenceRenderer(_Base):
 
     name = "preference"
 
-    def __init__(self, facts: TokenizerFacts, options: ChatOptions) -> None:
-        if options.prompt_only:
+    def __init__(self, facts: TokenizerFacts, settings: PrepareSettings) -> None:
+        if settings.prompt_only:
             raise SettingError(
                 "The preference recipe has no prompt-only form. Use --recipe chat for prompts."
             )
-        super().__init__(facts, options, shapes.PAIR_FIELDS)
+        super().__init__(facts, settings, shapes.PAIR_FIELDS)
 
     @property
     def layout(self) -> Layout:
@@ -261,7 +277,7 @@ class PreferenceRenderer(_Base):
 
     def _render_row(self, row: shapes.Row) -> tuple[list[tuple[Plan, Any]], Any]:
         views = []
-        pair = shapes.pair_of(row, self._options.system, self._words)
+        pair = shapes.pair_of(row, self._settings.system, self._words)
         for side, conversation in zip(("chosen", "rejected"), pair, strict=True):
             try:
                 views.append(self._pieces(conversation))

@@ -11,18 +11,16 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tokentint.core.notes import note
 from tokentint.render.chat.input.messages import RowError
 from tokentint.render.chat.profile import Dialect, is_thinking_tag
 from tokentint.render.chat.script import Draft, Script
 from tokentint.render.chat.tracing.sandbox import RefusedError
 from tokentint.render.chat.tracing.trace import SLOT, Source, Trace
 
-CONTRADICTED = "the template writes a turn otherwise than its generation prompt; trained from where they part"
-NO_PROMPT = "the template has no prompt for an assistant message; trained from its first word"
-DRESSED = (
-    "earlier answers are trained without the text that the template adds only to the last, such as an "
-    "empty think block; their prompts are those of inference"
-)
+CONTRADICTED = note("prompt_contradicted")
+NO_PROMPT = note("no_prompt")
+DRESSED = note("only_last_answer_wrapped")
 
 _CHECKED_IN_FULL = 16
 """This many turns, at the start, are always compared with their whole prompt."""

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentint.config.preparing import PrepareSettings
 from tokentint.config.recipe import Recipe
 from tokentint.core import spans
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
@@ -29,13 +30,13 @@ class TemplateRenderer:
         self,
         recipe: Recipe,
         facts: TokenizerFacts,
+        settings: PrepareSettings,
         *,
-        prompt_only: bool = False,
-        allow_special: bool = False,
         space_after_bos: bool = False,
     ) -> None:
         """`serving_template` explains `space_after_bos`."""
-        self.recipe, self.name, self._prompt_only = recipe, recipe.name, prompt_only
+        self.recipe, self.name, self._settings = recipe, recipe.name, settings
+        prompt_only, allow_special = settings.prompt_only, settings.allow_special
         self._whole = take_apart(recipe, facts)
         self._answers = [name for name, field in recipe.fields.items() if field.generated]
         self._views = self._whole
@@ -87,7 +88,7 @@ class TemplateRenderer:
             slots = {f"{slot.role}_mask": slot.role for slot in recipe.slots.values() if slot.role in used}
             views.append(spans.View(name, view.prefix, slots))
         return spans.Layout(
-            "prompt" if self._prompt_only and self._answers else task,
+            "prompt" if self._settings.prompt_only and self._answers else task,
             roles_of(recipe),
             tuple(views),
             "class" if recipe.label else "none",
@@ -101,7 +102,7 @@ class TemplateRenderer:
         self._check_filled(texts, filled, found)
         for column in recipe.keep:
             absent = [row for row, value in enumerate(records.columns[column]) if value is MISSING]
-            found.note(f'"{column}" is missing, and was kept as null', absent)
+            found.note("kept_column_missing", absent, column=column)
         labels = class_names(recipe.label, found) if recipe.label else None
         kept = np.delete(np.arange(records.count), list(found.problems))
 
@@ -122,7 +123,7 @@ class TemplateRenderer:
 
     def _text(self, name: str, found: Findings) -> list[str]:
         field = self.recipe.fields[name]
-        is_reference = field.generated and self._prompt_only
+        is_reference = field.generated and self._settings.prompt_only
         values = field_text(name, field, found, optional=field.optional or is_reference)
         if is_reference:
             return values
@@ -135,7 +136,7 @@ class TemplateRenderer:
 
     def _check_filled(self, texts: dict[str, list[str]], filled: dict[str, Bools], found: Findings) -> None:
         ends = {_prompt_end(variant).field for variants in self._whole.values() for variant in variants}
-        trained = [] if self._prompt_only else self._answers
+        trained = [] if self._settings.prompt_only else self._answers
         for name, field in self.recipe.fields.items():
             column, empty = field.column or name, np.flatnonzero(~filled[name]).tolist()
             if name in trained:
@@ -145,12 +146,12 @@ class TemplateRenderer:
                     )
                     found.problems = dict.fromkeys(empty, problem) | found.problems
                 blank = np.frombuffer(bytes(map(str.isspace, texts[name])), bool)
-                found.note(f'"{column}" is only white space', np.flatnonzero(blank).tolist())
+                found.note("blank_answer", np.flatnonzero(blank).tolist(), column=column)
             elif not field.optional and not field.generated:
-                found.note(f'"{column}" is empty', empty)
+                found.note("empty_field", empty, column=column)
             if name in ends:
                 spaced = [row for row, value in enumerate(texts[name]) if value.endswith(" ")]
-                found.note("the prompt ends in a space, so the answer starts with unusual tokens", spaced)
+                found.note("prompt_ends_in_space", spaced)
         needed = trained or [name for name in texts if name not in self._answers]
         nothing = np.flatnonzero(~np.any([filled[name] for name in needed], axis=0)).tolist()
         columns = ", ".join(f'"{self.recipe.fields[name].column or name}"' for name in needed)

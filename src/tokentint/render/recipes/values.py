@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokentint.config.recipe import Field, Label
+from tokentint.core.notes import note
 from tokentint.core.records import MISSING, Problem, Records
 
 _KINDS = {bool: "true or false", list: "a list", dict: "an object", bytes: "binary data"}
@@ -24,9 +25,9 @@ class Findings:
     problems: dict[int, Problem]
     notes: dict[str, list[int]] = field(default_factory=dict)
 
-    def note(self, phrase: str, rows: list[int]) -> None:
+    def note(self, code: str, rows: list[int], **fields: object) -> None:
         if rows:
-            self.notes.setdefault(phrase, []).extend(rows)
+            self.notes.setdefault(note(code, **fields), []).extend(rows)
 
     def absent(self, row: int, name: str, column: str, value: Any, needed: str = "text") -> None:
         if row in self.problems:
@@ -67,7 +68,7 @@ def field_text(name: str, spec: Field, found: Findings, *, optional: bool) -> li
 
 def _as_text(value: Any, row: int, name: str, column: str, optional: bool, found: Findings) -> str:
     if type(value) is int or (type(value) is float and math.isfinite(value)):
-        found.note(f'"{column}" is a number, which was written as text', [row])
+        found.note("number_as_text", [row], column=column)
         return repr(value)
     if not (optional and (value is MISSING or _is_null(value))):
         found.absent(row, name, column, value)
@@ -79,7 +80,7 @@ def capped(name: str, spec: Field, values: list[str], found: Findings) -> list[s
     if cap is None:
         return values
     over = [row for row, value in enumerate(values) if len(value) > cap]
-    found.note(f'"{spec.column or name}" was cut to its cap of {cap:,} characters', over)
+    found.note("capped_characters", over, column=spec.column or name, cap=cap)
     head = spec.head_of(cap)
     values = list(values)
     for row in over:
@@ -107,7 +108,7 @@ def class_names(spec: Label, found: Findings) -> list[str | None]:
         elif written is not None and (written not in _NO_CLASS or written.removesuffix(".0") in spec.names):
             name = _class_name(written, spec, row, found)
         elif spec.optional and (written is not None or value is MISSING or _is_null(value)):
-            found.note(f'"{spec.column}" gives no class, so the label is -1', [row])
+            found.note("no_class", [row], column=spec.column)
         elif written is not None:
             message = (
                 f'"{spec.column}" is {written!r}, which stands for no class. Under [label] in the '
@@ -167,7 +168,7 @@ def _unmatched_class(
         return None
     name = _class_name(str(number), spec, row, found)
     if name is not None and name != str(number):
-        found.note(f"the source's class {stored[:80]!r} was taken for {name!r}, by its number alone", [row])
+        found.note("class_by_number", [row], stored=stored[:80], name=name)
     return name
 
 

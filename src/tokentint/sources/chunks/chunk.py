@@ -1,6 +1,7 @@
 """The two things that every reader provides: a `Part` for each file, and its `Chunk`s."""
 
 import abc
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -8,7 +9,10 @@ from typing import Self
 import xxhash
 
 from tokentint.core.records import ClassNames, Records
-from tokentint.errors import DataError
+from tokentint.errors import DataError, SettingError
+
+CHUNK_BYTES = 4 * 2**20
+"""The input that one chunk covers, roughly. `TOKENTINT_CHUNK_BYTES` overrides it."""
 
 SAMPLE_ROWS = 20
 SAMPLE_BYTES = 2**16
@@ -116,3 +120,13 @@ class Part:
     has_split: bool = False
     """It holds named splits, and is the one that was asked for."""
     class_names: ClassNames = field(default_factory=dict)
+
+
+def chunk_bytes() -> int:
+    """The size at which chunks are cut."""
+    text = os.environ.get("TOKENTINT_CHUNK_BYTES")
+    if not text:
+        return CHUNK_BYTES
+    if not text.isdecimal() or int(text) < 1:
+        raise SettingError(f'TOKENTINT_CHUNK_BYTES is "{text}". Set it to a number of bytes, or unset it.')
+    return int(text)

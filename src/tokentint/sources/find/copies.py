@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
+from tokentint.config.preparing import ReadSettings
 from tokentint.core.user_cache import cache_folder
 from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import digest_of
-from tokentint.sources.read_options import ReadOptions
 
 
 def shown(url: str) -> str:
@@ -23,12 +23,12 @@ def shown(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@|[?#].*", "", url)
 
 
-def download_folder(options: ReadOptions) -> Path:
+def download_folder(options: ReadSettings) -> Path:
     folder = options.download_dir
     return (cache_folder("downloads") if folder is None else Path(os.path.expanduser(folder))).absolute()
 
 
-def target_for(url: str, options: ReadOptions) -> Path:
+def target_for(url: str, options: ReadSettings) -> Path:
     """A place of its own for `url`, under its own file name."""
     last = urllib.parse.unquote(shown(url).rstrip("/").rpartition("/")[2])
     return (

@@ -16,9 +16,9 @@ from http.client import HTTPResponse as Response
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from tokentint.core.progress import Progress
 from tokentint.errors import DataError
 from tokentint.sources.find.copies import fetch_once, kept_version, shown
-from tokentint.sources.read_options import Progress
 
 RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0)
 """The wait before each further try."""

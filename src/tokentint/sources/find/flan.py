@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from tokentint.config.preparing import ReadSettings
+from tokentint.core.progress import Progress
 from tokentint.errors import DataError
 from tokentint.sources.chunks.column_names import listed, quoted
-from tokentint.sources.read_options import Progress, ReadOptions
 from tokentint.sources.splits import same_split
 
 FLAN_URL = "https://huggingface.co/datasets/Muennighoff/flan/resolve/main"
@@ -43,7 +44,7 @@ def flan_subsets(names: str | Iterable[str] | None = None) -> list[str]:
 
 
 def flan_files(
-    names: str, options: ReadOptions, progress: Progress | None, locate_file: Callable[[str], str]
+    names: str, options: ReadSettings, progress: Progress | None, locate_file: Callable[[str], str]
 ) -> tuple[dict[str, str], list[str]]:
     """The local paths of some subsets by file name, and warnings. `locate_file` is for a local base."""
     from tokentint.sources.find.copies import download_folder, target_for

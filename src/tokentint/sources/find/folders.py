@@ -6,11 +6,11 @@ import posixpath
 from collections.abc import Callable
 from pathlib import Path
 
+from tokentint.config.preparing import ReadSettings
 from tokentint.errors import DataError
 from tokentint.sources.chunks.column_names import listed
 from tokentint.sources.find.cards import README, YAML_CARD, declared_configs, read_card
 from tokentint.sources.find.layouts import choose_files
-from tokentint.sources.read_options import ReadOptions
 
 _MARKER = ".tokentint"
 """The file that a store has even before it has a manifest."""
@@ -53,7 +53,7 @@ def without_stores(paths: list[str], head: Callable[[str], bytes], where: str) -
     return [path for path in paths if not path.startswith(inside)], warnings
 
 
-def folder_files(folder: str, options: ReadOptions) -> tuple[list[str], list[str]]:
+def folder_files(folder: str, options: ReadSettings) -> tuple[list[str], list[str]]:
     """The paths to read in a local folder and below it, and warnings."""
 
     def refuse(error: OSError) -> None:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tokentint.config.preparing import ReadSettings
+from tokentint.core.progress import Progress
 from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import digest_of
 from tokentint.sources.chunks.column_names import quoted
@@ -17,11 +19,12 @@ from tokentint.sources.find.copies import download_folder
 from tokentint.sources.find.download import Interrupted, hub_endpoint, with_retries
 from tokentint.sources.find.layouts import CONVERTED_REVISION, choose_files
 from tokentint.sources.find.peeking import fetch_enough
-from tokentint.sources.read_options import Progress, ReadOptions
 from tokentint.sources.splits import data_suffix
 
 
-def hub_files(repo: str, options: ReadOptions, progress: Progress | None) -> tuple[dict[str, str], list[str]]:
+def hub_files(
+    repo: str, options: ReadSettings, progress: Progress | None
+) -> tuple[dict[str, str], list[str]]:
     """The local path of each file of the chosen configuration and split, by display name, and warnings."""
     listing, warnings = _listing(repo, options, progress)
     if f"{repo.rpartition('/')[2]}.py" in listing["files"] and not any(map(data_suffix, listing["files"])):
@@ -50,11 +53,11 @@ def hub_files(repo: str, options: ReadOptions, progress: Progress | None) -> tup
     return {f"{repo}/{name}": path for name, path in paths.items()}, warnings + more
 
 
-def _cache_dir(options: ReadOptions) -> Path | None:
+def _cache_dir(options: ReadSettings) -> Path | None:
     return download_folder(options) if options.download_dir else None
 
 
-def _listing(repo: str, options: ReadOptions, progress: Progress | None) -> tuple[dict[str, Any], list[str]]:
+def _listing(repo: str, options: ReadSettings, progress: Progress | None) -> tuple[dict[str, Any], list[str]]:
     """The revision's commit, files and card. The last answer is kept, for when the hub cannot be asked."""
     from huggingface_hub import constants
 
@@ -81,7 +84,7 @@ def _listing(repo: str, options: ReadOptions, progress: Progress | None) -> tupl
     return listing, []
 
 
-def _ask_for_listing(repo: str, options: ReadOptions, earlier: dict[str, Any] | None) -> dict[str, Any]:
+def _ask_for_listing(repo: str, options: ReadSettings, earlier: dict[str, Any] | None) -> dict[str, Any]:
     from huggingface_hub import HfApi, errors
     from huggingface_hub.hf_api import RepoFile
 
@@ -102,7 +105,7 @@ def _ask_for_listing(repo: str, options: ReadOptions, earlier: dict[str, Any] | 
     return {"commit": info.sha, "files": files, "card": card, "is_whole": is_whole}
 
 
-def _fetch(repo: str, commit: str, options: ReadOptions, progress: Progress | None, name: str) -> str:
+def _fetch(repo: str, commit: str, options: ReadSettings, progress: Progress | None, name: str) -> str:
     from huggingface_hub import hf_hub_download
     from tqdm import tqdm
 
@@ -130,7 +133,7 @@ def _fetch(repo: str, commit: str, options: ReadOptions, progress: Progress | No
 
 
 @contextlib.contextmanager
-def _explained(repo: str, options: ReadOptions, file: str | None = None) -> Iterator[None]:
+def _explained(repo: str, options: ReadSettings, file: str | None = None) -> Iterator[None]:
     """Turn the client's errors into ours, or into `Interrupted` where another try may work."""
     from huggingface_hub import constants, errors
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokentint.config.preparing import ReadSettings
 from tokentint.errors import DataError
 from tokentint.sources.chunks.column_names import listed, quoted
 from tokentint.sources.find.cards import (
@@ -19,7 +20,6 @@ from tokentint.sources.find.cards import (
 )
 from tokentint.sources.find.peeking import columns_of
 from tokentint.sources.find.saved_to_disk import saved_data_sets
-from tokentint.sources.read_options import ReadOptions
 from tokentint.sources.splits import (
     JSON_SUFFIXES,
     choose_split,
@@ -49,7 +49,7 @@ _SAME_FORMAT = (JSON_SUFFIXES, (".csv", ".tsv", ".tab"), (".parquet", ".pq"), ("
 def choose_files(
     paths: Sequence[str],
     card: Any,
-    options: ReadOptions,
+    options: ReadSettings,
     where: str,
     fetch: Callable[[str], str],
     *,
@@ -71,7 +71,7 @@ def choose_files(
 
 @dataclass
 class _Choice:
-    options: ReadOptions
+    options: ReadSettings
     where: str
     fetch: Callable[[str], str]
     on_hub: bool

@@ -5,10 +5,11 @@ import os
 import re
 from dataclasses import dataclass, field
 
+from tokentint.config.preparing import ReadSettings
+from tokentint.core.progress import Progress
 from tokentint.errors import DataError
 from tokentint.sources.chunks.column_names import listed
 from tokentint.sources.find.flan import flan_files
-from tokentint.sources.read_options import Progress, ReadOptions
 from tokentint.sources.splits import data_suffix
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -23,7 +24,7 @@ class Located:
     """The files were chosen by split, and not named one by one."""
 
 
-def locate(source: str, options: ReadOptions, progress: Progress | None) -> Located:
+def locate(source: str, options: ReadSettings, progress: Progress | None) -> Located:
     """A path that exists is always taken as a path."""
     path = os.path.expanduser(source.removeprefix("file://"))
     if os.path.isdir(path):
@@ -63,7 +64,7 @@ def _could_be_on_hub(source: str) -> bool:
     )
 
 
-def _flan(names: str, options: ReadOptions, progress: Progress | None) -> Located:
+def _flan(names: str, options: ReadSettings, progress: Progress | None) -> Located:
     def locate_file(url: str) -> str:
         [path] = locate(url, options, progress).files.values()
         return path

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from tokentint.config.preparing import ReadSettings
 from tokentint.core.filesystems import advice_for, files_among, open_filesystem, version_of
+from tokentint.core.progress import Progress
 from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import changed, digest_of
 from tokentint.sources.chunks.column_names import quoted
@@ -19,13 +21,12 @@ from tokentint.sources.find.download import Interrupted, with_retries
 from tokentint.sources.find.folders import without_stores
 from tokentint.sources.find.layouts import choose_files
 from tokentint.sources.find.peeking import fetch_enough
-from tokentint.sources.read_options import Progress, ReadOptions
 
 _BLOCK = 8 * 2**20
 
 
 def remote_files(
-    url: str, options: ReadOptions, progress: Progress | None
+    url: str, options: ReadSettings, progress: Progress | None
 ) -> tuple[dict[str, str], list[str], bool]:
     """Local copies by display name, warnings, and whether `url` is a folder."""
     try:
@@ -46,7 +47,7 @@ def remote_files(
 
 
 def _copies(
-    url: str, options: ReadOptions, progress: Progress | None, anonymous: bool = False
+    url: str, options: ReadSettings, progress: Progress | None, anonymous: bool = False
 ) -> tuple[dict[str, str], list[str], bool]:
     system, root = open_filesystem(url, anonymous=anonymous)
     system.invalidate_cache()
@@ -96,7 +97,7 @@ def _is_folder(system: Any, path: str) -> bool:
     return bool(info["type"] == "directory")
 
 
-def _target(name: str, url: str, options: ReadOptions) -> Path:
+def _target(name: str, url: str, options: ReadSettings) -> Path:
     # The host is part of the address in some URLs, and no part of the path.
     return target_for(f"{digest_of(shown(url).split('/')[:3])}/{name}", options)
 
@@ -107,7 +108,7 @@ def _version(system: Any, path: str) -> tuple[int | None, str]:
     return info.get("size"), version_of(info)
 
 
-def _copy(system: Any, path: str, url: str, options: ReadOptions, progress: Progress | None) -> Path:
+def _copy(system: Any, path: str, url: str, options: ReadSettings, progress: Progress | None) -> Path:
     name, (size, version) = system.unstrip_protocol(path), _version(system, path)
 
     def attempt(file: IO[bytes]) -> None:

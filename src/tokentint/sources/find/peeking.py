@@ -5,19 +5,19 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 
+from tokentint.config.preparing import ReadSettings
 from tokentint.errors import DataError
-from tokentint.sources.chunks.chunk import SAMPLE_ROWS, Chunk
+from tokentint.sources.chunks.chunk import SAMPLE_ROWS, Chunk, chunk_bytes
 from tokentint.sources.formats.detect import open_file
-from tokentint.sources.read_options import ReadOptions, chunk_bytes
 
 
 @contextlib.contextmanager
-def _chunks(path: str, name: str, options: ReadOptions) -> Iterator[Iterator[Chunk]]:
+def _chunks(path: str, name: str, options: ReadSettings) -> Iterator[Iterator[Chunk]]:
     with contextlib.ExitStack() as stack:
         yield iter(open_file(os.path.abspath(path), name, options, chunk_bytes(), stack).chunks())
 
 
-def columns_of(path: str, options: ReadOptions) -> set[str]:
+def columns_of(path: str, options: ReadSettings) -> set[str]:
     """The columns of a file's first records, in lower case. A file that cannot be read has none."""
     with contextlib.suppress(DataError), _chunks(path, path, options) as chunks:
         for chunk in itertools.islice(chunks, 100):
@@ -29,7 +29,7 @@ def columns_of(path: str, options: ReadOptions) -> set[str]:
 
 
 def fetch_enough(
-    names: Sequence[str], fetch: Callable[[str], str], is_here: Callable[[str], bool], options: ReadOptions
+    names: Sequence[str], fetch: Callable[[str], str], is_here: Callable[[str], bool], options: ReadSettings
 ) -> dict[str, str]:
     """The local paths of as many of the first files as `options.limit` needs.
 

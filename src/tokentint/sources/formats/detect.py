@@ -13,13 +13,13 @@ from dataclasses import replace
 
 import msgspec
 
+from tokentint.config.preparing import ReadSettings
 from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import Part
 from tokentint.sources.chunks.scan import TextChunk
 from tokentint.sources.chunks.text_file import TextFile, open_text
 from tokentint.sources.formats.json_lines import open_json_lines
 from tokentint.sources.formats.json_values import REFUSED, decode_leniently
-from tokentint.sources.read_options import ReadOptions
 from tokentint.sources.splits import JSON_SUFFIXES, TABLE_SUFFIXES, data_suffix, same_split
 
 _ARCHIVE = "is an archive.\nUnpack it, and name the files or their folder."
@@ -45,7 +45,7 @@ def _refuse_other_formats(name: str, head: bytes) -> None:
         raise DataError(f"{name} {_BINARY}")
 
 
-def open_file(path: str, name: str, options: ReadOptions, size: int, stack: contextlib.ExitStack) -> Part:
+def open_file(path: str, name: str, options: ReadSettings, size: int, stack: contextlib.ExitStack) -> Part:
     """Hash one local file, and get ready to cut it into chunks of `size` bytes."""
     if not os.path.isfile(path):
         path = _copy_of_pipe(path, name, stack)
@@ -96,7 +96,7 @@ def _syntax_error(data: bytes) -> str | None:
 
 
 def _open_json(
-    file: TextFile, head: bytes, options: ReadOptions, size: int, stack: contextlib.ExitStack
+    file: TextFile, head: bytes, options: ReadSettings, size: int, stack: contextlib.ExitStack
 ) -> Part:
     text = head.lstrip()
     first, _, rest = text.partition(b"\n")
@@ -117,7 +117,7 @@ def _open_json(
     return _unwrapped(part, options, size, stack)
 
 
-def _unwrapped(part: Part, options: ReadOptions, size: int, stack: contextlib.ExitStack) -> Part:
+def _unwrapped(part: Part, options: ReadSettings, size: int, stack: contextlib.ExitStack) -> Part:
     """`part`, or the records inside it if it is one object that wraps them."""
     from tokentint.sources.formats.documents import records_within
     from tokentint.sources.formats.objects import open_objects

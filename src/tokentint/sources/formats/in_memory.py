@@ -6,19 +6,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tokentint.config.preparing import ReadSettings
 from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import Part
 from tokentint.sources.chunks.class_labels import names_in_object
 from tokentint.sources.chunks.column_names import is_collection
 from tokentint.sources.formats.documents import rows_from_columns
 from tokentint.sources.formats.objects import open_objects
-from tokentint.sources.read_options import ReadOptions
 from tokentint.sources.splits import choose_split, split_of
 
 _NAME = "the records"
 
 
-def open_in_memory(source: Any, options: ReadOptions, size: int, stack: contextlib.ExitStack) -> Part:
+def open_in_memory(source: Any, options: ReadSettings, size: int, stack: contextlib.ExitStack) -> Part:
     if isinstance(source, Mapping):
         return _open_mapping(source, options, size, stack)
     if isinstance(source, bytes) or hasattr(source, "read") or not _is_iterable(source):
@@ -28,7 +28,7 @@ def open_in_memory(source: Any, options: ReadOptions, size: int, stack: contextl
     return replace(_open_rows(source, options, size, stack), class_names=names_in_object(source))
 
 
-def _open_rows(source: Any, options: ReadOptions, size: int, stack: contextlib.ExitStack) -> Part:
+def _open_rows(source: Any, options: ReadSettings, size: int, stack: contextlib.ExitStack) -> Part:
     stored = hasattr(source, "with_format") and hasattr(source, "num_rows")
     if hasattr(source, "to_batches") or (stored and source.format["type"] != "custom"):
         from tokentint.sources.formats.arrow import BATCH_ROWS, open_tables
@@ -70,7 +70,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _open_mapping(
-    source: Mapping[Any, Any], options: ReadOptions, size: int, stack: contextlib.ExitStack
+    source: Mapping[Any, Any], options: ReadSettings, size: int, stack: contextlib.ExitStack
 ) -> Part:
     """Named splits, as in a `DatasetDict`, or columns."""
     values = list(source.values())

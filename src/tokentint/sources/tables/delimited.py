@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, Self
 
+from tokentint.config.preparing import ReadSettings
 from tokentint.core import limits
 from tokentint.core.records import Records
 from tokentint.sources.chunks.chunk import SAMPLE_BYTES, FileRange, Part
 from tokentint.sources.chunks.scan import Cut, RecordTooLarge, TextChunk, cut_lines, finish_line, scan
 from tokentint.sources.chunks.text_file import HEAD_BYTES, TextFile, from_windows
-from tokentint.sources.read_options import ReadOptions
 from tokentint.sources.tables.csv_dialect import WHOLE_LINE, Dialect, find_dialect, head_rows, tabs_are_quoted
 from tokentint.sources.tables.header import Header, find_header, header_warnings
 from tokentint.sources.tables.joined import LaterHeaders, NumberedHeaders
@@ -84,7 +84,7 @@ def _settle_quoting(file: TextFile, dialect: Dialect, head: str) -> tuple[Dialec
     return dialect, [warning] if wrapped and bare else []
 
 
-def open_table(file: TextFile, size: int, options: ReadOptions, suffix: str) -> Part:
+def open_table(file: TextFile, size: int, options: ReadSettings, suffix: str) -> Part:
     head, given, above = _head_text(file), options.columns, 0
     delimiters = options.delimiter or ("\t,;|" if suffix in (".tsv", ".tab", ".txt") else ",\t;|")
     if hint := re.match(r'"?sep=([\t -!#-~])"?\r?\n', head):

@@ -9,13 +9,13 @@ from typing import Any
 
 import msgspec
 
+from tokentint.config.preparing import ReadSettings
 from tokentint.core.records import Records
 from tokentint.errors import DataError, TokentintError
 from tokentint.sources.chunks.chunk import Chunk, Part, digest_of
 from tokentint.sources.chunks.column_names import candidates, listed, quoted
 from tokentint.sources.chunks.fingerprint import Watch, hash_file
 from tokentint.sources.chunks.spool import packed_blocks, spool
-from tokentint.sources.read_options import ReadOptions
 from tokentint.sources.tables.header import HEAD_ROWS, Header, find_header, header_warnings, is_record
 from tokentint.sources.tables.joined import LaterHeaders, NumberedHeaders
 from tokentint.sources.tables.sheet_survey import SheetSurvey
@@ -82,7 +82,7 @@ def _rows(sheet: Any) -> Iterator[list[str]]:
             yield [cell if type(cell) is str else cell_text(cell) for cell in row[-sheet.width :]]
 
 
-def _choose_sheet(book: Any, name: str, options: ReadOptions) -> tuple[str, list[str]]:
+def _choose_sheet(book: Any, name: str, options: ReadSettings) -> tuple[str, list[str]]:
     sheets = [sheet for sheet in book.sheets_metadata if str(sheet.typ).endswith("WorkSheet")]
     names = [sheet.name for sheet in sheets]
     if options.sheet is not None:
@@ -119,7 +119,9 @@ def _choose_sheet(book: Any, name: str, options: ReadOptions) -> tuple[str, list
     return chosen, [warning] if others else []
 
 
-def open_workbook(path: str, name: str, options: ReadOptions, size: int, stack: contextlib.ExitStack) -> Part:
+def open_workbook(
+    path: str, name: str, options: ReadSettings, size: int, stack: contextlib.ExitStack
+) -> Part:
     from python_calamine import CalamineWorkbook
 
     watch, content = Watch(path, name), hash_file(path, name)

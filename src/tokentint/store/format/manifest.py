@@ -10,7 +10,7 @@ from tokentint.core.spans import Layout
 from tokentint.errors import StoreError
 from tokentint.store.format.shard import Tally
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 MARKER = ".tokentint"
 """Claims a folder before its first manifest exists."""

@@ -7,15 +7,16 @@ that needed care, and sends only those sequences the careful way.
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentint.config.preparing import EncodeSettings
 from tokentint.core.arrays import Ints, offsets_of, ranges
-from tokentint.core.pieces import Pieces, SplitAt
+from tokentint.core.notes import note
+from tokentint.core.pieces import Pieces
 from tokentint.core.spans import DATA
-from tokentint.errors import SettingError
 from tokentint.tokenize.backends.spec import NoFastPath
 from tokentint.tokenize.encoding.added_tokens import Matcher
 from tokentint.tokenize.encoding.engines import FastEngine, ReferenceEngine, left_to_engine
@@ -34,9 +35,8 @@ from tokentint.tokenize.encoding.segments import (
 if TYPE_CHECKING:
     from tokentint.tokenize.tokenizer import Tokenizer
 
-QUOTED = "a special token's spelling in the data was kept as text (--allow-special makes it the token)"
-STRADDLED = "a token straddles prompt and answer, and counts as part of the answer"
-LOSSY = "the tokenizer drops some characters, or turns them into its unknown token"
+QUOTED, STRADDLED, LOSSY = map(note, ("special_token_as_text", "token_straddles", "characters_lost"))
+_DEFAULTS = EncodeSettings()
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,13 @@ class Encoded:
     counts: NDArray[np.int64]
     """The tokens of each piece, which may be none."""
     notes: dict[str, list[int]]
-    """Sequence numbers, under a phrase that reads well after "12 records: "."""
+    """Sequence numbers, by note."""
     engine: str
     """fastokens, tokenizers, tiktoken or sentencepiece."""
     fallback: str | None
     """Why the fast path was not used, or was given up."""
+    caught: bool
+    """Whether the fast path was given up for wrong ids after it had passed its probes."""
 
 
 @dataclass(frozen=True)
@@ -67,26 +69,23 @@ _NOTES = (QUOTED, STRADDLED, LOSSY)
 
 
 class Encoder:
-    """Encodes chunks with one tokenizer. `allow_special` may also name just some tokens."""
+    """Encodes chunks with one tokenizer. Data may always spell the special tokens in `allowed`."""
 
     def __init__(
         self,
         tokenizer: "Tokenizer",
+        settings: EncodeSettings = _DEFAULTS,
         *,
-        split_at: SplitAt = "generation",
-        allow_special: bool | frozenset[str] = False,
+        allowed: frozenset[str] = frozenset(),
         markers: frozenset[str] = frozenset(),
         fast: bool = True,
     ) -> None:
-        if split_at not in get_args(SplitAt):
-            raise SettingError(f"--split-at takes {', '.join(get_args(SplitAt))}, not {split_at!r}.")
         spec = tokenizer.spec
         self._model = spec.model
-        self._split_at: SplitAt = split_at
+        self._settings, self._caught = settings, False
         self._bos_id = tokenizer.bos_id
         guarded = frozenset(each.content for each in spec.added if each.special or each.content in markers)
-        if allow_special:
-            guarded = frozenset() if allow_special is True else guarded - allow_special
+        guarded = frozenset() if settings.allow_special else guarded - allowed
         left = left_to_engine(spec, markers)
         self._matcher = Matcher((token for token in spec.added if token.content not in left), guarded)
         self._reference = ReferenceEngine(spec, markers, guarded)
@@ -112,19 +111,19 @@ class Encoder:
                 chosen = sample(np.diff(offsets_of(runs.size)[runs.offsets]), np.diff(result.offsets))
                 self._compare(pieces, result, chosen, "a sampled record")
             except NoFastPath as reason:
-                result, self._fast, self._fallback = None, None, str(reason)
+                result, self._fast, self._fallback, self._caught = None, None, str(reason), True
         if result is None:
             result = self._carefully(pieces, runs, None)
         notes = {
-            note: np.flatnonzero(holds).tolist()
-            for note, holds in zip(_NOTES, result.noted.T, strict=True)
+            key: np.flatnonzero(holds).tolist()
+            for key, holds in zip(_NOTES, result.noted.T, strict=True)
             if holds.any()
         }
         engine = self._model.engine if self._fast is None else "fastokens"
-        return Encoded(result.ids, result.counts, notes, engine, self._fallback)
+        return Encoded(result.ids, result.counts, notes, engine, self._fallback, self._caught)
 
     def _join(self, pieces: Pieces) -> Runs:
-        return join_pieces(pieces, self._split_at, self._model.prefix, self._bos_id)
+        return join_pieces(pieces, self._settings.split_at, self._model.prefix, self._bos_id)
 
     def _quickly(self, pieces: Pieces, runs: Runs, fast: FastEngine) -> _Result:
         if runs.size.max(initial=0) > LONG or self._starts_tricky(runs, fast):

@@ -7,8 +7,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentint.config.preparing import SplitAt
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
-from tokentint.core.pieces import Pieces, SplitAt
+from tokentint.core.pieces import Pieces
 from tokentint.core.spans import DATA, GENERATED
 from tokentint.errors import DataError
 from tokentint.tokenize.backends.located import lengths_of

@@ -14,8 +14,7 @@ from tokentint.tokenize.backends.pipeline import Pipeline, read_tokenizer_file
 from tokentint.tokenize.backends.ranks import is_rank_file
 from tokentint.tokenize.backends.spec import Added, Spec, add_tokens, wrapping
 from tokentint.tokenize.backends.spm import from_sentencepiece
-from tokentint.tokenize.loading import hub_models
-from tokentint.tokenize.loading import mistral
+from tokentint.tokenize.loading import hub_models, mistral
 from tokentint.tokenize.loading.families import FAMILIES, GENERIC
 from tokentint.tokenize.loading.hub_cache import RANK_FILES
 from tokentint.tokenize.loading.model_folder import (

@@ -1,0 +1,126 @@
+"""The settings of a loader, in groups. `Fitting` is also what `show`, `stats` and `export` take."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from tokentint.config.declaring import Settings, invalid, setting
+from tokentint.errors import SettingError
+from tokentint.wording import option
+
+Overflow = Literal["cut", "drop", "error"]
+TrainOn = str | Sequence[str] | None
+
+
+def _roles(given: Any) -> str | tuple[str, ...]:
+    names = given.split(",") if isinstance(given, str) else given
+    roles = tuple(sorted({str(name).strip() for name in names} - {""})) if isinstance(names, Iterable) else ()
+    if not roles:
+        raise invalid("train_on", given, '"all", "last" or roles')
+    return roles[0] if roles in (("all",), ("last",)) else roles
+
+
+@dataclass(frozen=True)
+class Fitting(Settings):
+    """How a store's examples become the ones to train on.
+
+    >>> Fitting(512, train_on="assistant, tool_call").train_on
+    ('assistant', 'tool_call')
+    """
+
+    max_length: int | None = setting(None, affects="order", least=2)
+    """The longest example, and the width of a packed row."""
+    _: KW_ONLY
+    overflow: Overflow = setting("cut", affects="order")
+    """What happens to a longer example. One that no cut can fit is dropped."""
+    train_on: TrainOn = setting(None, affects="order", takes="all|last|ROLE,...", convert=_roles)
+    """What is trained: all, last, or roles. Default: what the model generates."""
+    keep_false: bool = setting(False, affects="order")
+    """Keep the chats that are labelled false."""
+    beyond_model: bool = setting(False, affects="order", through="max_length")
+    """Allow a maximum length above the model's own."""
+    min_kept: float | None = setting(None, affects="order", least=0, most=1)
+    """Drop an example that would keep less than this share of some field."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(Fitting):
+    """What `export` takes besides."""
+
+    force: bool = setting(False, affects="neither")
+    """Replace existing files that are not earlier exports."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arranging(Settings):
+    """Which examples share a row or a step."""
+
+    pack: bool = setting(False, affects="order")
+    """Put several whole examples in each row, kept apart by position_ids."""
+    group_by_length: bool = setting(False, affects="order")
+    """Give each step examples of similar length."""
+    max_tokens: int | None = setting(None, affects="order", least=1)
+    """In place of a batch size, as many rows as fit this many tokens with their padding."""
+    shuffle: bool | None = setting(None, affects="order", through="seed")
+    """Default: true, except for prompts."""
+
+
+@dataclass(frozen=True)
+class Dealing(Settings):
+    """How an epoch's rows reach the ranks. A trainer takes these from its own arguments."""
+
+    batch_size: int = setting(8, affects="neither", least=1)
+    """Rows for this rank in each step."""
+    _: KW_ONLY
+    seed: int = setting(0, affects="order", least=0)
+    """Decides the order of each epoch."""
+    rank: int = setting(0, affects="neither", least=0)
+    """This process's number."""
+    world_size: int = setting(1, affects="neither", least=1)
+    """The number of ranks."""
+    drop_last: bool = setting(False, affects="neither")
+    """Leave out a last step that is not full."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Padding(Settings):
+    """How rows are laid out in a batch."""
+
+    padding_side: Literal["left", "right"] | None = setting(None, affects="neither")
+    """Default: right, and left for prompts."""
+    pad_to_multiple_of: int | None = setting(None, affects="order", through="max_tokens", least=1)
+    """Round a batch's width up to a multiple of this."""
+    pad_id: int | None = setting(None, affects="neither", least=0)
+    """Default: the tokenizer's padding token, else its EOS, else 0."""
+    pad_color: int = setting(0, affects="neither")
+    """The colour of padding."""
+    encoder_decoder: bool = setting(False, affects="order", through="max_tokens")
+    """Give the prompt and EOS as input_ids, and the answer as labels."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForOwnLoop(Settings):
+    """What a training loop of your own may want, and transformers' trainers must not have."""
+
+    tensors: Literal["np", "pt"] = setting("np", affects="neither")
+    """NumPy arrays, or torch tensors."""
+    ignore_index: int | Literal["pad"] = setting(-100, affects="neither")
+    """The label of untrained tokens and padding. "pad" stands for the padding id."""
+    shift: bool = setting(False, affects="neither")
+    """Make labels[i] the target of input_ids[i], for a model that does not shift."""
+    sort: bool = setting(False, affects="neither")
+    """Put each batch's longest example first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderSettings(ForOwnLoop, Padding, Arranging, Fitting, Dealing):
+    """All of them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rank >= self.world_size:
+            raise invalid("rank", self.rank, f"below world_size, which is {self.world_size}")
+        if [self.pack, self.group_by_length, self.max_tokens is not None].count(True) > 1:
+            raise SettingError("pack, group_by_length and max_tokens each arrange the rows. Choose one.")
+        if self.pack and self.max_length is None:
+            raise SettingError(f"pack needs the width of a row. Pass {option('max_length')} too.")

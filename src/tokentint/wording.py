@@ -1,0 +1,77 @@
+"""Naming a setting in a message as its reader would type it.
+
+A message is written once, and may be made in a worker or kept in a store. So it holds a mark for each
+setting, and `spell` turns the marks into words only when the message is shown:
+
+>>> advice = f"Pass {option('on_error', 'skip')}."
+>>> spell(advice)
+'Pass on_error="skip".'
+>>> with as_flags({"on_error": "--on-error"}):
+...     spell(advice)
+'Pass --on-error skip.'
+"""
+
+import contextlib
+import json
+import re
+import shlex
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+# Unicode keeps these two code points for a program's own use, so no text needs them.
+_MARK = re.compile("\ufdd0(\\w+)(?:=([^\ufdd1]+))?\ufdd1")
+_flags: dict[str, str] = {}
+
+
+def option(name: str, value: Any = None) -> str:
+    """The mark for a setting, by its name in Python, and for the value to give it, if any."""
+    return f"\ufdd0{name}\ufdd1" if value is None else f"\ufdd0{name}={json.dumps(value)}\ufdd1"
+
+
+def spell(text: str) -> str:
+    """The text with each mark as a Python argument or, inside `as_flags`, as a flag."""
+    return _MARK.sub(_spell_mark, text)
+
+
+def warn(text: str, category: type[Warning] = UserWarning, *, stacklevel: int) -> None:
+    """`warnings.warn` for a text with marks."""
+    warnings.warn(spell(text), category, stacklevel=stacklevel + 1)
+
+
+@contextlib.contextmanager
+def as_flags(flags: Mapping[str, str]) -> Iterator[None]:
+    """The command runs in this block. `flags` gives each setting's flag, by its name."""
+    _flags.update(flags)
+    try:
+        yield
+    finally:
+        _flags.clear()
+
+
+def _spell_mark(mark: re.Match[str]) -> str:
+    name = mark[1]
+    if mark[2] is None:
+        return _flags.get(name, name)
+    try:
+        value = json.loads(mark[2])
+    except ValueError:  # A user's text that only looks like a mark.
+        return mark[0]
+    if name not in _flags:
+        return f"{name}={_in_python(value)}"
+    if value is True:
+        return _flags[name]
+    if isinstance(value, dict):
+        value = [f"{key}={_in_shell(item)}" for key, item in value.items()]
+    values = value if isinstance(value, list) else [value]
+    return " ".join(f"{_flags[name]} {shlex.quote(_in_shell(each))}" for each in values)
+
+
+def _in_python(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_in_python(key)}: {_in_python(item)}" for key, item in value.items()) + "}"
+    return repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
+
+
+def _in_shell(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
