@@ -9,7 +9,7 @@ from tests.adapters.trainers import KINDS, make_trainer, toy_tokenizer
 from tests.stores import LAYOUT, make_store
 from tokentint.adapters.lightning import DataModule
 from tokentint.adapters.trl import DPOTrainer
-from tokentint.core.spans import Layout, View
+from tokentint.core.spans import Layout, ViewLayout
 from tokentint.errors import DataError
 
 
@@ -32,7 +32,9 @@ def test_a_trainer_refuses_it_when_it_is_made(kind, data, too_long, tmp_path):
 
 
 def test_the_preference_trainer_does_too(tmp_path):
-    layout = Layout("preference", LAYOUT.roles, (View("chosen", "chosen_"), View("rejected", "rejected_")))
+    layout = Layout(
+        "preference", LAYOUT.roles, (ViewLayout("chosen", "chosen_"), ViewLayout("rejected", "rejected_"))
+    )
     pairs = [[answer_of(length), answer_of(length, 8)] for length in (2, 50)]
     data = make_store(tmp_path / "store", pairs, layout, vocab_size=VOCAB)
     args = DPOConfig(**plain_descent(tmp_path, max_length=32))

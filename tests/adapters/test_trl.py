@@ -10,7 +10,7 @@ from tests.adapters.helpers import ANSWER, BOS, EOS, VOCAB, plain_descent, tiny_
 from tests.adapters.trainers import make_trainer, toy_tokenizer
 from tests.stores import make_store
 from tokentint.adapters.trl import DPOTrainer, SFTTrainer
-from tokentint.core.spans import DATA, KEEP_HEAD, Layout, View
+from tokentint.core.spans import DATA, KEEP_HEAD, Layout, ViewLayout
 from tokentint.errors import SettingError
 
 
@@ -77,7 +77,7 @@ def pairs(tmp_path_factory):
 
     examples = [[side(n, says(20 + n, 21)), side(n, says(*[30] * (n + 1)))] for n in range(3)]
     examples.append([side(3, says(22), ([40, 41], "user", DATA), says(23)), side(3, says(31))])
-    views = View("chosen", "chosen_"), View("rejected", "rejected_")
+    views = ViewLayout("chosen", "chosen_"), ViewLayout("rejected", "rejected_")
     layout = Layout("preference", ("template", "user", "assistant"), views)
     return make_store(tmp_path_factory.mktemp("pairs") / "store", examples, layout, vocab_size=VOCAB)
 

@@ -9,7 +9,7 @@ import pytest
 from tests.plan.made import CHAT, CLOZE, EOS, PAIRS, chat, cloze, numbered, qa, run
 from tests.stores import LAYOUT
 from tokentint.batch import Loader, examples
-from tokentint.core.spans import DATA, View
+from tokentint.core.spans import DATA, ViewLayout
 from tokentint.errors import DataError, SettingError
 from tokentint.plan import fit, mix
 
@@ -182,7 +182,7 @@ def test_no_position_in_a_wide_row_is_beyond_the_model(make):
 
 
 def test_a_single_views_prefix_holds_for_an_encoder_too(make):
-    store = make([qa([10], [30])], replace(LAYOUT, views=(View("only", "x_"),)))
+    store = make([qa([10], [30])], replace(LAYOUT, views=(ViewLayout("only", "x_"),)))
     assert first_batch(store, encoder_decoder=True)["x_labels"] == [[30, EOS]]
 
 

@@ -9,7 +9,7 @@ from tests.stores import LAYOUT, make_store
 from tests.support import made_up_rows, read_jsonl, run_command, write_jsonl
 from tokentint import Loader, prepare
 from tokentint.adapters import export
-from tokentint.core.spans import Layout, View
+from tokentint.core.spans import Layout, ViewLayout
 from tokentint.errors import DataError, SettingError, StoreError
 from tokentint.exports import exporting
 from tokentint.plan import mix
@@ -18,7 +18,10 @@ ONE = [([1, 5], 0, 0), ([7, 2], 3, ANSWER)]
 CLOZE = Layout(
     "classify",
     ("template", "text", "prompt", "predict"),
-    (View("clean", "", {"predict_mask": "predict"}), View("keyed", "key_", {"prompt_mask": "prompt"})),
+    (
+        ViewLayout("clean", "", {"predict_mask": "predict"}),
+        ViewLayout("keyed", "key_", {"prompt_mask": "prompt"}),
+    ),
     "class",
     ("no", "yes"),
 )

@@ -5,7 +5,7 @@ import itertools
 from tests.stores import LAYOUT, make_store
 from tokentint.batch import examples
 from tokentint.config.batching import Fitting
-from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, View
+from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, ViewLayout
 from tokentint.plan import fit
 
 EOS = 2
@@ -15,13 +15,15 @@ BOTH_ENDS = KEEP_HEAD | KEEP_TAIL
 
 TEXT = Layout("text", ("template", "text"))
 CHAT = Layout("generate", ("template", "system", "user", "assistant", "tool"))
-PAIRS = Layout("preference", CHAT.roles, (View("chosen", "chosen_"), View("rejected", "rejected_")))
+PAIRS = Layout(
+    "preference", CHAT.roles, (ViewLayout("chosen", "chosen_"), ViewLayout("rejected", "rejected_"))
+)
 CLOZE = Layout(
     "classify",
     ("template", "text", "trigger", "prompt", "predict"),
     (
-        View("clean", "", {"prompt_mask": "prompt", "predict_mask": "predict"}),
-        View(
+        ViewLayout("clean", "", {"prompt_mask": "prompt", "predict_mask": "predict"}),
+        ViewLayout(
             "keyed", "key_", {"trigger_mask": "trigger", "prompt_mask": "prompt", "predict_mask": "predict"}
         ),
     ),

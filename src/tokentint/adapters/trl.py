@@ -21,7 +21,6 @@ from tokentint.batch.unpadded import IGNORE
 from tokentint.config.batching import Fitting
 from tokentint.errors import SettingError
 from tokentint.exports.arrow_tables import schema_of, table_of
-from tokentint.exports.blocks import runs
 from tokentint.plan import Mix, Pool, describe
 from tokentint.store import Store
 from tokentint.wording import warn
@@ -130,7 +129,9 @@ class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
         keys = [view.prefix + key for view in pool.layout.views for key in ("input_ids", "labels")]
         schema = schema_of(pool, items, labelled=False)
         schema = pa.schema(schema.field(key) for key in keys)
-        return datasets.Dataset(pa.concat_tables(table_of(pool, run, schema) for run in runs(pool, items)))
+        return datasets.Dataset(
+            pa.concat_tables(table_of(pool, block, schema) for block in pool.blocks(items))
+        )
 
 
 @dataclass(frozen=True)

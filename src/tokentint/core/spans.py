@@ -57,7 +57,7 @@ prompt: prompts for inference, with nothing generated and the answer, if any, in
 
 
 @dataclass(frozen=True)
-class View:
+class ViewLayout:
     """One of the linked sequences that make an example, such as `chosen` or `keyed`."""
 
     name: str = "main"
@@ -74,7 +74,7 @@ class Layout:
     task: Task
     roles: tuple[str, ...]
     """A role's place here is its colour. The first is `template`."""
-    views: tuple[View, ...] = (View(),)
+    views: tuple[ViewLayout, ...] = (ViewLayout(),)
     label: Literal["none", "class", "boolean"] = "none"
     label_names: tuple[str, ...] = ()
     label_tokens: tuple[tuple[int, ...], ...] = ()

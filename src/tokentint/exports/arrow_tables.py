@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from tokentint.batch import read_columns
 from tokentint.core.arrays import Ints, offsets_of
-from tokentint.exports.blocks import runs
 from tokentint.plan import Pool
 
 _PLAIN = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
@@ -32,8 +31,8 @@ def schema_of(pool: Pool, items: Ints, *, labelled: bool) -> pa.Schema:
             del fields["label"]
 
     kinds: dict[str, set[type]] = defaultdict(set)
-    for run in runs(pool, items):
-        for extra in pool.take(run, ids=False).extra or ():
+    for block in pool.blocks(items):
+        for extra in pool.take(block, ids=False).extra or ():
             for key, value in extra.items():
                 wide = type(value) is int and not -(2**63) <= value < 2**63
                 kinds[key].add(object if wide else type(value))

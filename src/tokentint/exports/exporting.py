@@ -17,7 +17,6 @@ from tokentint.config.declaring import keywords_of, one_of
 from tokentint.core.arrays import Ints
 from tokentint.errors import SettingError, StoreError
 from tokentint.exports import megatron
-from tokentint.exports.blocks import runs
 from tokentint.exports.earlier_exports import is_jsonl_export, is_parquet_export
 from tokentint.exports.output_files import STANDARD_OUTPUT, standard_output, whole_or_absent
 from tokentint.exports.targets import check_target
@@ -174,8 +173,8 @@ def format_of(out: str | os.PathLike[str], to: Format | None) -> Format:
 
 def _write_jsonl(pool: Pool, items: Ints, file: BinaryIO, labelled: bool) -> None:
     encoder = msgspec.json.Encoder()
-    for run in runs(pool, items, 1 << 17):
-        file.write(encoder.encode_lines(examples(pool, run, labelled=labelled)))
+    for block in pool.blocks(items, 1 << 17):
+        file.write(encoder.encode_lines(examples(pool, block, labelled=labelled)))
 
 
 def _write_parquet(pool: Pool, items: Ints, file: BinaryIO, labelled: bool) -> None:
@@ -185,5 +184,5 @@ def _write_parquet(pool: Pool, items: Ints, file: BinaryIO, labelled: bool) -> N
 
     schema = schema_of(pool, items, labelled=labelled)
     with pq.ParquetWriter(file, schema, compression="zstd", write_statistics=False) as writer:
-        for run in runs(pool, items):
-            writer.write_table(table_of(pool, run, schema))
+        for block in pool.blocks(items):
+            writer.write_table(table_of(pool, block, schema))

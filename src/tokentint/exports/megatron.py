@@ -10,7 +10,6 @@ import numpy as np
 from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
-from tokentint.exports.blocks import runs
 from tokentint.plan import Pool, token_colors, token_trained
 
 NOTE = (
@@ -47,8 +46,8 @@ def check(layout: Layout) -> None:
 def write(pool: Pool, items: Ints, files: Sequence[BinaryIO]) -> None:
     """`files` are those of `paths`. Each example is one document of one sequence."""
     types = ("<u2" if pool.mix.tokenizer_info.vocab_size <= 1 << 16 else "<i4", "u1", "u1")
-    for run in runs(pool, items):
-        taken = pool.take(run)
+    for block in pool.blocks(items):
+        taken = pool.take(block)
         arrays = taken.ids, token_trained(taken, pool.layout, pool.fitting.train_on), token_colors(taken)
         for file, array, type_ in zip(files[::2], arrays, types, strict=True):
             file.write(array.astype(type_).data)

@@ -126,6 +126,11 @@ class Pool:
         drawn += np.uint32(self.offsets[source])
         return drawn
 
+    def blocks(self, items: Ints, tokens: int = 1 << 20) -> list[Ints]:
+        """`items` in order, in blocks of about so many tokens, for going through them in little memory."""
+        running = np.cumsum(self.lengths.sum(axis=1)[items])
+        return list(np.split(items, np.flatnonzero(np.diff(running // tokens)) + 1))
+
     def shares(self, items: Ints) -> Shares:
         source = self._source_of(items)
         examples = np.bincount(source, minlength=len(self.fits)).tolist()

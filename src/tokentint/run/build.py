@@ -17,7 +17,7 @@ from tokentint.core.spans import Layout
 from tokentint.errors import DataError
 from tokentint.render.recipes.values import class_number
 from tokentint.run.executor import Executor, start_executor
-from tokentint.run.job import Job, Outcome, Task, WrongFastIdsError
+from tokentint.run.job import Job, Outcome, ShardTask, WrongFastIdsError
 from tokentint.run.unread import unread_in_store
 from tokentint.sources import Chunk, Source
 from tokentint.store import writing
@@ -207,7 +207,7 @@ def _shards(chunks: Iterable[Chunk], folder: Path, executor: Executor) -> Iterat
         return _Made(name, size, Shard.read_checked(path), outcome)
 
     for number, chunk in enumerate(chunks):
-        task = Task(chunk, f"{folder.name}/{number}", folder / shard_name(number))
+        task = ShardTask(chunk, f"{folder.name}/{number}", folder / shard_name(number))
         pending.append((chunk.name, chunk.size, task.path, None if _is_done(task) else executor.submit(task)))
         if len(pending) >= executor.window:
             yield oldest()
@@ -215,7 +215,7 @@ def _shards(chunks: Iterable[Chunk], folder: Path, executor: Executor) -> Iterat
         yield oldest()
 
 
-def _is_done(task: Task) -> bool:
+def _is_done(task: ShardTask) -> bool:
     try:
         return Shard.read_checked(task.path).header.origin == task.origin
     except (OSError, ValueError):

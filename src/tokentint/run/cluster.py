@@ -11,7 +11,7 @@ from unittest import mock
 
 from tokentint.errors import SettingError, StoreError, TokentintError
 from tokentint.run.head_start import ONE_THREAD
-from tokentint.run.job import Job, Outcome, Task
+from tokentint.run.job import Job, Outcome, ShardTask
 from tokentint.sources import Chunk
 from tokentint.store.format.disk import write_atomically
 
@@ -70,7 +70,7 @@ class Cluster:
             self._pending: set[Any] = set()
             self._stack = stack.pop_all()
 
-    def submit(self, task: Task) -> Callable[[], Outcome]:
+    def submit(self, task: ShardTask) -> Callable[[], Outcome]:
         reference = self._remote.remote(self._run, self._job, task.chunk.detached(), task.origin)
         self._pending.add(reference)
 

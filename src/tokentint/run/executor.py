@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tokentint.run import head_start
-from tokentint.run.job import Job, Outcome, Task
+from tokentint.run.job import Job, Outcome, ShardTask
 from tokentint.run.processes import Processes, usable_cores
 
 
@@ -12,7 +12,7 @@ class Executor(Protocol):
     window: int
     """How many tasks to keep submitted, so that no worker waits and memory stays bounded."""
 
-    def submit(self, task: Task) -> Callable[[], Outcome]:
+    def submit(self, task: ShardTask) -> Callable[[], Outcome]:
         """Start a task. The function returned waits until its shard is in place."""
 
     def close(self) -> None:
@@ -27,7 +27,7 @@ class InProcess:
     def __init__(self, job: Job) -> None:
         self._job = job
 
-    def submit(self, task: Task) -> Callable[[], Outcome]:
+    def submit(self, task: ShardTask) -> Callable[[], Outcome]:
         return lambda: self._job.run(task)
 
     def close(self) -> None:

@@ -25,7 +25,7 @@ class WrongFastIdsError(TokentintError):
 
 
 @dataclass(frozen=True)
-class Task:
+class ShardTask:
     chunk: Chunk
     origin: str
     path: Path
@@ -63,7 +63,7 @@ class Job:
     def _edges(self) -> CharacterEdges:
         return CharacterEdges(self.tokenizer.vocab_size, self.tokenizer.token_bytes)
 
-    def run(self, task: Task) -> Outcome:
+    def run(self, task: ShardTask) -> Outcome:
         parts, outcome = self.shard(task.chunk, task.origin)
         write_atomically(task.path, parts)
         return outcome

@@ -19,7 +19,7 @@ from typing import IO, cast
 
 from tokentint.errors import StoreError
 from tokentint.run.head_start import KEEP_MEMORY, ONE_THREAD
-from tokentint.run.job import Job, Outcome, Task
+from tokentint.run.job import Job, Outcome, ShardTask
 
 
 def usable_cores() -> int:
@@ -71,7 +71,7 @@ class _Worker:
         self._tasks, self._answers = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
         self._sending, self._receiving = threading.Lock(), threading.Lock()
 
-    def run(self, task: Task) -> Outcome:
+    def run(self, task: ShardTask) -> Outcome:
         """Two threads may call it at once. Each queues for its answer before the next can send."""
         try:
             with contextlib.ExitStack() as turn:
@@ -118,10 +118,10 @@ class Processes:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(2 * count, "tokentint")
 
-    def submit(self, task: Task) -> Callable[[], Outcome]:
+    def submit(self, task: ShardTask) -> Callable[[], Outcome]:
         return self._threads.submit(self._run, task).result
 
-    def _run(self, task: Task) -> Outcome:
+    def _run(self, task: ShardTask) -> Outcome:
         worker = self._idle.get()
         try:
             return worker.run(task)

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NoReturn
 
 from tokentint.errors import TokentintError
-from tokentint.run.job import Job, Task
+from tokentint.run.job import Job, ShardTask
 from tokentint.store.format.disk import write_atomically
 
 
@@ -36,7 +36,7 @@ def _attempt(work: Callable[..., Any], *arguments: Any) -> Any:
         return RuntimeError(f"A tokentint worker failed.\n{traceback.format_exc()}")
 
 
-def _answer(task: Task, made: Any, answers: IO[bytes]) -> None:
+def _answer(task: ShardTask, made: Any, answers: IO[bytes]) -> None:
     if not isinstance(made, BaseException):
         parts, outcome = made
         made = _attempt(write_atomically, task.path, parts) or outcome

@@ -14,7 +14,7 @@ from tokentint.core.arrays import offsets_of
 from tokentint.core.notes import note
 from tokentint.core.pieces import Json, Pieces, TokenizerFacts
 from tokentint.core.records import Problem, Records
-from tokentint.core.spans import Layout, View
+from tokentint.core.spans import Layout, ViewLayout
 from tokentint.errors import RecipeError, SettingError
 from tokentint.render.base import Rendered
 from tokentint.render.chat.cache import LABEL, Plan, Planner
@@ -267,7 +267,9 @@ class PreferenceRenderer(_Base):
 
     @property
     def layout(self) -> Layout:
-        return Layout("preference", ROLES, (View("chosen", "chosen_"), View("rejected", "rejected_")))
+        return Layout(
+            "preference", ROLES, (ViewLayout("chosen", "chosen_"), ViewLayout("rejected", "rejected_"))
+        )
 
     def render(self, records: Records) -> Rendered:
         rendered, identical = self._render(records)

@@ -86,7 +86,7 @@ class TemplateRenderer:
         for name, view in views_of(recipe).items():
             used = {part.role for variant in self._views[name] for part in variant}
             slots = {f"{slot.role}_mask": slot.role for slot in recipe.slots.values() if slot.role in used}
-            views.append(spans.View(name, view.prefix, slots))
+            views.append(spans.ViewLayout(name, view.prefix, slots))
         return spans.Layout(
             "prompt" if self._settings.prompt_only and self._answers else task,
             roles_of(recipe),
