@@ -13,7 +13,7 @@ from tokentint.core.characters import CharacterEdges
 from tokentint.core.spans import Layout, Sequences
 from tokentint.errors import DataError, SettingError
 from tokentint.plan.sequences import select, shorten, windows
-from tokentint.plan.tokens import token_trained, trained_counts
+from tokentint.core.trained import token_trained, trained_counts
 from tokentint.plan.truncate import Cuts, plan_chunks, plan_cuts
 from tokentint.store import Store
 from tokentint.wording import option, warn

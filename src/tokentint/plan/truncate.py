@@ -12,7 +12,7 @@ from tokentint.config.batching import TrainOn
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
 from tokentint.core.characters import CharacterEdges, Ids
 from tokentint.core.spans import DATA, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, Sequences, ends_kept
-from tokentint.plan.tokens import span_trained
+from tokentint.core.trained import span_trained
 
 LATER_TURNS = "later turns dropped"
 CLOSING_TEXT = "template text after the last answer dropped"

@@ -12,7 +12,7 @@ from tokentint.plan import Fit, fit
 from tokentint.plan.ordering import grouped
 from tokentint.plan.packing import best_fit
 from tokentint.plan.shuffling import permutation
-from tokentint.plan.tokens import span_trained
+from tokentint.core.trained import span_trained
 from tokentint.store import Store
 
 _BLOCK = 1 << 14

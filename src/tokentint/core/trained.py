@@ -3,7 +3,6 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.config.batching import TrainOn
 from tokentint.core.arrays import Bools
 from tokentint.core.spans import FINAL, GENERATED, MUTED, REPEATED, Layout, Sequences
 
@@ -13,7 +12,7 @@ def token_colors(sequences: Sequences) -> NDArray[np.uint8]:
     return np.repeat(sequences.spans["role"], sequences.spans["length"])
 
 
-def token_trained(sequences: Sequences, layout: Layout, train_on: TrainOn) -> Bools:
+def token_trained(sequences: Sequences, layout: Layout, train_on: str | tuple[str, ...] | None) -> Bools:
     """Whether each of `sequences.ids` is trained. A first token never is: nothing predicts it.
 
     `train_on` is a `Fitting`'s.
@@ -24,7 +23,7 @@ def token_trained(sequences: Sequences, layout: Layout, train_on: TrainOn) -> Bo
     return trained
 
 
-def span_trained(sequences: Sequences, layout: Layout, train_on: TrainOn) -> Bools:
+def span_trained(sequences: Sequences, layout: Layout, train_on: str | tuple[str, ...] | None) -> Bools:
     flags = sequences.spans["flags"]
     if train_on is None:
         trained = (flags & GENERATED) != 0
@@ -38,7 +37,7 @@ def span_trained(sequences: Sequences, layout: Layout, train_on: TrainOn) -> Boo
     return np.asarray(trained)
 
 
-def trained_counts(sequences: Sequences, layout: Layout, train_on: TrainOn) -> NDArray[np.int64]:
+def trained_counts(sequences: Sequences, layout: Layout, train_on: str | tuple[str, ...] | None) -> NDArray[np.int64]:
     """The trained tokens of each sequence, from its spans alone."""
     trained, offsets = span_trained(sequences, layout, train_on), sequences.span_offsets
     filled, counts = offsets[1:] > offsets[:-1], np.zeros(len(offsets) - 1, np.int64)
