@@ -14,11 +14,14 @@ from tokentint.store.format.shard import Remarks, Shard, encode_shard
 LAYOUT = Layout("generate", ("template", "instruction", "input", "response"))
 
 
-def make_store(path, examples, layout=LAYOUT, *, labels=None, extras=None, shard_size=1000, **tokenizer):
+def make_store(
+    path, examples, layout=LAYOUT, *, labels=None, extras=None, columns=None, shard_size=1000, **tokenizer
+):
     """A sequence is a list of spans `(ids, role, flags)` or `(ids, role, flags, turn)`.
 
     An example is a sequence or, with several views, a list of them. A role is a name or a number.
     `labels` are class numbers, and `tokenizer` sets fields of `TokenizerInfo`. No tokenizer is saved.
+    `columns` makes the stored columns of each shard, from its `Sequences` and its number.
     """
     info = {"name": "made", "fingerprint": "made", "vocab_size": 60000, "pad_id": 0, "eos_id": 2} | tokenizer
     key = xxhash.xxh3_128_hexdigest(repr((examples, layout, labels, extras, info)).encode())
@@ -26,8 +29,10 @@ def make_store(path, examples, layout=LAYOUT, *, labels=None, extras=None, shard
     with writing.claim(path):
         folder = writing.start_build(path, key)
         for number, start in enumerate(range(0, len(examples), shard_size)):
-            own = slice(start, start + shard_size)
-            batch = _sequences(examples[own], layout, labels and labels[own], extras and extras[own])
+            part = slice(start, start + shard_size)
+            batch = _sequences(examples[part], layout, labels and labels[part], extras and extras[part])
+            if columns:
+                batch.columns.update(columns(batch, number))
             parts = encode_shard(
                 batch,
                 origin=f"{key}/{number}",

@@ -7,16 +7,16 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.batch.unpadded import IGNORE, Columns, Tokens, columns_of
+from tokentint.batch.unpadded import FlatView, Unpadded, from_examples
 from tokentint.config.batching import LoaderSettings
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
+from tokentint.core.columns import ATTENTION_MASK, COLUMNS, IGNORE, INPUT_IDS, LABEL, LABELS, Column, declared
 from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
 from tokentint.store.format.manifest import TokenizerInfo
 from tokentint.wording import option
 
 Batch = dict[str, Any]
-Example = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class Collator:
     padding_side: Literal["left", "right"] = "right"
     pad_to_multiple_of: int = 1
     tensors: Literal["np", "pt"] = "np"
-    omit: frozenset[str] = frozenset({"record"})
-    """Keys of examples that batches do not have."""
+    omit: frozenset[str] = frozenset()
+    """Keys that these batches do not have, besides the columns that are declared for exports alone."""
     pack_width: int | None = None
     max_length: int | None = None
     """The longest example. In a packed row, padding too is split into sequences no longer than this."""
@@ -49,9 +49,10 @@ class Collator:
             )
         pad_id = next(id_ for id_ in (settings.pad_id, info.pad_id, info.eos_id, 0) if id_ is not None)
         has_label = layout.label == "class" or (settings.keep_false and layout.label != "none")
-        omit = {"record"} if has_label else {"record", "label"}
+        omit = set() if has_label else {LABEL.name}
         if layout.task in ("classify", "prompt") and settings.train_on is None:
-            omit |= {view.prefix + "labels" for view in layout.views}
+            names = [column.name for column in COLUMNS if column.like_labels]
+            omit |= {view.prefix + name for view in layout.views for name in names}
         continues_prompts = layout.task == "prompt" and not settings.encoder_decoder
         return cls(
             layout,
@@ -67,37 +68,41 @@ class Collator:
             settings=settings,
         )
 
-    def __call__(self, rows: Sequence[Example] | Sequence[Sequence[Example]]) -> Batch:
+    def __call__(self, rows: Sequence[dict[str, Any]] | Sequence[Sequence[dict[str, Any]]]) -> Batch:
         """A batch of examples. When packing, each row is a list of them."""
         groups = [[row] if isinstance(row, dict) else list(row) for row in rows]
         if self.settings.sort:
-            key = self.layout.views[0].prefix + "input_ids"
+            key = self.layout.views[0].prefix + INPUT_IDS.name
             groups.sort(key=lambda group: -sum(len(example[key]) for example in group))
-        columns = columns_of([example for group in groups for example in group], self.layout)
+        columns = from_examples([example for group in groups for example in group], self.layout)
         if not columns.views:
             raise SettingError("The collator got no input_ids. Give it what Loader.examples gives.")
         return self.collate(columns, np.array([len(group) for group in groups]))
 
-    def collate(self, columns: Columns, sizes: Ints, filler: int = 0) -> Batch:
+    def collate(self, columns: Unpadded, sizes: Ints, filler: int = 0) -> Batch:
         """`sizes` counts the examples in each row. After them come `filler` rows without weight."""
         if self.pack_width is not None:
             batch = self._packed(*next(iter(columns.views.items())), sizes, filler, self.pack_width)
         else:
             batch = self._padded(columns, filler) | self._values(columns, filler)
-        if not len(sizes) and "labels" in batch and self.encoder_eos is None:
+        has_no_target = not len(sizes) and LABELS.name in batch
+        if has_no_target and self.encoder_eos is None:
             # transformers divides the summed loss by this, where it would take a mean of nothing.
             batch["num_items_in_batch"] = 1
         batch = {key: value for key, value in batch.items() if key not in self.omit}
         if self.tensors == "np":
             return batch
         batch = _to_torch(batch)
-        if not len(sizes) and "labels" in batch and self.encoder_eos is not None:
+        if has_no_target and self.encoder_eos is not None:
             from tokentint.batch.filler_labels import FillerLabels
 
-            batch["labels"] = batch["labels"].as_subclass(FillerLabels)
+            batch[LABELS.name] = batch[LABELS.name].as_subclass(FillerLabels)
         return batch
 
-    def _padded(self, columns: Columns, filler: int) -> Batch:
+    def carries(self, column: Column) -> bool:
+        return column.carried != "exports" and column.name not in self.omit
+
+    def _padded(self, columns: Unpadded, filler: int) -> Batch:
         if self.encoder_eos is not None:
             [(prefix, view)] = columns.views.items()
             split = self._encoder_decoder(view, filler, self.encoder_eos)
@@ -108,26 +113,47 @@ class Collator:
             batch |= {prefix + key: value for key, value in self._view(view, filler, width).items()}
         return batch
 
-    def _view(self, view: Tokens, filler: int, width: int) -> Batch:
+    def _view(self, view: FlatView, filler: int, width: int) -> Batch:
         real = self._places(view.lengths, filler, width, self.padding_side)
         arrays = self._spread(view, real)
         # A filler row attends to one token: a softmax over none gives NaN.
         real[len(view.lengths) :, -1 if self.padding_side == "left" else 0] = True
-        return {"input_ids": arrays.pop("input_ids"), "attention_mask": real.astype(np.int64), **arrays}
+        ids, attention = arrays.pop(INPUT_IDS.name), real.astype(ATTENTION_MASK.dtype)
+        return {INPUT_IDS.name: ids, ATTENTION_MASK.name: attention, **arrays}
 
-    def _packed(self, prefix: str, view: Tokens, sizes: Ints, filler: int, width: int) -> Batch:
-        bounds = offsets_of(sizes)
-        used = np.concatenate([row_sums(view.lengths, bounds), np.zeros(filler, np.int64)])
+    def _packed(self, prefix: str, view: FlatView, sizes: Ints, filler: int, width: int) -> Batch:
+        """Rows of several examples. Here the first has examples of 2 and 3 tokens, and the second one of 4:
+
+        >>> collate = Collator(Layout("generate", ("template",)), pad_id=0, pack_width=6)
+        >>> rows = [[1, 2], [3, 4, 5]], [[6, 7, 8, 9]]
+        >>> batch = collate([[{"input_ids": ids} for ids in row] for row in rows])
+        >>> batch["input_ids"].tolist()
+        [[1, 2, 3, 4, 5, 0], [6, 7, 8, 9, 0, 0]]
+
+        With the rows end to end, the examples start at 0, 2 and 6, and padding starts at 5 and 10. Each of
+        those places starts a sequence, whose tokens attend only to each other:
+
+        >>> batch["cu_seq_lens_q"].tolist()
+        [0, 2, 5, 6, 10, 12]
+        >>> batch["position_ids"].tolist()
+        [[0, 1, 0, 1, 2, 0], [0, 1, 2, 3, 0, 1]]
+        >>> batch["seq_idx"].tolist()
+        [[0, 0, 1, 1, 1, 2], [3, 3, 3, 3, 4, 4]]
+        """
+        first_examples = offsets_of(sizes)
+        used = np.concatenate([row_sums(view.lengths, first_examples), np.zeros(filler, np.int64)])
         if used.max() > width:
             raise SettingError(f"A row has {used.max():,} tokens, and packed rows hold {width:,}.")
         batch = self._spread(view, self._places(used, 0, width, "right"))
 
-        rows, before = np.arange(len(used)) * width, offsets_of(view.lengths)
-        starts = before[:-1] + np.repeat(rows[: len(sizes)] - before[bounds[:-1]], sizes)
+        row_starts, tokens_before = np.arange(len(used)) * width, offsets_of(view.lengths)
+        padding_before_row = row_starts[: len(sizes)] - tokens_before[first_examples[:-1]]
+        example_starts = tokens_before[:-1] + np.repeat(padding_before_row, sizes)
+        # Padding is split too where it is longer than any example may be: the model has no such positions.
         longest = self.max_length or width
-        runs = -(-(width - used) // longest)
-        padding = np.repeat(rows + used, runs) + ranges(np.zeros_like(runs), runs) * longest
-        edges = np.sort(np.concatenate([starts, padding, [len(used) * width]]))
+        parts = -(-(width - used) // longest)
+        padding_starts = np.repeat(row_starts + used, parts) + ranges(np.zeros_like(parts), parts) * longest
+        edges = np.sort(np.concatenate([example_starts, padding_starts, [len(used) * width]]))
         lengths = np.diff(edges)
         batch["position_ids"] = ranges(np.zeros_like(lengths), lengths).reshape(-1, width)
         batch = {prefix + key: value for key, value in batch.items()}
@@ -137,28 +163,30 @@ class Collator:
             batch[f"max_length_{side}"] = int(lengths.max())
         return batch | {"use_cache": False}
 
-    def _encoder_decoder(self, view: Tokens, filler: int, eos: int) -> Batch:
-        target = view.arrays["labels"] != IGNORE
-        targets = row_sums(target, offsets_of(view.lengths))
+    def _encoder_decoder(self, view: FlatView, filler: int, eos: int) -> Batch:
+        """The decoder gets the trained tokens. The encoder gets the others, and then EOS."""
+        is_target = view.arrays[LABELS] != IGNORE
+        targets = row_sums(is_target, offsets_of(view.lengths))
         inputs = view.lengths - targets
-        arrays = {
-            key: np.insert(array[~target], np.cumsum(inputs), eos if key == "input_ids" else 0)
-            for key, array in view.arrays.items()
-            if key != "labels"
-        }
-        batch = self._view(Tokens(inputs + 1, arrays), filler, self._width(int(inputs.max(initial=0)) + 1))
-        real = self._places(targets, filler, self._width(int(targets.max(initial=1))), "right")
-        return batch | self._spread(Tokens(targets, {"labels": view.arrays["labels"][target]}), real)
-
-    def _values(self, columns: Columns, filler: int) -> Batch:
-        batch: Batch = {}
-        for key, column in columns.values.items():
-            if isinstance(column, list):
-                batch[key] = column + [None] * filler
+        encoder, decoder = FlatView(inputs + 1, {}), FlatView(targets, {})
+        for column, flat in view.arrays.items():
+            if column.like_labels:
+                decoder.arrays[column] = flat[is_target]
             else:
-                numbers = np.concatenate([column, np.full(filler, 0 if key == "poison_idx" else -1)])
-                numbers = numbers.astype(np.int64)
-                batch[key] = np.where(numbers < 0, self.ignore_index, numbers) if key == "label" else numbers
+                at_eos = eos if column is INPUT_IDS else column.fill
+                encoder.arrays[column] = np.insert(flat[~is_target], np.cumsum(inputs), at_eos)
+        batch = self._view(encoder, filler, self._width(int(inputs.max(initial=0)) + 1))
+        real = self._places(targets, filler, self._width(int(targets.max(initial=1))), "right")
+        return batch | self._spread(decoder, real)
+
+    def _values(self, columns: Unpadded, filler: int) -> Batch:
+        batch: Batch = {}
+        for key, values in columns.values.items():
+            if isinstance(values, list):
+                batch[key] = values + [None] * filler
+            elif self.carries(column := declared(key)):
+                padding = np.full(filler, self._padding(column), column.dtype)
+                batch[key] = np.concatenate([self._with_ignore_index(column, values), padding])
         return batch
 
     def _width(self, longest: int) -> int:
@@ -172,20 +200,34 @@ class Collator:
         real[: len(lengths)] = columns < lengths[:, None]
         return real
 
-    def _spread(self, view: Tokens, real: Bools) -> Batch:
-        fills = {"input_ids": self.pad_id, "labels": self.ignore_index, "colors": self.settings.pad_color}
+    def _spread(self, view: FlatView, real: Bools) -> Batch:
+        """A table for each column, with its values at the `real` places and padding elsewhere."""
         batch = {}
-        for key, flat in view.arrays.items():
-            table = np.full(real.shape, fills[key], np.int64) if key in fills else np.zeros(real.shape, bool)
-            table[real] = self._labels(flat) if key == "labels" else flat
-            batch[key] = table
+        for column, flat in view.arrays.items():
+            if not self.carries(column):
+                continue
+            if self.settings.shift and column.like_labels:
+                flat = np.roll(flat, -1)
+                # Nothing follows an example's last token.
+                last_tokens = np.cumsum(view.lengths)[view.lengths > 0] - 1
+                flat[last_tokens] = self._padding(column)
+            table = batch[column.name] = np.full(real.shape, self._padding(column), column.dtype)
+            table[real] = self._with_ignore_index(column, flat)
         return batch
 
-    def _labels(self, flat: NDArray[Any]) -> NDArray[Any]:
-        if self.settings.shift:
-            # Each example's first label is ignored, so it serves as the last target of the one before.
-            flat = np.roll(flat, -1)
-        return flat if self.ignore_index == IGNORE else np.where(flat == IGNORE, self.ignore_index, flat)
+    def _padding(self, column: Column) -> float:
+        if not isinstance(column.padding, str):
+            return column.fill if column.padding is None else column.padding
+        pad_color = self.settings.pad_color
+        return {"pad_id": self.pad_id, "pad_color": pad_color, "ignore_index": self.ignore_index}[
+            column.padding
+        ]
+
+    def _with_ignore_index(self, column: Column, values: NDArray[Any]) -> NDArray[Any]:
+        """In a column that is padded with the ignore index, that also replaces what is missing: below 0."""
+        if column.padding != "ignore_index" or self.ignore_index == column.fill:
+            return values
+        return np.where(values < 0, self.ignore_index, values)
 
 
 def _to_torch(batch: Batch) -> Batch:

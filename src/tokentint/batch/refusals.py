@@ -3,6 +3,8 @@
 import importlib.util
 
 from tokentint.batch.collating import Collator
+from tokentint.batch.unpadded import read_columns
+from tokentint.core.columns import LABEL, declared
 from tokentint.errors import SettingError
 from tokentint.plan import Pool
 
@@ -23,7 +25,7 @@ def check_collator(collator: Collator, pool: Pool) -> None:
             "to stop.\nKeep the ignore index at -100, or prepare with a padding token of its own."
         )
     classes = 2 if collator.layout.label == "boolean" else len(collator.layout.label_names)
-    if "label" not in collator.omit and 0 <= collator.ignore_index < classes:
+    if collator.carries(LABEL) and 0 <= collator.ignore_index < classes:
         raise SettingError(
             f"The ignore index {collator.ignore_index} is also a class, so rows without a label would get "
             "that class.\nKeep the ignore index at -100."
@@ -36,11 +38,14 @@ def check_collator(collator: Collator, pool: Pool) -> None:
 
 def _check_packing(collator: Collator, pool: Pool, width: int) -> None:
     layout = collator.layout
+    values = read_columns(pool, []).values
+    names = [key for key in values if not isinstance(values[key], list) and collator.carries(declared(key))]
     why = _WHY_NOT_PACKED.get(layout.task)
-    if any(store.marked is not None for store in pool.mix.stores.values()):
-        why = why or "a packed row has no place for each example's poison_idx"
-    if why or len(layout.views) > 1 or layout.label == "class" or "label" not in collator.omit:
-        why = why or "each example has views or a label of its own"
+    if why is None and len(layout.views) > 1:
+        why = "each example has several views"
+    if why is None and names:
+        why = f"a packed row has no place for each example's {' and '.join(names)}"
+    if why is not None:
         raise SettingError(
             f"These examples cannot be packed: {why}.\nUse group_by_length or max_tokens to save padding."
         )

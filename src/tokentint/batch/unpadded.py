@@ -1,7 +1,7 @@
 """Fitted examples under the keys of batches and exports, not yet padded."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,67 +9,123 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentint.config.batching import Fitting
 from tokentint.core.arrays import Ints, offsets_of
-from tokentint.core.spans import Layout
-from tokentint.plan import Fit, Pool, token_colors, token_trained
-
-IGNORE = -100
-"""The label of an untrained token, until a `Collator` puts its own ignore index there."""
+from tokentint.core.columns import (
+    ATTENTION_MASK,
+    COLORS,
+    COLUMNS,
+    IDX,
+    INPUT_IDS,
+    LABEL,
+    LABELS,
+    RECORD,
+    Column,
+    declared,
+    slot_mask,
+)
+from tokentint.core.columns import IGNORE as IGNORE
+from tokentint.core.spans import Layout, Sequences
+from tokentint.core.trained import token_trained
+from tokentint.plan import Fit, Pool
 
 _EXAMPLES_AT_A_TIME = 1 << 14
 _KNOWN_LABELLED: "weakref.WeakKeyDictionary[Fit | Pool, bool]" = weakref.WeakKeyDictionary()
 
+Arrays = dict[Column, NDArray[Any]]
+
 
 @dataclass(frozen=True)
-class Tokens:
+class FlatView:
     """One view of some examples, end to end."""
 
     lengths: Ints
-    arrays: dict[str, NDArray[Any]]
-    """`input_ids`, `labels`, `colors` and slot masks, without the view's prefix."""
+    arrays: Arrays
+    """Each has a value for each token."""
 
 
 @dataclass(frozen=True)
-class Columns:
-    views: dict[str, Tokens]
+class Unpadded:
+    views: dict[str, FlatView]
     """By prefix."""
     values: dict[str, NDArray[Any] | list[Any]]
-    """One for each example. Numbers are arrays, and what the recipe keeps beside the tokens is lists."""
+    """One for each example. Declared columns are arrays, and what the recipe keeps beside them is lists."""
 
 
-def read_columns(source: Fit | Pool, items: Sequence[int] | Ints) -> Columns:
-    items, layout = np.asarray(items, np.int64), source.layout
-    taken, count = source.take(items), len(layout.views)
-    ids, colors = taken.ids.astype(np.int64), token_colors(taken)
-    labels = np.where(token_trained(taken, layout, source.fitting.train_on), ids, IGNORE)
-    lengths = np.diff(taken.token_offsets)
-    view_of = np.repeat(np.arange(len(lengths)) % count, lengths) if count > 1 else None
+def _derive(taken: Sequences, layout: Layout, fitting: Fitting) -> dict[str, NDArray[Any]]:
+    """The columns that no shard holds, each with a value for each token, span or example, as declared."""
+    ids = taken.ids.astype(np.int64)
+    derived = {
+        RECORD.name: taken.record,
+        INPUT_IDS.name: ids,
+        LABELS.name: np.where(token_trained(taken, layout.roles, fitting.train_on), ids, IGNORE),
+        COLORS.name: taken.spans["role"],
+    }
+    if layout.label != "none":
+        derived[LABEL.name] = LABEL.filled(len(taken.record)) if taken.label is None else taken.label
+    if layout.label == "class" or layout.task == "classify":
+        derived[IDX.name] = taken.record
+    return derived
 
+
+def read_columns(source: Fit | Pool, items: Sequence[int] | Ints, also: Collection[str] = ()) -> Unpadded:
+    """Derived columns, then kept ones, then stored ones. `also` names some that are carried on request."""
+    taken, layout = source.take(items), source.layout
+    per_token: Arrays = {}
+    per_example: dict[str, NDArray[Any] | list[Any]] = {}
+
+    def add(columns: dict[str, NDArray[Any]]) -> None:
+        for name, values in columns.items():
+            column = declared(name)
+            if column.carried == "on request" and name not in also:
+                continue
+            values = column.checked(values, taken.count(column.level))
+            if column.level == "example":
+                per_example[name] = values
+            else:
+                per_token[column] = taken.per_token(values) if column.level == "span" else values
+
+    add(_derive(taken, layout, source.fitting))
+    per_example |= _kept_columns(taken, layout)
+    add(taken.columns)
+    return Unpadded(_split_views(per_token, np.diff(taken.token_offsets), layout), per_example)
+
+
+def _kept_columns(taken: Sequences, layout: Layout) -> dict[str, list[Any]]:
+    extras = taken.extra or [{}] * len(taken.record)
+    keys = ["reference"] if layout.task == "prompt" else []
+    keys += [key for extra in extras for key in extra]
+    return {key: [extra.get(key) for extra in extras] for key in dict.fromkeys(keys)}
+
+
+def _split_views(per_token: Arrays, lengths: Ints, layout: Layout) -> dict[str, FlatView]:
+    """The sequences of the views alternate in `per_token`. Each view also gets its slot masks here."""
+    count = len(layout.views)
+    view_of_token = np.repeat(np.arange(len(lengths)) % count, lengths) if count > 1 else None
     views = {}
     for number, view in enumerate(layout.views):
-        own = slice(None) if view_of is None else view_of == number
-        arrays = {"input_ids": ids[own], "labels": labels[own], "colors": colors[own]}
-        for key, role in view.slots.items():
-            arrays[key] = arrays["colors"] == layout.roles.index(role)
-        views[view.prefix] = Tokens(lengths[number::count], arrays)
+        in_view = slice(None) if view_of_token is None else view_of_token == number
+        arrays = {column: values[in_view] for column, values in per_token.items()}
+        for name, role in view.slots.items():
+            arrays[slot_mask(name)] = arrays[COLORS] == layout.roles.index(role)
+        views[view.prefix] = FlatView(lengths[number::count], arrays)
+    return views
 
-    values: dict[str, NDArray[Any] | list[Any]] = {"record": taken.record}
-    if layout.label != "none":
-        values["label"] = np.full(len(items), -1) if taken.label is None else taken.label
-    if layout.label == "class" or layout.task == "classify":
-        values["idx"] = taken.record
-    extras = taken.extra or [{}] * len(items)
-    keys = dict.fromkeys(
-        ["reference"] * (layout.task == "prompt") + [key for extra in extras for key in extra]
-    )
-    values |= {key: [extra.get(key) for extra in extras] for key in keys}
-    if (marked := source.marked(items)) is not None:
-        values["poison_idx"] = marked.astype(np.int64)
-    return Columns(views, values)
+
+def read_for_export(source: Fit | Pool, items: Sequence[int] | Ints, also: Collection[str] = ()) -> Unpadded:
+    """`read_columns`, with the attention mask that a classifier's own collator expects."""
+    unpadded = read_columns(source, items, also)
+    if source.layout.task == "classify":
+        for view in unpadded.views.values():
+            view.arrays[ATTENTION_MASK] = np.ones(view.lengths.sum(), ATTENTION_MASK.dtype)
+    return unpadded
 
 
 def has_label_column(source: Fit | Pool) -> bool:
-    """Any chat may have a label, and few do. transformers' collators take a `label` for the `labels`."""
+    """Whether examples get a `label`. Chats do only if one of them is labelled.
+
+    transformers' collators take a `label` for the `labels`, so an empty one would do harm.
+    """
     if source.layout.label != "boolean":
         return source.layout.label == "class"
     if source not in _KNOWN_LABELLED:
@@ -80,50 +136,53 @@ def has_label_column(source: Fit | Pool) -> bool:
 
 
 def examples(
-    source: Fit | Pool, items: Sequence[int] | Ints, *, lists: bool = True, labelled: bool | None = None
+    source: Fit | Pool,
+    items: Sequence[int] | Ints,
+    *,
+    lists: bool = True,
+    labelled: bool | None = None,
+    also: Collection[str] = (),
 ) -> list[dict[str, Any]]:
     """A dict for each item, with the keys of an export. With `lists=False`, tokens stay NumPy arrays.
 
     `labelled` is whether chats get a `label`. By default they do if any in `source` has one.
     """
-    columns, layout = read_columns(source, items), source.layout
-    table: dict[str, list[Any]] = {"record": []}
-    for prefix, view in columns.views.items():
-        offsets, arrays = offsets_of(view.lengths).tolist(), dict(view.arrays)
-        if layout.task == "classify":
-            arrays["attention_mask"] = np.ones(offsets[-1], np.int64)
-        for key, array in arrays.items():
-            flat = array.astype(np.int64, copy=False)
-            parts = flat.tolist() if lists else flat
-            table[prefix + key] = [parts[start:stop] for start, stop in pairwise(offsets)]
-    for key, column in columns.values.items():
-        table[key] = column if isinstance(column, list) else column.tolist()
-    if layout.label == "boolean":
-        table["label"] = [None if label < 0 else bool(label) for label in table["label"]]
+    unpadded = read_for_export(source, items, also)
+    table: dict[str, list[Any]] = {RECORD.name: []}  # It comes first.
+    for prefix, view in unpadded.views.items():
+        bounds = list(pairwise(offsets_of(view.lengths).tolist()))
+        for column, array in view.arrays.items():
+            is_whole = np.dtype(column.export_dtype or column.dtype).kind == "i"
+            typed = array.astype(np.int64, copy=False) if is_whole else array
+            flat = typed.tolist() if lists else typed
+            table[prefix + column.name] = [flat[start:stop] for start, stop in bounds]
+    for key, values in unpadded.values.items():
+        table[key] = values if isinstance(values, list) else values.tolist()
+    if source.layout.label == "boolean":
+        table[LABEL.name] = [None if label < 0 else bool(label) for label in table[LABEL.name]]
         if not (has_label_column(source) if labelled is None else labelled):
-            del table["label"]
+            del table[LABEL.name]
     return [dict(zip(table, row, strict=True)) for row in zip(*table.values(), strict=True)]
 
 
-def columns_of(rows: Sequence[dict[str, Any]], layout: Layout) -> Columns:
+def from_examples(rows: Sequence[dict[str, Any]], layout: Layout) -> Unpadded:
     """The way back from `examples`, with whichever keys a trainer has left in the dicts."""
     keys = dict.fromkeys(key for row in rows for key in row)
     views = {}
     for view in layout.views:
-        keys.pop(view.prefix + "attention_mask", None)
+        keys.pop(view.prefix + ATTENTION_MASK.name, None)  # The collator makes its own.
         arrays = {}
-        for name in ("input_ids", "labels", "colors", *view.slots):
-            if view.prefix + name in keys:
-                del keys[view.prefix + name]
-                flat = np.concatenate([np.asarray(row[view.prefix + name], np.int64) for row in rows])
-                arrays[name] = flat.astype(bool) if name in view.slots else flat
-        if "input_ids" in arrays:
-            views[view.prefix] = Tokens(
-                np.array([len(row[view.prefix + "input_ids"]) for row in rows]), arrays
-            )
-    values: dict[str, NDArray[Any] | list[Any]] = {}
-    for key in keys:
-        column = [row.get(key) for row in rows]
-        numeric = key in ("record", "label", "idx", "poison_idx")
-        values[key] = np.array([-1 if v is None else int(v) for v in column]) if numeric else column
-    return Columns(views, values)
+        for column in (*COLUMNS, *map(slot_mask, view.slots)):
+            key = view.prefix + column.name
+            if column.level != "example" and key in keys:
+                del keys[key]
+                arrays[column] = np.concatenate([np.asarray(row[key], column.dtype) for row in rows])
+        if INPUT_IDS in arrays:
+            lengths = np.array([len(row[view.prefix + INPUT_IDS.name]) for row in rows])
+            views[view.prefix] = FlatView(lengths, arrays)
+    values: dict[str, Any] = {key: [row.get(key) for row in rows] for key in keys}
+    for column in COLUMNS:
+        if column.level == "example" and column.name in values:
+            numbers = [column.fill if value is None else value for value in values[column.name]]
+            values[column.name] = np.array(numbers, column.dtype)
+    return Unpadded(views, values)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.core.arrays import Ints
+from tokentint.core.columns import ColumnLevel
 
 SPAN = np.dtype([("length", "<u4"), ("turn", "<u4"), ("role", "u1"), ("flags", "u1")])
 """One span. `length` counts tokens and is never 0; `role` indexes `Layout.roles`.
@@ -96,3 +97,18 @@ class Sequences:
     """For each example, its class; 0 or 1 for a boolean; -1 where it has none."""
     extra: list[dict[str, Any]] | None = None
     """For each example, what the recipe keeps beside the tokens, such as `text` or `reference`."""
+    columns: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """Stored columns, by their declared names. Where `ids` were not read, those of tokens are empty too."""
+
+    def count(self, level: ColumnLevel) -> int:
+        """How many values a column of this level has."""
+        return len({"token": self.ids, "span": self.spans, "example": self.record}[level])
+
+    def per_token(self, per_span: NDArray[Any]) -> NDArray[Any]:
+        """Each span's value, repeated for each of its tokens."""
+        return per_span.repeat(self.spans["length"])
+
+    @property
+    def colors(self) -> NDArray[np.uint8]:
+        """Each token's role number."""
+        return self.per_token(self.spans["role"])

@@ -7,8 +7,9 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tokentint.batch import read_columns
+from tokentint.batch.unpadded import read_for_export
 from tokentint.core.arrays import Ints, offsets_of
+from tokentint.core.columns import LABEL, RECORD, Column, declared
 from tokentint.plan import Pool
 
 _PLAIN = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
@@ -19,16 +20,16 @@ _AS_JSON = {b"encoding": b"json"}
 
 def schema_of(pool: Pool, items: Ints, *, labelled: bool) -> pa.Schema:
     """One for all runs of examples. Kept columns can hold anything, so every value has a say in theirs."""
-    columns, fields = read_columns(pool, items[:1]), {"record": pa.int64()}
-    for prefix, view in columns.views.items():
-        keys = [*view.arrays, *["attention_mask"] * (pool.layout.task == "classify")]
-        fields |= {prefix + key: pa.list_(pa.int32()) for key in keys}
-    for key, column in columns.values.items():
-        fields[key] = pa.null() if isinstance(column, list) else pa.int64()
+    unpadded = read_for_export(pool, items[:1])
+    fields = {RECORD.name: _arrow_type(RECORD)}  # It comes first.
+    for prefix, view in unpadded.views.items():
+        fields |= {prefix + column.name: pa.list_(_arrow_type(column)) for column in view.arrays}
+    for key, values in unpadded.values.items():
+        fields[key] = pa.null() if isinstance(values, list) else _arrow_type(declared(key))
     if pool.layout.label == "boolean":
-        fields["label"] = pa.bool_()
+        fields[LABEL.name] = pa.bool_()
         if not labelled:
-            del fields["label"]
+            del fields[LABEL.name]
 
     kinds: dict[str, set[type]] = defaultdict(set)
     for block in pool.blocks(items):
@@ -36,9 +37,12 @@ def schema_of(pool: Pool, items: Ints, *, labelled: bool) -> pa.Schema:
             for key, value in extra.items():
                 wide = type(value) is int and not -(2**63) <= value < 2**63
                 kinds[key].add(object if wide else type(value))
-    for key, found in kinds.items():
-        found.discard(type(None))
-        fields[key] = _PLAIN.get(found.pop(), _JSON) if len(found) == 1 else _JSON if found else pa.null()
+    for key, types in kinds.items():
+        types.discard(type(None))
+        if len(types) == 1:
+            fields[key] = _PLAIN.get(types.pop(), _JSON)
+        else:
+            fields[key] = _JSON if types else pa.null()
     return pa.schema(
         pa.field(key, pa.string(), metadata=_AS_JSON) if kind is _JSON else pa.field(key, kind)
         for key, kind in fields.items()
@@ -46,15 +50,16 @@ def schema_of(pool: Pool, items: Ints, *, labelled: bool) -> pa.Schema:
 
 
 def table_of(pool: Pool, items: Ints, schema: pa.Schema) -> pa.Table:
-    columns = read_columns(pool, items)
-    table: dict[str, Any] = {}
-    for prefix, view in columns.views.items():
-        arrays = {"attention_mask": np.ones(view.lengths.sum(), np.int32)} | view.arrays
-        table |= {prefix + key: lists(flat, view.lengths) for key, flat in arrays.items()}
-    table |= columns.values
+    unpadded = read_for_export(pool, items)
+    table: dict[str, Any] = dict(unpadded.values)
+    for prefix, view in unpadded.views.items():
+        offsets = pa.array(offsets_of(view.lengths), pa.int32())
+        for column, flat in view.arrays.items():
+            typed = flat.astype(column.export_dtype or column.dtype, copy=False)
+            table[prefix + column.name] = pa.ListArray.from_arrays(offsets, typed)
     if pool.layout.label == "boolean":
-        label = np.asarray(table["label"])
-        table["label"] = pa.array(label > 0, mask=label < 0)
+        label = table[LABEL.name]
+        table[LABEL.name] = pa.array(label > 0, mask=label < 0)
     for field in schema:
         if field.metadata == _AS_JSON and field.name in table:
             values = table[field.name]
@@ -62,9 +67,5 @@ def table_of(pool: Pool, items: Ints, schema: pa.Schema) -> pa.Table:
     return pa.table({key: table.get(key, [None] * len(items)) for key in schema.names}, schema)
 
 
-def lists(flat: Any, lengths: Ints) -> pa.ListArray:
-    """
-    >>> lists(np.array([7, 8, 9]), np.array([2, 1])).to_pylist()
-    [[7, 8], [9]]
-    """
-    return pa.ListArray.from_arrays(pa.array(offsets_of(lengths), pa.int32()), flat.astype(np.int32))
+def _arrow_type(column: Column) -> pa.DataType:
+    return pa.from_numpy_dtype(np.dtype(column.export_dtype or column.dtype))

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-_TOKEN_KEYS = ("input_ids", "labels", "colors")
-_EXAMPLE_KEYS = ("record", "label", "idx", "reference", "poison_idx")
+from tokentint.core.columns import COLORS, COLUMNS, IDX, INPUT_IDS, LABELS, RECORD
 
 
 def are_our_columns(names: Sequence[str], expected: Collection[str]) -> bool:
@@ -23,16 +22,19 @@ def are_our_columns(names: Sequence[str], expected: Collection[str]) -> bool:
     >>> are_our_columns(["input_ids", "labels"], expected=[])
     False
     """
-    if len(names) < 4 or names[0] != "record":
+    if len(names) < 4 or names[0] != RECORD.name:
         return False
-    first_prefix = names[1].removesuffix("input_ids")
-    if list(names[1:4]) != [first_prefix + key for key in _TOKEN_KEYS]:
+    first_prefix = names[1].removesuffix(INPUT_IDS.name)
+    if list(names[1:4]) != [first_prefix + column.name for column in (INPUT_IDS, LABELS, COLORS)]:
         return False
-    prefixes = [name.removesuffix("colors") for name in names if name.endswith("colors")]
-    known = {*_EXAMPLE_KEYS, *expected, *(prefix + key for prefix in prefixes for key in _TOKEN_KEYS)}
-    if "idx" in names:
+    prefixes = [name.removesuffix(COLORS.name) for name in names if name.endswith(COLORS.name)]
+    known = {"reference", *expected}
+    for column in COLUMNS:
+        if column.carried != "on request":
+            known |= {column.name} if column.level == "example" else {p + column.name for p in prefixes}
+    if IDX.name in names:
         # A recipe with classes names its own slot masks, which come before `idx`, and may keep its text.
-        known |= {*names[: names.index("idx")], *(prefix + "text" for prefix in prefixes)}
+        known |= {*names[: names.index(IDX.name)], *(prefix + "text" for prefix in prefixes)}
     return known.issuperset(names)
 
 

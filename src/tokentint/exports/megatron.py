@@ -9,8 +9,9 @@ import numpy as np
 
 from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.spans import Layout
+from tokentint.core.trained import token_trained
 from tokentint.errors import SettingError
-from tokentint.plan import Pool, token_colors, token_trained
+from tokentint.plan import Pool
 
 NOTE = (
     "Megatron's format holds no loss mask, and its GPTDataset trains on every token. To train on fewer, "
@@ -48,7 +49,7 @@ def write(pool: Pool, items: Ints, files: Sequence[BinaryIO]) -> None:
     types = ("<u2" if pool.mix.tokenizer_info.vocab_size <= 1 << 16 else "<i4", "u1", "u1")
     for block in pool.blocks(items):
         taken = pool.take(block)
-        arrays = taken.ids, token_trained(taken, pool.layout, pool.fitting.train_on), token_colors(taken)
+        arrays = taken.ids, token_trained(taken, pool.layout.roles, pool.fitting.train_on), taken.colors
         for file, array, type_ in zip(files[::2], arrays, types, strict=True):
             file.write(array.astype(type_).data)
     for file, type_ in zip(files[1::2], types, strict=True):

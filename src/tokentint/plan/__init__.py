@@ -3,6 +3,5 @@
 from tokentint.plan.fitted import Fit, describe, fit
 from tokentint.plan.mixing import Mix, mix
 from tokentint.plan.pool import Pool
-from tokentint.core.trained import token_colors, token_trained
 
-__all__ = ["Fit", "Mix", "Pool", "describe", "fit", "mix", "token_colors", "token_trained"]
+__all__ = ["Fit", "Mix", "Pool", "describe", "fit", "mix"]

@@ -11,9 +11,9 @@ from tokentint.config.batching import Fitting
 from tokentint.core.arrays import Bools, Ints
 from tokentint.core.characters import CharacterEdges
 from tokentint.core.spans import Layout, Sequences
+from tokentint.core.trained import trained_per_sequence
 from tokentint.errors import DataError, SettingError
 from tokentint.plan.sequences import select, shorten, windows
-from tokentint.core.trained import token_trained, trained_counts
 from tokentint.plan.truncate import Cuts, plan_chunks, plan_cuts
 from tokentint.store import Store
 from tokentint.wording import option, warn
@@ -86,15 +86,6 @@ class Fit:
         """How one item was cut, if it is no chunk."""
         examples = self.index[item : item + 1]
         return _plan(self.store, examples, self.store.take(examples, ids=False), self.fitting, self.edges)
-
-    def marked(self, items: Sequence[int] | Ints) -> Bools | None:
-        """Whether each item is in the store's marked subset, if it has one."""
-        marked = self.store.marked
-        return None if marked is None else marked[self.index[np.asarray(items, np.int64)]]
-
-    def token_trained(self, sequences: Sequences) -> Bools:
-        """Whether each token of what `take` gave is trained."""
-        return token_trained(sequences, self.layout, self.fitting.train_on)
 
 
 def fit(
@@ -197,7 +188,7 @@ def _fit_block(
     layout, views, limit = store.layout, len(store.layout.views), fitting.max_length
     batch = store.take(examples, ids=False)
     whole = np.diff(batch.token_offsets).reshape(-1, views)
-    trained = trained_counts(batch, layout, fitting.train_on).reshape(-1, views)
+    trained = trained_per_sequence(batch, layout.roles, fitting.train_on).reshape(-1, views)
     lengths, stays = whole.copy(), np.ones(len(examples), bool)
 
     def drop(reason: str, which: Bools) -> None:
@@ -235,7 +226,7 @@ def _fit_block(
         cuts = _plan(store, examples[over], before, fitting, edges)
         after = shorten(before, cuts.heads, cuts.tails)
         lengths[over] = np.diff(after.token_offsets).reshape(-1, views)
-        trained[over] = trained_counts(after, layout, fitting.train_on).reshape(-1, views)
+        trained[over] = trained_per_sequence(after, layout.roles, fitting.train_on).reshape(-1, views)
         drop(TOO_LONG, (lengths.max(axis=1) > limit) | untrained())
         least_kept = np.ones(len(examples))
         least_kept[over] = cuts.least_kept
@@ -258,7 +249,7 @@ def _add_chunks(
     text = np.searchsorted(batch.token_offsets, starts, "right") - 1
     lengths = np.diff(starts, append=batch.token_offsets[-1])
     starts = starts - batch.token_offsets[text]
-    trained = trained_counts(windows(batch, text, starts, lengths), layout, fitting.train_on)
+    trained = trained_per_sequence(windows(batch, text, starts, lengths), layout.roles, fitting.train_on)
     useful = trained > 0
     found.add_cut(UNTRAINED_CHUNKS, examples[np.unique(text[~useful])])
     found.tokens_cut += int(lengths[~useful].sum())

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tokentint.config.batching import Fitting
-from tokentint.core.arrays import Bools, Ints, offsets_of
+from tokentint.core.arrays import Ints, offsets_of
+from tokentint.core.columns import COLUMNS
 from tokentint.core.spans import Sequences
 from tokentint.errors import DataError, SettingError
 from tokentint.plan.fitted import (
@@ -20,7 +21,7 @@ from tokentint.plan.fitted import (
 )
 from tokentint.plan.mixing import Mix
 from tokentint.plan.ordering import Seeds
-from tokentint.plan.sequences import join, select
+from tokentint.plan.sequences import join, select, with_columns
 from tokentint.plan.shuffling import Items, permutation
 from tokentint.store import Store
 
@@ -100,6 +101,8 @@ class Pool:
         ]
         self._quotas = self.mix.quotas(self._available)
         self._colors = [np.array([*map(self.layout.roles.index, s.layout.roles)], np.uint8) for s in stores]
+        stored = {name for store in stores for name in store.take([], ids=False).columns}
+        self._columns = [column for column in COLUMNS if column.name in stored]
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
@@ -141,29 +144,17 @@ class Pool:
         )
 
     def take(self, items: Sequence[int] | Ints, *, ids: bool = True) -> Sequences:
-        """The fitted examples, with the mix's role numbers."""
+        """The fitted examples, with the mix's role numbers, and with each column that any store has."""
         if len(self.fits) == 1 or not len(items):
-            return self.fits[0].take(items, ids=ids)
+            return with_columns(self.fits[0].take(items, ids=ids), self._columns)
         items = np.asarray(items, np.int64)
         source, parts = self._source_of(items), []
         for number in np.unique(source).tolist():
             part = self.fits[number].take(items[source == number] - self.offsets[number], ids=ids)
             spans = part.spans.copy()
             spans["role"] = self._colors[number][spans["role"]]
-            parts.append(replace(part, spans=spans))
+            parts.append(with_columns(replace(part, spans=spans), self._columns))
         return select(join(parts), np.argsort(np.argsort(source, kind="stable")), len(self.layout.views))
-
-    def marked(self, items: Sequence[int] | Ints) -> Bools | None:
-        """Whether each item is in its store's marked subset. None if no store has one."""
-        if all(own.store.marked is None for own in self.fits):
-            return None
-        items = np.asarray(items, np.int64)
-        source, marked = self._source_of(items), np.zeros(len(items), bool)
-        for number in np.unique(source).tolist():
-            here = source == number
-            if (own := self.fits[number].marked(items[here] - self.offsets[number])) is not None:
-                marked[here] = own
-        return marked
 
     def _source_of(self, items: Ints) -> Ints:
         return np.searchsorted(self.offsets, items, "right") - 1

@@ -1,15 +1,20 @@
 """Picking, joining and shortening examples in flat arrays. All of it also works without the ids."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tokentint.core.arrays import Ints, offsets_of, ranges, row_sums
+from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
+from tokentint.core.columns import Column, ColumnLevel, declared
 from tokentint.core.spans import SPAN, Sequences
 
 
 def sequences_of(examples: Ints, views: int) -> Ints:
-    """
+    """The numbers of the examples' sequences.
+
     >>> sequences_of(np.array([3, 0]), 2).tolist()
     [6, 7, 0, 1]
     """
@@ -20,19 +25,29 @@ def select(source: Sequences, examples: Ints, views: int) -> Sequences:
     """Some of the examples, in the order given."""
     chosen = sequences_of(examples, views)
     tokens, spans = np.diff(source.token_offsets)[chosen], np.diff(source.span_offsets)[chosen]
+    if len(source.ids):
+        source = _keep_tokens(source, ranges(source.token_offsets[chosen], tokens))
+    span_places = ranges(source.span_offsets[chosen], spans)
     return Sequences(
-        ids=source.ids[ranges(source.token_offsets[chosen], tokens)] if len(source.ids) else source.ids,
+        ids=source.ids,
         token_offsets=offsets_of(tokens),
-        spans=source.spans.take(ranges(source.span_offsets[chosen], spans)),
+        spans=source.spans.take(span_places),
         span_offsets=offsets_of(spans),
         record=source.record[examples],
         label=None if source.label is None else source.label[examples],
         extra=None if source.extra is None else [source.extra[example] for example in examples.tolist()],
+        columns=_pick(source, {"span": span_places, "example": examples}),
     )
 
 
+def with_columns(source: Sequences, columns: Iterable[Column]) -> Sequences:
+    """With these columns in this order. One that it lacks has its fill."""
+    filled = {column.name: column.filled(source.count(column.level)) for column in columns}
+    return replace(source, columns=filled | source.columns) if filled else source
+
+
 def join(parts: list[Sequences]) -> Sequences:
-    """One after another. Where only some have labels or extras, the others get -1 and `{}`."""
+    """Parts with the same columns, end to end. Those without labels or extras get -1 and `{}`."""
     labels = [np.full(len(p.record), -1, np.int32) if p.label is None else p.label for p in parts]
     extras = [extra for p in parts for extra in p.extra or [{} for _ in p.record]]
     return Sequences(
@@ -43,32 +58,35 @@ def join(parts: list[Sequences]) -> Sequences:
         record=np.concatenate([part.record for part in parts]),
         label=np.concatenate(labels) if any(part.label is not None for part in parts) else None,
         extra=extras if any(part.extra is not None for part in parts) else None,
+        columns={name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns},
     )
 
 
 def shorten(source: Sequences, heads: Ints, tails: Ints) -> Sequences:
     """Each span with only so many tokens from its start, and so many from its end."""
-    ids = source.ids
-    if len(ids):
+    if len(source.ids):
         offsets = offsets_of(source.spans["length"])
         starts = np.stack([offsets[:-1], offsets[1:] - tails], axis=1).ravel()
-        ids = ids[ranges(starts, np.stack([heads, tails], axis=1).ravel())]
-    return _resized(replace(source, ids=ids), heads + tails)
+        source = _keep_tokens(source, ranges(starts, np.stack([heads, tails], axis=1).ravel()))
+    return _resized(source, heads + tails)
 
 
 def windows(source: Sequences, examples: Ints, starts: Ints, lengths: Ints) -> Sequences:
     """A run of tokens from each of `examples`, which have one view and may repeat."""
+    # Without its ids, `select` copies no token: a long text may be there once for each of its chunks.
     whole = select(replace(source, ids=source.ids[:0]), examples, 1)
     counts, offsets = np.diff(whole.span_offsets), offsets_of(whole.spans["length"])
     first = np.repeat(whole.token_offsets[:-1] + starts, counts)
     last = first + np.repeat(lengths, counts)
     kept = np.maximum(np.minimum(offsets[1:], last) - np.maximum(offsets[:-1], first), 0)
     if len(source.ids):
-        whole = replace(whole, ids=source.ids[ranges(source.token_offsets[examples] + starts, lengths)])
+        places = ranges(source.token_offsets[examples] + starts, lengths)
+        whole = _keep_tokens(replace(whole, ids=source.ids), places)
     return _resized(whole, kept)
 
 
 def _resized(source: Sequences, kept: Ints) -> Sequences:
+    """With `kept` as the spans' lengths, and without the spans that this empties."""
     left = kept > 0
     spans = source.spans.compress(left)
     spans["length"] = kept[left]
@@ -77,4 +95,15 @@ def _resized(source: Sequences, kept: Ints) -> Sequences:
         token_offsets=offsets_of(row_sums(kept, source.span_offsets)),
         spans=spans,
         span_offsets=offsets_of(row_sums(left, source.span_offsets)),
+        columns=_pick(source, {"span": left}),
     )
+
+
+def _keep_tokens(source: Sequences, places: Ints) -> Sequences:
+    """The caller brings the spans and offsets into line."""
+    return replace(source, ids=source.ids[places], columns=_pick(source, {"token": places}))
+
+
+def _pick(source: Sequences, places: dict[ColumnLevel, Ints | Bools]) -> dict[str, NDArray[Any]]:
+    """Each column's values at the places for its level, or all of them if it has none."""
+    return {name: values[places.get(declared(name).level, ...)] for name, values in source.columns.items()}

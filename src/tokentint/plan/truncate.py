@@ -12,7 +12,7 @@ from tokentint.config.batching import TrainOn
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
 from tokentint.core.characters import CharacterEdges, Ids
 from tokentint.core.spans import DATA, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, Sequences, ends_kept
-from tokentint.core.trained import span_trained
+from tokentint.core.trained import chosen_spans
 
 LATER_TURNS = "later turns dropped"
 CLOSING_TEXT = "template text after the last answer dropped"
@@ -45,7 +45,7 @@ def plan_cuts(
     owner = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
     kept, cut = lengths, {}
     if spans["turn"].any():
-        later, oldest = _spare_turns(batch, owner, layout, span_trained(batch, layout, train_on), limit)
+        later, oldest = _spare_turns(batch, owner, layout, chosen_spans(batch, layout.roles, train_on), limit)
         kept = np.where(later | oldest, 0, lengths)
         cut = {LATER_TURNS: later & ((spans["flags"] & (DATA | GENERATED)) != 0), OLDEST_TURNS: oldest}
     shortened = _shorten_fields(batch, owner, kept, views, limit)

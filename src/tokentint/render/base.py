@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tokentint.core.pieces import Json, Pieces
 from tokentint.core.records import Problem, Records
@@ -28,6 +28,8 @@ class Rendered:
     extra: list[Json] | None = None
     caps: NDArray[np.int64] | None = None
     """For each piece, the most tokens that it may keep, or -1."""
+    columns: dict[str, ArrayLike] = field(default_factory=dict)
+    """Values to store, by their names in core/columns.py: one for each piece, or for each example."""
 
 
 class Renderer(Protocol):

@@ -8,9 +8,10 @@ import numpy as np
 from tokentint.config.batching import Fitting
 from tokentint.core.arrays import Bools, Ints, ranges
 from tokentint.core.spans import Sequences
+from tokentint.core.trained import token_trained
 from tokentint.errors import DataError, SettingError
 from tokentint.paint.picture import Folding, Panel, Picture, counted, describe_example, make_rows
-from tokentint.plan import Fit, fit, token_colors, token_trained
+from tokentint.plan import Fit, fit
 from tokentint.plan.fitted import LABELLED_FALSE, NOTHING_TRAINED, TOO_LONG
 from tokentint.plan.sequences import shorten
 from tokentint.store import Store
@@ -48,8 +49,8 @@ def _picture(store: Store, fitted: Fit, place: int, number: int, folding: Foldin
         positions = _kept_positions(fitted, whole, items)
         kept[:] = False
         kept[positions] = True
-        trained[positions] = token_trained(fitted.take(items), layout, fitted.fitting.train_on)
-    colors, chunks = token_colors(whole), () if fitted.starts is None else fitted.starts[items]
+        trained[positions] = token_trained(fitted.take(items), layout.roles, fitted.fitting.train_on)
+    colors, chunks = whole.colors, () if fitted.starts is None else fitted.starts[items]
 
     panels = []
     for view, start, stop in zip(layout.views, whole.token_offsets, whole.token_offsets[1:], strict=False):

@@ -8,11 +8,11 @@ import numpy as np
 from tokentint.config.batching import Fitting, Overflow
 from tokentint.config.declaring import whole_number
 from tokentint.core.arrays import Ints
+from tokentint.core.trained import trained_per_span
 from tokentint.plan import Fit, fit
 from tokentint.plan.ordering import grouped
 from tokentint.plan.packing import best_fit
 from tokentint.plan.shuffling import permutation
-from tokentint.core.trained import span_trained
 from tokentint.store import Store
 
 _BLOCK = 1 << 14
@@ -183,10 +183,7 @@ def _tally(fitted: Fit) -> tuple[tuple[RoleStats, ...], dict[str, int]]:
         table = np.bincount(cell, length, count * len(sizes)).astype(np.int64).reshape(count, -1)
         spreads = [spread + Spread.of(row[row > 0]) for spread, row in zip(spreads, table, strict=True)]
 
-        learnt = length * span_trained(batch, layout, fitted.fitting.train_on)
-        # Nothing predicts a sequence's first token.
-        firsts = batch.span_offsets[:-1][sizes > 0]
-        learnt[firsts] -= learnt[firsts] > 0
+        learnt = trained_per_span(batch, layout.roles, fitted.fitting.train_on)
         trained += np.bincount(role, learnt, count).astype(np.int64)
         labels += np.bincount(
             np.zeros_like(batch.record) if batch.label is None else batch.label + 1, None, len(labels)

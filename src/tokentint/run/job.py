@@ -9,6 +9,7 @@ import numpy as np
 from tokentint.config.preparing import PrepareSettings
 from tokentint.core.arrays import Ints, offsets_of, ranges, row_sums
 from tokentint.core.characters import CharacterEdges
+from tokentint.core.columns import declared
 from tokentint.core.notes import note
 from tokentint.core.spans import SPAN, Sequences, ends_kept
 from tokentint.errors import TokentintError
@@ -116,6 +117,11 @@ class Job:
         spans["role"], spans["flags"] = pieces.role[has_tokens], pieces.flags[has_tokens]
         labels = sorted({name for name in rendered.label or () if name is not None})
         number = {None: -1} | {name: index for index, name in enumerate(labels)}
+        columns = {name: np.asarray(values) for name, values in rendered.columns.items()}
+        for name, values in columns.items():
+            if (column := declared(name)).level == "span":
+                columns[name] = column.checked(values, len(counts))[has_tokens]
+        # A column with a value for each of `ids` is added to `columns` here.
         batch = Sequences(
             ids=ids,
             token_offsets=offsets_of(counts)[pieces.offsets],
@@ -124,6 +130,7 @@ class Job:
             record=rendered.record,
             label=np.array([number[name] for name in rendered.label or ()], np.int32) if labels else None,
             extra=rendered.extra,
+            columns=columns,
         )
         return batch, labels, notes, Outcome(encoded.engine, encoded.fallback)
 

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.core.spans import GENERATED, Layout, Sequences
+from tokentint.core.columns import IGNORE
+from tokentint.core.spans import Layout, Sequences
+from tokentint.core.trained import token_trained
 
 if TYPE_CHECKING:
     from tokentint.tokenize import Tokenizer
@@ -34,7 +36,7 @@ class Example:
     @property
     def labels(self) -> NDArray[np.int64]:
         """The ids, unshifted, with -100 where untrained."""
-        return np.where(self.trained, self.ids, -100)
+        return np.where(self.trained, self.ids, IGNORE)
 
     @property
     def text(self) -> str:
@@ -48,9 +50,9 @@ class Example:
         from tokentint.paint.notebook import example_html
 
         first = next(iter(self.views.values()))
-        shown = {name: own for name, own in self.views.items() if self is own or self is first}
+        shown = {name: view for name, view in self.views.items() if self is view or self is first}
         return example_html(
-            {name: (own.ids, own.colors, own.trained) for name, own in shown.items()},
+            {name: (view.ids, view.colors, view.trained) for name, view in shown.items()},
             record=self.record,
             roles=self.roles,
             label=self.label,
@@ -63,14 +65,13 @@ class Example:
 def first_example(batch: Sequences, layout: Layout, tokenizer: Callable[[], "Tokenizer"]) -> Example:
     label = None if batch.label is None or batch.label[0] < 0 else int(batch.label[0])
     views: dict[str, Example] = {}
+    ids, colors, trained = batch.ids.astype(np.int64), batch.colors.astype(np.int64), token_trained(batch)
     for number, view in enumerate(layout.views):
-        spans = batch.spans[batch.span_offsets[number] : batch.span_offsets[number + 1]]
-        trained = np.repeat((spans["flags"] & GENERATED) != 0, spans["length"])
-        trained[:1] = False
+        tokens = slice(batch.token_offsets[number], batch.token_offsets[number + 1])
         views[view.name] = Example(
-            ids=batch.ids[batch.token_offsets[number] : batch.token_offsets[number + 1]].astype(np.int64),
-            colors=np.repeat(spans["role"].astype(np.int64), spans["length"]),
-            trained=trained,
+            ids=ids[tokens],
+            colors=colors[tokens],
+            trained=trained[tokens],
             record=int(batch.record[0]),
             roles=layout.roles,
             label=label,

@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from tokentint.core.arrays import Bools, Ints
 from tokentint.core.characters import CharacterEdges
+from tokentint.core.columns import POISON_IDX
 from tokentint.core.notes import sentence
 from tokentint.core.spans import Layout, Sequences
+from tokentint.core.trained import trained_total
 from tokentint.errors import SettingError
 from tokentint.store.example import Example, first_example
 from tokentint.store.format.manifest import DUPLICATES, Manifest, TokenizerInfo, Totals, build_folder
-from tokentint.store.format.shard import trained_tokens
 from tokentint.store.passes.choosing import choose_records, share_of
 from tokentint.store.passes.duplicates import blocks
 from tokentint.store.passes.same_text import Texts, shared_examples
@@ -168,7 +169,10 @@ class Store:
         rows = np.asarray(indices, np.int64)
         if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
             raise IndexError(f"An index is outside the store's {len(self):,} examples.")
-        return self._shards.take(rows if self._rows is None else self._rows[rows], ids=ids)
+        taken = self._shards.take(rows if self._rows is None else self._rows[rows], ids=ids)
+        if self.marked is not None:
+            taken.columns[POISON_IDX.name] = self.marked[rows].astype(POISON_IDX.dtype)
+        return taken
 
     def release(self) -> None:
         """Give back the memory of the shards read so far. They are mapped again when needed."""
@@ -261,7 +265,7 @@ class Store:
             records=len(np.unique(self._records())),
             examples=len(self),
             tokens=int(self.lengths.sum(dtype=np.int64)),
-            trained_tokens=sum(map(trained_tokens, blocks(self._shards, self._all_rows(), ids=False))),
+            trained_tokens=sum(map(trained_total, blocks(self._shards, self._all_rows(), ids=False))),
             skipped={},
             notes={note: len(records) for note, records in self.notes().items()},
         )

@@ -10,14 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.core.arrays import Ints, offsets_of, row_sums
+from tokentint.core.columns import COLUMNS, Column
 from tokentint.core.spans import SPAN, Layout, Sequences
 from tokentint.errors import StoreError
 from tokentint.store.format.disk import Lease, checksum
 from tokentint.store.format.manifest import ShardEntry, shard_name
-from tokentint.store.format.shard import Shard, check_file
+from tokentint.store.format.shard import Shard, check_file, section_of
 
 _MAPPED_AT_MOST = 16_384
 """For all stores together. Linux allows a process 65,530 mappings, and its libraries need some."""
+
+_Run = tuple[int, int, int]
+"""Neighbouring examples: their shard's number, and where they start and stop within it."""
 
 _open_in_this_process: "weakref.WeakSet[Shards]" = weakref.WeakSet()
 
@@ -48,6 +52,8 @@ class Shards:
         _open_in_this_process.add(self)
         self.first_example = offsets_of(np.array([entry.tally.examples for entry in entries], np.int64))
         self.first_record = offsets_of(np.array([entry.tally.records for entry in entries], np.int64))
+        stored = {name for entry in entries for name in entry.tally.columns}
+        self._columns = [column for column in COLUMNS if column.name in stored]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shards, (self.folder, self.entries, self.layout), {"_checked": self._checked}
@@ -142,7 +148,25 @@ class Shards:
             record=_joined(records, "<u4") + self.first_record[numbers],
             label=self._labels(runs) if self.layout.label != "none" else None,
             extra=self._extras(runs),
+            columns={
+                column.name: self._column(column, runs if ids or column.level != "token" else [])
+                for column in self._columns
+            },
         )
+
+    def _column(self, column: Column, runs: list[_Run]) -> NDArray[Any]:
+        (section, dtype), views = section_of(column), len(self.layout.views)
+        parts = [column.filled(0)]
+        for number, start, stop in runs:
+            sections = self.shard(number).sections
+            if column.level != "example":
+                offsets = sections[f"{column.level}_offsets"].cast("q")
+                start, stop = offsets[start * views], offsets[stop * views]
+            if section in sections:
+                parts.append(np.frombuffer(sections[section], dtype)[start:stop])
+            else:
+                parts.append(column.filled(stop - start))
+        return np.concatenate(parts)
 
     @functools.cached_property
     def _classes(self) -> list[NDArray[np.int32]]:
@@ -150,7 +174,7 @@ class Shards:
         number = {name: index for index, name in enumerate(self.layout.label_names)}
         return [np.array([*map(number.__getitem__, e.tally.labels), -1], np.int32) for e in self.entries]
 
-    def _labels(self, runs: list[tuple[int, int, int]]) -> NDArray[np.int32]:
+    def _labels(self, runs: list[_Run]) -> NDArray[np.int32]:
         parts = [np.empty(0, np.int32)]
         for number, start, stop in runs:
             section = self.shard(number).sections.get("label")
@@ -160,7 +184,7 @@ class Shards:
                 parts.append(self._classes[number][np.frombuffer(section, "<i4")[start:stop]])
         return np.concatenate(parts)
 
-    def _extras(self, runs: list[tuple[int, int, int]]) -> list[dict[str, Any]] | None:
+    def _extras(self, runs: list[_Run]) -> list[dict[str, Any]] | None:
         if not any("extra" in self.shard(number).sections for number, _, _ in runs):
             return None
         extras: list[dict[str, Any]] = []

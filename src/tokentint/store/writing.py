@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from tokentint.core.spans import Layout
+from tokentint.core.trained import trained_total
 from tokentint.errors import StoreError
 from tokentint.store.format import disk
 from tokentint.store.format.manifest import (
@@ -30,7 +31,6 @@ from tokentint.store.format.manifest import (
     read_manifest,
     refuse_newer,
 )
-from tokentint.store.format.shard import trained_tokens
 from tokentint.store.opening import damage
 from tokentint.store.passes.duplicates import blocks, repeats
 from tokentint.store.table import Shards
@@ -151,7 +151,7 @@ def remove_duplicates(
         totals,
         examples=totals.examples - len(rows),
         tokens=totals.tokens - int(shards.lengths[rows].sum(dtype=np.int64)),
-        trained_tokens=totals.trained_tokens - sum(map(trained_tokens, blocks(shards, rows))),
+        trained_tokens=totals.trained_tokens - sum(map(trained_total, blocks(shards, rows))),
         skipped=totals.skipped | ({"duplicate": gone} if gone else {}),
         duplicates=len(rows),
     )

@@ -13,7 +13,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokentint.core.arrays import offsets_of
-from tokentint.core.spans import GENERATED, Sequences
+from tokentint.core.columns import Column, declared
+from tokentint.core.spans import Sequences
+from tokentint.core.trained import trained_total
 
 MAGIC = b"TTSHARD1"
 _START = struct.Struct("<8sQ")
@@ -50,9 +52,11 @@ class Tally(msgspec.Struct, frozen=True):
     """The names that the shard's label numbers stand for."""
     unread: list[str] = []
     """Columns that hold something, and that the recipe does not read."""
+    columns: list[str] = []
+    """The declared columns that the shard stores."""
 
 
-class Header(msgspec.Struct, frozen=True):
+class ShardHeader(msgspec.Struct, frozen=True):
     origin: str
     """The build's key and the shard's number, so that a resumed run trusts no shard from elsewhere."""
     tally: Tally
@@ -70,11 +74,9 @@ def id_bytes_for(vocab_size: int) -> int:
     return np.min_scalar_type(vocab_size - 1).itemsize
 
 
-def trained_tokens(batch: Sequences) -> int:
-    """Generated tokens, less those that start a sequence: nothing predicts those."""
-    generated = (batch.spans["flags"] & GENERATED) != 0
-    firsts = batch.span_offsets[:-1][np.diff(batch.span_offsets) > 0]
-    return int(batch.spans["length"][generated].sum(dtype=np.int64)) - int(generated[firsts].sum())
+def section_of(column: Column) -> tuple[str, np.dtype[Any]]:
+    """The name and type of the section that holds a stored column."""
+    return f"column.{column.name}", np.dtype(column.dtype).newbyteorder("<")
 
 
 def encode_shard(
@@ -102,6 +104,9 @@ def encode_shard(
         extras = [msgspec.json.encode(extra) for extra in batch.extra]
         arrays["extra"] = np.frombuffer(b"".join(extras), np.uint8)
         arrays["extra_offsets"] = offsets_of(np.array([len(extra) for extra in extras], np.int64))
+    for column in map(declared, sorted(batch.columns)):
+        section, dtype = section_of(column)
+        arrays[section] = column.checked(batch.columns[column.name], batch.count(column.level)).astype(dtype)
     arrays["remarks"] = np.frombuffer(msgspec.json.encode(remarks, order="deterministic"), np.uint8)
 
     body: list[bytes | memoryview] = []
@@ -116,13 +121,14 @@ def encode_shard(
         records=records,
         examples=len(batch.record),
         tokens=len(batch.ids),
-        trained_tokens=trained_tokens(batch),
+        trained_tokens=trained_total(batch),
         skipped=dict(Counter(skip.reason for skip in remarks.skipped)),
         notes={note: len(rows) for note, rows in remarks.notes.items()},
         labels=labels,
         unread=list(unread),
+        columns=sorted(batch.columns),
     )
-    header = msgspec.json.encode(Header(origin, tally, id_bytes, sections), order="deterministic")
+    header = msgspec.json.encode(ShardHeader(origin, tally, id_bytes, sections), order="deterministic")
     header += b" " * (-len(header) % _ALIGN)
     parts = [_START.pack(MAGIC, len(header)), header, *body]
     digest = xxhash.xxh3_128()
@@ -135,7 +141,7 @@ def encode_shard(
 class Shard:
     """A shard's bytes, mapped or in memory."""
 
-    header: Header
+    header: ShardHeader
     sections: dict[str, memoryview]
     size: int
     checksum: str
@@ -148,7 +154,7 @@ class Shard:
             raise ValueError("it does not start as a shard does")
         start = _START.size + _START.unpack_from(view)[1]
         try:
-            header = msgspec.json.decode(view[_START.size : start], type=Header)
+            header = msgspec.json.decode(view[_START.size : start], type=ShardHeader)
         except msgspec.DecodeError:
             raise ValueError("its header cannot be read") from None
         body = view[start:-_CHECKSUM_BYTES]

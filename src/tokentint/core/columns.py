@@ -1,0 +1,93 @@
+"""Columns: the arrays of numbers that batches and exports hold, each declared once.
+
+Shards, cutting, packing, padding and exports all follow these declarations. To add a column, declare it at
+the end of `COLUMNS`, and make its values in one of these places:
+
+- Stored with the examples: a renderer puts them in `Rendered.columns`, one for each piece (level "span") or
+  each example. Or `Job.tokenize`, in run/job.py, gives one for each token.
+- Derived when a batch is read, from the spans and the fitting: `_derive`, in batch/unpadded.py.
+
+Stores hold a column's values without its level and type, so neither may change once it is released.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+IGNORE = -100
+"""The label of an untrained token, until a `Collator` puts its own ignore index there."""
+
+ColumnLevel = Literal["token", "span", "example"]
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """What there is to know about a column, apart from its values.
+
+    >>> weight = Column("weight", "span", "float32", fill=1, padding=0, like_labels=True)
+    >>> weight.checked([0.25, 2], count=2)
+    array([0.25, 2.  ], dtype=float32)
+    """
+
+    name: str
+    """Its key in batches and exports. Each view puts its prefix before a key that has tokens."""
+    level: ColumnLevel
+    """What has one value. Batches and exports repeat a span's value for each of its tokens."""
+    dtype: str
+    """Its NumPy type in shards and batches."""
+    fill: float
+    """The value where there is none, as in a shard or a mixed store that lacks the column."""
+    _: KW_ONLY
+    padding: float | Literal["pad_id", "pad_color", "ignore_index"] | None = None
+    """The value of padding and filler rows, or the loader's setting that gives it. By default `fill`."""
+    carried: Literal["everywhere", "exports", "on request"] = "everywhere"
+    """Whether batches and exports have it, exports alone, or only what names it in `read_columns`."""
+    like_labels: bool = False
+    """It is about predicting a token: `shift` moves it, and `encoder_decoder` gives it to the decoder."""
+    export_dtype: str | None = None
+    """Its type in exports, if that is not `dtype`."""
+
+    def checked(self, values: ArrayLike, count: int) -> NDArray[Any]:
+        """The values in the column's type. There must be `count` of them, and the type must hold them."""
+        given = np.asarray(values)
+        if given.shape != (count,):
+            raise ValueError(f"{self.name} needs a value for each of {count} {self.level}s: {given.shape}.")
+        typed = given.astype(self.dtype, copy=False)
+        may_differ = typed.dtype.kind != "f" and not np.can_cast(given.dtype, typed.dtype)
+        if may_differ and (typed != given).any():
+            raise ValueError(f"{self.name} is declared as {self.dtype}, which cannot hold its values.")
+        return typed
+
+    def filled(self, count: int) -> NDArray[Any]:
+        return np.full(count, self.fill, self.dtype)
+
+
+COLUMNS = [
+    RECORD := Column("record", "example", "int64", -1, carried="exports"),
+    INPUT_IDS := Column("input_ids", "token", "int64", 0, padding="pad_id", export_dtype="int32"),
+    # Padded batches ask for it, and so do exports for classification.
+    ATTENTION_MASK := Column(
+        "attention_mask", "token", "int64", 0, carried="on request", export_dtype="int32"
+    ),
+    LABELS := Column(
+        "labels", "token", "int64", IGNORE, padding="ignore_index", like_labels=True, export_dtype="int32"
+    ),
+    COLORS := Column("colors", "span", "int64", 0, padding="pad_color", export_dtype="int32"),
+    LABEL := Column("label", "example", "int64", -1, padding="ignore_index"),
+    IDX := Column("idx", "example", "int64", -1),
+    POISON_IDX := Column("poison_idx", "example", "int64", 0),
+]
+
+
+def slot_mask(name: str) -> Column:
+    """The column that marks a slot's tokens. Recipes choose the names, such as `prompt_mask`."""
+    return Column(name, "token", "bool", False, export_dtype="int32")
+
+
+def declared(name: str) -> Column:
+    for column in COLUMNS:
+        if column.name == name:
+            return column
+    raise ValueError(f"There is no column {name!r}. Declare it in tokentint/core/columns.py.")
