@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from tokentint.core.arrays import offsets_of
 from tokentint.errors import TokenizerError
 from tokentint.tokenize.backends import alphabet, steps
-from tokentint.tokenize.backends.located import Located, lengths_of, spans_over
 from tokentint.tokenize.backends.merges import bpe_settings, merges_json
 from tokentint.tokenize.backends.pipeline import Pipeline
 from tokentint.tokenize.backends.spec import Added, FieldsOnly, Native, NoFastPath, Prefix, Reference
+from tokentint.tokenize.backends.token_spans import Located, lengths_of, spans_over
 
 if TYPE_CHECKING:
     import tiktoken

@@ -9,9 +9,9 @@ import tokenizers
 
 from tokentint.errors import TokenizerError
 from tokentint.tokenize.backends import alphabet
-from tokentint.tokenize.backends.located import DropFinder, Located, from_char_spans, spans_over
 from tokentint.tokenize.backends.pipeline import Pipeline
 from tokentint.tokenize.backends.spec import Added
+from tokentint.tokenize.backends.token_spans import DropFinder, Located, from_char_spans, spans_over
 
 
 class PipelineReference:

@@ -10,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokentint.core.pieces import Json
-from tokentint.tokenize.backends.located import Located
+from tokentint.tokenize.backends.token_spans import Located
 
 if TYPE_CHECKING:
     from tokentint.tokenize.backends.pipeline import Pipeline

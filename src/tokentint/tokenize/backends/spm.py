@@ -13,7 +13,6 @@ import msgspec
 from tokentint.core.pieces import Json
 from tokentint.errors import TokenizerError
 from tokentint.tokenize.backends import steps
-from tokentint.tokenize.backends.located import DropFinder, Located, from_char_spans
 from tokentint.tokenize.backends.merges import bpe_settings, merges_json
 from tokentint.tokenize.backends.pipeline import MARK_SPACES, PREPEND, Pipeline, find_marked, marked_bytes
 from tokentint.tokenize.backends.spec import (
@@ -26,6 +25,7 @@ from tokentint.tokenize.backends.spec import (
     Spec,
     wrapping,
 )
+from tokentint.tokenize.backends.token_spans import DropFinder, Located, from_char_spans
 
 # Numbers from sentencepiece_model.proto: kinds of piece, kinds of model, and fields.
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 1, 2, 3, 4, 6

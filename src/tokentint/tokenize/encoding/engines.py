@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
 from tokentint.errors import TokenizerError, TokentintError
-from tokentint.tokenize.backends.located import Located
 from tokentint.tokenize.backends.spec import Added, Native, NoFastPath, Reference, Spec
+from tokentint.tokenize.backends.token_spans import Located
 from tokentint.tokenize.encoding.segments import STAND_IN, Runs, Tokens, not_ascii
 
 _BATCH_BYTES = 2**18

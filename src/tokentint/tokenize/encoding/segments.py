@@ -12,8 +12,8 @@ from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
 from tokentint.core.pieces import Pieces
 from tokentint.core.spans import DATA, GENERATED
 from tokentint.errors import DataError
-from tokentint.tokenize.backends.located import lengths_of
 from tokentint.tokenize.backends.spec import Prefix
+from tokentint.tokenize.backends.token_spans import lengths_of
 from tokentint.tokenize.encoding.added_tokens import Matcher, Part
 from tokentint.tokenize.encoding.long_text import LONG
 
