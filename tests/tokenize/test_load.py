@@ -144,7 +144,7 @@ def test_added_and_named_tokens():
     assert (tokenizer.pad_id, tokenizer.token_id("[START]"), tokenizer.vocab_size) == (50257, 50258, 50259)
     assert tokenizer.encode("[START]") == ours("gpt2").encode("[START]")
     assert ours("gpt2").pad_id is None
-    with pytest.raises(TokenizerError, match=r"--eos-token .* '<\|endoftext\|>'"):
+    with pytest.raises(TokenizerError, match=r"Set eos_token .* '<\|endoftext\|>'"):
         load_tokenizer(tokenizer, eos_token="<|endoftxt|>")
 
 
@@ -158,7 +158,7 @@ def test_added_and_named_tokens():
         ("t.model", b"", "not a tokenizer.json, a SentencePiece"),
         ("t.model", b"\x0a\xff\x00", "not a tokenizer.json, a SentencePiece"),
         ("t.model", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        ("t.tiktoken", b"YQ== 0\n", "--tokenizer-preset"),
+        ("t.tiktoken", b"YQ== 0\n", "Pass preset with"),
     ],
 )
 def test_bad_files(tmp_path, file, content, message):
@@ -175,7 +175,7 @@ def test_bad_sources(tmp_path):
     ]:
         with pytest.raises(TokenizerError, match=message):
             load_tokenizer(place)
-    with pytest.raises(TokenizerError, match="--tokenizer-revision"):
+    with pytest.raises(TokenizerError, match="Leave out revision"):
         load_tokenizer(tmp_path, revision="main")
     with pytest.raises(TokenizerError, match="not a tiktoken rank file"):
         load_tokenizer(hub.fetch(GPT2, None), "qwen")

@@ -7,12 +7,16 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
+from tests import small_tokenizers
 from tests.support import GPT2
+from tokentint.cli.flags import FLAGS
+from tokentint.config.preparing import TokenizerSettings
 from tokentint.errors import TokenizerError
-from tokentint.tokenize import load_tokenizer
+from tokentint.tokenize import load_from_settings, load_tokenizer
 from tokentint.tokenize.backends import steps
 from tokentint.tokenize.backends.alphabet import spell
 from tokentint.tokenize.loading import families
+from tokentint.wording import as_flags
 
 TEXTS = ["It's 'The' McDonald's, 2024/\n", "aB 12  x", "'Ta'"]
 SPLIT, TO_BYTES = steps.split(steps.GPT2_PATTERN), steps.byte_level(regex=False)
@@ -161,14 +165,29 @@ def test_the_llama3_1_preset_has_metas_special_tokens(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("option", "flag"),
+    ("argument", "setting", "flag", "value"),
     [
-        ({"special_tokens": ["<x>"]}, "--special-token"),
-        ({"pattern": "."}, "--tokenizer-pattern"),
-        ({"preset": "qwen"}, "--tokenizer-preset"),
+        ("special_tokens", "special_tokens", "--special-token", ["<x>"]),
+        ("pattern", "tokenizer_pattern", "--tokenizer-pattern", "."),
+        ("preset", "tokenizer_preset", "--tokenizer-preset", "qwen"),
     ],
 )
-def test_a_rank_files_option_is_refused_by_its_own_name(option, flag):
-    with pytest.raises(TokenizerError, match="not a tiktoken rank file") as raised:
-        load_tokenizer(GPT2, **option)
-    assert [word.rstrip(".") for word in str(raised.value).split() if word.startswith("--")] == [flag]
+def test_a_rank_files_option_is_refused_by_the_name_that_was_typed(argument, setting, flag, value):
+    with pytest.raises(
+        TokenizerError, match=rf"not a tiktoken rank file.*\nLeave out {argument}\."
+    ) as raised:
+        load_tokenizer(GPT2, **{argument: value})
+    assert (raised.value.code, raised.value.fields) == ("tokenizer_setting", {"source": GPT2})
+    with pytest.raises(TokenizerError, match=rf"Leave out {setting}\."):
+        load_from_settings(GPT2, TokenizerSettings(**{setting: value}))
+    with as_flags(FLAGS), pytest.raises(TokenizerError, match=rf"Leave out {flag}\."):
+        load_tokenizer(GPT2, **{argument: value})
+
+
+def test_a_warning_names_the_argument_that_was_typed():
+    ranks = small_tokenizers.rank_file()
+    assert load_tokenizer(ranks, "llama3").warnings[0].endswith("Check preset.")
+    for_prepare = load_from_settings(ranks, TokenizerSettings(tokenizer_preset="llama3"))
+    assert for_prepare.warnings[0].endswith("Check tokenizer_preset.")
+    with as_flags(FLAGS):
+        assert load_tokenizer(ranks, "llama3").warnings[0].endswith("Check --tokenizer-preset.")

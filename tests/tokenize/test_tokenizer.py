@@ -22,7 +22,7 @@ from tests.tokenize.support import (
 from tokentint.core.spans import DATA
 from tokentint.errors import DataError, TokenizerError
 from tokentint.tokenize import Encoder, load_tokenizer
-from tokentint.tokenize.encoding import long_text as cuts
+from tokentint.tokenize.encoding import long_text
 from tokentint.tokenize.encoding.encoder import LOSSY
 from tokentint.tokenize.loading import hub_models as hub
 from tokentint.tokenize.loading import presets
@@ -84,7 +84,7 @@ def test_decoding_and_bytes():
     assert tokenizer.token_id("two words") is None
     with pytest.raises(TokenizerError, match="-100"):
         tokenizer.decode([-100])
-    with pytest.raises(TokenizerError, match="--bos-token"):
+    with pytest.raises(TokenizerError, match="Name one with bos_token"):
         ours("t5").encode("a", bos=True)
 
 
@@ -132,7 +132,7 @@ def test_a_pattern_that_skips_text_is_noted(rank_file):
 def test_bad_rank_files_and_options(rank_file):
     for options, message in [
         ({"preset": "kimi"}, "no tokenizer preset"),
-        ({"pattern": "("}, "--tokenizer-pattern"),
+        ({"pattern": "("}, "Correct pattern, or pass preset"),
         ({"pattern": ".", "special_tokens": {"<e>": 5}}, "another token has"),
     ]:
         with pytest.raises(TokenizerError, match=message):
@@ -147,9 +147,9 @@ def test_cutting_a_long_text_changes_no_id(name, monkeypatch):
     text = "".join(awkward_texts(1500)) + "没有空格的文字，" * 600
     pieces = pieces_of([(text[:7001], 0), (text[7001:], DATA)])
     whole = encoder(name, fast=False).encode(pieces)
-    monkeypatch.setattr(cuts, "STEP", 600)
-    for module in ("runs", "encoder"):
-        monkeypatch.setattr(f"tokentint.tokenize.{module}.LONG", 1200)
+    monkeypatch.setattr(long_text, "STEP", 600)
+    for module in ("segments", "encoder"):
+        monkeypatch.setattr(f"tokentint.tokenize.encoding.{module}.LONG", 1200)
     assert len(encoder(name)._long_cuts(text)) > 20
     assert by_piece(encoder(name).encode(pieces)) == by_piece(whole)
 

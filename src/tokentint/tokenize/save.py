@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tokentint.core.pieces import Json
-from tokentint.errors import TokenizerError
+from tokentint.tokenize.backends.pipeline import Pipeline
 from tokentint.tokenize.backends.ranks import Ranks
 from tokentint.tokenize.backends.spec import NAMES, Spec
 from tokentint.tokenize.backends.spm import SentencePiece
-from tokentint.tokenize.loading.model_folder import OWN_KEY, RANKS_FILE, SENTENCEPIECE_FILE, TEMPLATES_FOLDER
+from tokentint.tokenize.mistakes import unknown_token
+
+PRIVATE_KEY = "tokentint"
+"""In a saved `tokenizer_config.json`: what transformers has no place for."""
+RANKS_FILE, SENTENCEPIECE_FILE = "source.ranks", "source.spm"
+TEMPLATES_FOLDER = "additional_chat_templates"
 
 
 def save(spec: Spec, folder: Path, chat_templates: dict[str, str], stop_tokens: Sequence[str]) -> None:
@@ -26,22 +31,26 @@ def save(spec: Spec, folder: Path, chat_templates: dict[str, str], stop_tokens: 
 
 def _files(spec: Spec, chat_templates: dict[str, str], stop_tokens: Sequence[str]) -> dict[str, bytes]:
     files: dict[str, bytes] = {}
-    own: Json = {}
-    added = list(spec.added)
-    if isinstance(spec.model, Ranks):
-        files[RANKS_FILE], own["pattern"] = spec.model.data, spec.model.pattern
-    elif isinstance(spec.model, SentencePiece):
-        symbols = [token for token in spec.model.symbols() if token.id not in spec.added_by_id]
-        files[SENTENCEPIECE_FILE], own["symbols"] = spec.model.data, [token.id for token in symbols]
+    private: Json = {}
+    model, added = spec.model, list(spec.added)
+    # transformers gets a converted model. The original goes beside it, for `load_tokenizer`.
+    if isinstance(model, Ranks):
+        files[RANKS_FILE], private["pattern"] = model.data, model.pattern
+        model = model.as_pipeline(added)
+    elif isinstance(model, SentencePiece):
+        symbols = [token for token in model.symbols() if token.id not in spec.added_by_id]
+        files[SENTENCEPIECE_FILE], private["symbols"] = model.data, [token.id for token in symbols]
         added = sorted(added + symbols, key=lambda token: token.id)
-    files["tokenizer.json"] = spec.model.as_pipeline(added).to_json(added, spec.post_processor)
+        model = model.as_pipeline()
+    assert isinstance(model, Pipeline)
+    files["tokenizer.json"] = model.to_json(added, spec.post_processor)
 
     # This class takes tokenizer.json as it is, in transformers 4 and 5.
     config: Json = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     for key, spelling in spec.named.items():
         if spelling not in spec.added_ids:
             # transformers would turn an ordinary token into a special one, and so change ids.
-            own.setdefault("named", {})[key] = spelling
+            private.setdefault("named", {})[key] = spelling
         elif key in NAMES:
             config[key] = spelling
         else:
@@ -51,10 +60,9 @@ def _files(spec: Spec, chat_templates: dict[str, str], stop_tokens: Sequence[str
     if list(chat_templates) == ["default"]:
         config["chat_template"] = chat_templates["default"]
     elif chat_templates:
-        config["chat_template"] = [
-            {"name": name, "template": text} for name, text in sorted(chat_templates.items())
-        ]
-    files["tokenizer_config.json"] = _json(config | ({OWN_KEY: own} if own else {}))
+        by_name = sorted(chat_templates.items())
+        config["chat_template"] = [{"name": name, "template": text} for name, text in by_name]
+    files["tokenizer_config.json"] = _json(config | ({PRIVATE_KEY: private} if private else {}))
 
     stops = [_stop_id(spec, stop) for stop in dict.fromkeys((*stop_tokens, *spec.stops))]
     ids = {f"{key}_id": spec.named_id(key) for key in ("bos_token", "pad_token") if key in spec.named}
@@ -65,9 +73,7 @@ def _files(spec: Spec, chat_templates: dict[str, str], stop_tokens: Sequence[str
 def _stop_id(spec: Spec, spelling: str) -> int:
     id = spec.token_id(spelling)
     if id is None:
-        raise TokenizerError(
-            f"The stop token {spelling!r} is not one token.\nName one that the tokenizer has."
-        )
+        raise unknown_token(f"The stop token {spelling!r} is not one token.\nName one of the tokenizer's.")
     return id
 
 

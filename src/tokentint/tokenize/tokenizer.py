@@ -17,7 +17,9 @@ from tokentint.errors import DataError, TokenizerError
 from tokentint.tokenize.backends.spec import Spec
 from tokentint.tokenize.encoding.encoder import Encoder
 from tokentint.tokenize.encoding.engines import reference_of
+from tokentint.tokenize.mistakes import bad_ids, bad_setting, direct_call, unknown_token
 from tokentint.tokenize.save import save
+from tokentint.wording import option, spell
 
 Specials = Collection[str] | Literal["all"]
 
@@ -28,7 +30,11 @@ _WORTH_FAST_PATH = 100_000
 class Tokenizer:
     """Any kind of tokenizer behind one interface. Get one from `load_tokenizer`.
 
-    It pickles as plain data, and builds a library's tokenizer only when it first needs one.
+    It pickles as plain data, and builds a library's tokenizer only when it first needs one. The
+    examples here all use this one:
+
+        tokenizer = tt.load_tokenizer("openai-community/gpt2")
+        tokenizer.encode("Hello world")  # [15496, 995]
     """
 
     def __init__(self, name: str, spec: Spec) -> None:
@@ -50,45 +56,56 @@ class Tokenizer:
 
     @property
     def vocab_size(self) -> int:
-        """One more than the largest id, added tokens included: the size to resize a model to."""
+        """One more than the largest id, added tokens included (GPT-2: 50257). Resize a model to this."""
         return self.spec.size
 
     @property
     def bos_id(self) -> int | None:
+        """The id that begins a text, or None. GPT-2's is 50256."""
         return self.spec.named_id("bos_token")
 
     @property
     def eos_id(self) -> int | None:
+        """The id that ends a text, or None. GPT-2's is 50256."""
         return self.spec.named_id("eos_token")
 
     @property
     def pad_id(self) -> int | None:
+        """The id for padding, or None, as for GPT-2."""
         return self.spec.named_id("pad_token")
 
     @property
     def unk_id(self) -> int | None:
+        """The id for text that the vocabulary lacks, or None. GPT-2's is 50256."""
         return self.spec.named_id("unk_token")
 
     @property
     def mask_id(self) -> int | None:
+        """The id that hides a token from a model such as BERT, or None, as for GPT-2."""
         return self.spec.named_id("mask_token")
 
     @property
     def stop_tokens(self) -> list[int]:
-        """The ids that stop generation: EOS, and those of the generation config or the preset."""
+        """The ids that stop generation: EOS and those of the generation config or the preset.
+
+        GPT-2's are `[50256]`.
+        """
         ids = (self.eos_id, *map(self.token_id, self.spec.stops))
         return [id for id in dict.fromkeys(ids) if id is not None]
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:
+        """Each special token's id by its spelling. For GPT-2, `{'<|endoftext|>': 50256}`."""
         return {token.content: token.id for token in self.spec.added if token.special}
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return self.spec.warnings
+        """Sentences on what was doubtful in loading it, such as a preset that does not fit. Usually `()`."""
+        return tuple(map(spell, self.spec.warnings))
 
     @cached_property
     def facts(self) -> TokenizerFacts:
+        """What recipes and chat templates may know of it, such as `facts.named['eos_token']`."""
         spec = self.spec
         others = {spelling: spec.token_id(spelling) for spelling in (*spec.named.values(), *spec.stops)}
         return TokenizerFacts(
@@ -103,16 +120,10 @@ class Tokenizer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of its content. Its name and its place play no part."""
+        """A hash of its content. Its name and its place play no part. `a == b` compares these."""
         spec = self.spec
-        settings = (
-            spec.added,
-            spec.named,
-            spec.post_processor,
-            spec.stops,
-            spec.chat_templates,
-            spec.max_length,
-        )
+        tokens = (spec.added, spec.named, spec.post_processor, spec.stops)
+        settings = (*tokens, spec.chat_templates, spec.max_length)
         digest = xxhash.xxh3_128()
         for part in (*spec.model.content, msgspec.json.encode(settings, order="sorted")):
             digest.update(len(part).to_bytes(8, "little"))
@@ -120,11 +131,22 @@ class Tokenizer:
         return digest.hexdigest()
 
     def token_id(self, spelling: str) -> int | None:
-        """The id of an added token or of one entry of the vocabulary, or None."""
+        """The id of an added token or of one entry of the vocabulary, or None.
+
+        For example:
+
+            tokenizer.token_id(" world")  # 995
+            tokenizer.token_id("Hello world")  # None: that is two tokens
+        """
         return self.spec.token_id(spelling)
 
     def token_bytes(self, id: int) -> bytes:
-        """A token's text, for display. A word-start marker becomes a space."""
+        """A token's text, for display. A word-start marker becomes a space.
+
+        They are bytes because a token may hold only part of a character:
+
+            tokenizer.token_bytes(995)  # b" world"
+        """
         if not 0 <= id < self.vocab_size:
             raise self._no_such_id(id)
         if id in self.spec.added_by_id:
@@ -141,47 +163,74 @@ class Tokenizer:
     ) -> list[int]:
         """The ids of a text of any length.
 
-        A special token's spelling is ordinary text, unless it is in `allowed_special`, which makes it that
-        token, or in `disallowed_special`, which makes it an error. Either may be `"all"`.
+        Special tokens steer a model, so a text from elsewhere must not become one by accident. A special
+        token's spelling is therefore ordinary text, unless you say otherwise.
+
+        Args:
+            text: One string.
+            bos: Put the BOS token first. It is an error if the tokenizer has none.
+            eos: Put the EOS token last, likewise.
+            allowed_special: Spellings that become their tokens, or `"all"`.
+            disallowed_special: Spellings that raise `DataError` unless they are allowed, or `"all"`.
+
+        For example:
+
+            tokenizer.encode("Hello world")  # [15496, 995]
+            tokenizer.encode("Hello world", eos=True)  # [15496, 995, 50256]
+            tokenizer.encode("<|endoftext|>")  # [27, 91, 437, 1659, 5239, 91, 29]
+            tokenizer.encode("<|endoftext|>", allowed_special={"<|endoftext|>"})  # [50256]
+            tokenizer.encode("<|endoftext|>", allowed_special="all")  # [50256]
+            tokenizer.encode("<|endoftext|>", disallowed_special="all")  # raises DataError
         """
         if not isinstance(text, str):
-            raise DataError(f"encode needs one str, not a {type(text).__name__}.")
+            raise DataError(f"encode needs one str, not a {type(text).__name__}.", code="bad_text")
         allowed = self._specials(allowed_special, "allowed_special")
         for spelling in sorted(self._specials(disallowed_special, "disallowed_special") - allowed):
             if spelling in text:
                 raise DataError(
                     f"The text holds the special token {spelling!r}, which is disallowed.\nPut it in "
-                    "allowed_special for its id, or leave it out of disallowed_special to keep it as text."
+                    "allowed_special for its id, or leave it out of disallowed_special to keep it as text.",
+                    code="disallowed_special",
                 )
-        head = [self._needed("bos")] if bos else []
-        tail = [self._needed("eos")] if eos else []
-        key = (allowed, len(text) >= _WORTH_FAST_PATH)
-        if key not in self._encoders:
-            self._encoders[key] = Encoder(self, allowed=allowed, fast=key[1])
-        one = np.ones(1, np.uint8)
-        pieces = Pieces(
-            [text], np.array([-1], np.int32), one, one.astype(np.uint32), one * DATA, np.arange(2)
-        )
-        ids = self._encoders[key].encode(pieces).ids
+        head = [self._required_id("bos")] if bos else []
+        tail = [self._required_id("eos")] if eos else []
+        fast = len(text) >= _WORTH_FAST_PATH
+        # The text is one sequence of one piece, which is data. Its role and turn play no part.
+        flags, zero = np.array([DATA], np.uint8), np.zeros(1, np.uint8)
+        pieces = Pieces([text], np.array([-1], np.int32), zero, zero.astype(np.uint32), flags, np.arange(2))
+        with direct_call():
+            if (allowed, fast) not in self._encoders:
+                self._encoders[allowed, fast] = Encoder(self, allowed=allowed, fast=fast)
+            ids = self._encoders[allowed, fast].encode(pieces).ids
         # Shared int objects take a fifth of the memory on a long text.
-        body: list[int] = (self._ints[ids] if len(ids) > self.vocab_size else ids).tolist()
+        body: list[int] = (self._int_objects[ids] if len(ids) > self.vocab_size else ids).tolist()
         body[:0] = head
         body += tail
         return body
 
     def decode(self, ids: Any) -> str:
-        """The text of a list, array or tensor of ids, with special tokens spelt out."""
-        array = self._checked(ids)
+        """The text of a list, array or tensor of ids, with special tokens spelt out.
+
+        An id that the tokenizer lacks is an error, as is the -100 in labels.
+
+            tokenizer.decode([15496, 995, 50256])  # "Hello world<|endoftext|>"
+        """
+        array = self._as_ids(ids)
         if array.ndim > 1 and array.size != array.shape[-1]:
-            raise TokenizerError(f"decode takes one sequence, and was given the shape {array.shape}.")
+            raise bad_ids(f"decode takes one sequence, and was given the shape {array.shape}.")
         array = array.ravel()
         if not (known := self._byte_counts[array] > 0).all():
             raise self._no_such_id(int(array[~known][0]))
-        return reference_of(self.spec, frozenset()).decode(self._ints[array].tolist())
+        return reference_of(self.spec, frozenset()).decode(self._int_objects[array].tolist())
 
     def count_bytes(self, ids: Any) -> int:
-        """The bytes of text that the ids stand for, a special token counting 1: for bits per byte."""
-        return int(self._byte_counts[self._checked(ids)].sum(dtype=np.int64))
+        """The bytes of text that the ids stand for, a special token counting 1: for bits per byte.
+
+        For example:
+
+            tokenizer.count_bytes([15496, 995, 50256])  # 12
+        """
+        return int(self._byte_counts[self._as_ids(ids)].sum(dtype=np.int64))
 
     def save(
         self,
@@ -193,28 +242,40 @@ class Tokenizer:
         """Write a folder from which `AutoTokenizer` gives the same ids, and `load_tokenizer` this tokenizer.
 
         `chat_templates` replace its own. `stop_tokens` go before its own in `generation_config.json`.
+
+            tokenizer.save("my-model")
+            AutoTokenizer.from_pretrained("my-model")
         """
         save(self.spec, Path(folder), chat_templates or self.spec.chat_templates, stop_tokens)
 
     # Megatron's names.
 
     def tokenize(self, text: str, eos: bool = True) -> list[int]:
-        """`encode`, with BOS wherever the tokenizer has one."""
+        """`encode`, with BOS wherever the tokenizer has one.
+
+        For example:
+
+            tokenizer.tokenize("Hello")  # [50256, 15496, 50256]
+        """
         return self.encode(text, bos=self.bos_id is not None, eos=eos)
 
     def detokenize(self, ids: Any) -> str:
+        """The same as `decode`: `detokenize([15496])` is `'Hello'`."""
         return self.decode(ids)
 
     @cached_property
     def inv_vocab(self) -> dict[int, str]:
-        """One distinct string for each id. Byte-level tokens are spelt as in a `tokenizer.json`."""
-        pieces = self.spec.model.pieces
-        names = dict(enumerate(pieces + [""] * (self.vocab_size - len(pieces))))
-        names |= {token.id: token.content for token in self.spec.added}
-        return {id: name or f"<|unused_{id}|>" for id, name in names.items()}
+        """One distinct string for each id. Byte-level tokens are spelt as in a `tokenizer.json`.
+
+        For example:
+
+            tokenizer.inv_vocab[995]  # "Ġworld"
+        """
+        return {id: piece or f"<|unused_{id}|>" for id, piece in enumerate(self.spec.pieces)}
 
     @cached_property
     def vocab(self) -> dict[str, int]:
+        """The inverse of `inv_vocab`: `vocab['Ġworld']` is 995."""
         return {name: id for id, name in self.inv_vocab.items()}
 
     eod = eos_token_id = eos_id
@@ -222,7 +283,7 @@ class Tokenizer:
     pad_token_id = pad_id
 
     @cached_property
-    def _ints(self) -> NDArray[np.object_]:
+    def _int_objects(self) -> NDArray[np.object_]:
         return np.arange(self.vocab_size).astype(object)
 
     @cached_property
@@ -231,12 +292,12 @@ class Tokenizer:
         counts[list(self.special_tokens.values())] = 1
         return counts
 
-    def _checked(self, ids: Any) -> NDArray[np.integer[Any]]:
+    def _as_ids(self, ids: Any) -> NDArray[np.integer[Any]]:
         array = np.asarray(ids.detach().cpu() if hasattr(ids, "detach") else ids)
         if array.size == 0:
             return np.zeros(0, np.int64)
         if array.dtype.kind not in "iu":
-            raise TokenizerError(f"Ids must be whole numbers, and these are {array.dtype}.")
+            raise bad_ids(f"Ids must be whole numbers, and these are {array.dtype}.")
         for id in (int(array.min()), int(array.max())):
             if not 0 <= id < self.vocab_size:
                 raise self._no_such_id(id)
@@ -244,20 +305,18 @@ class Tokenizer:
 
     def _no_such_id(self, id: int) -> TokenizerError:
         hint = " Labels hold -100 where nothing is trained: leave those out." if id == -100 else ""
-        return TokenizerError(f"{self.name} has no token with the id {id}.{hint}")
+        return bad_ids(f"{self.name} has no token with the id {id}.{hint}", id=id)
 
-    def _needed(self, name: str) -> int:
+    def _required_id(self, name: str) -> int:
         id = self.spec.named_id(f"{name}_token")
         if id is None:
-            raise TokenizerError(
-                f"{self.name} has no {name.upper()} token.\n"
-                f"Name one with --{name}-token, or with {name}_token= in load_tokenizer."
-            )
+            advice = f"Name one with {option(f'{name}_token')} when you load it."
+            raise unknown_token(f"{self.name} has no {name.upper()} token.\n{advice}", name=f"{name}_token")
         return id
 
     def _specials(self, given: Specials, argument: str) -> frozenset[str]:
         if given == "all":
             return self.facts.special
         if isinstance(given, str):
-            raise TokenizerError(f'{argument} takes "all" or a set of spellings: write {{{given!r}}}.')
+            raise bad_setting(f'{argument} takes "all" or a set of spellings: write {{{given!r}}}.')
         return frozenset(given)

@@ -1,10 +1,14 @@
-"""The model in a `tokenizer.json`, read without building it."""
+"""The model in a `tokenizer.json`, read without building it, and its form for fastokens.
+
+The tokenizers library calls its chain of steps a pipeline: normalisers change the text, pre-tokenizers cut it
+into words, the model turns each word into ids, and decoders turn ids back into text.
+"""
 
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,10 +16,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.core.pieces import Json
-from tokentint.errors import TokenizerError
 from tokentint.tokenize.backends import alphabet, digits, words
-from tokentint.tokenize.backends.spec import Added, FieldsOnly, Native, NoFastPath, Prefix, Reference
+from tokentint.tokenize.backends.spec import Added, FieldsOnly, Native, Prefix, splits_otherwise
 from tokentint.tokenize.backends.steps import byte_level
+from tokentint.tokenize.mistakes import TOKENIZER, NoFastPath, unreadable
 
 WORD_START = "▁"
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": WORD_START}
@@ -95,12 +99,12 @@ class Pipeline(FieldsOnly):
         return "first" if "first" in schemes else next(iter(schemes), "never")
 
     def changed_to(self, other: "Pipeline") -> "Pipeline":
-        """`other`, which has the same vocabulary, spared from parsing it again."""
+        """Hand the parsed vocabulary on to `other`, which has the same one, and return `other`."""
         vars(other).update(vocab=self.vocab, size=self.size)
         return other
 
     def without_prefix(self) -> "Pipeline":
-        """The pipeline that encodes a continuation."""
+        """The pipeline for a text that continues another, and so must not get a space before it."""
         steps = list(self.pre_tokenizer)
         for n, step in enumerate(steps):
             if _prefix_of(step) == "first" or (n == 0 and _prefix_of(step) == "always"):
@@ -136,49 +140,45 @@ class Pipeline(FieldsOnly):
         tail = {"post_processor": post_processor, "model": model}
         return msgspec.json.encode(head | {"added_tokens": [asdict(each) for each in added]} | stages | tail)
 
-    def as_pipeline(self, added: Sequence[Added]) -> "Pipeline":
-        return self
-
-    def reference(self, added: Sequence[Added]) -> Reference:
-        from tokentint.tokenize.backends.reference import PipelineReference
-
-        return PipelineReference(self, added)
-
     def native(self, added: Sequence[Added]) -> Native:
         """Load a pipeline that neither normalises nor prefixes, so that byte counts give positions."""
-        import fastokens
-
         if self.settings["type"] != "BPE":
             raise NoFastPath(f"fastokens has no {self.settings['type']} model")
         if self.settings.get("continuing_subword_prefix") or self.settings.get("end_of_word_suffix"):
             raise NoFastPath("the vocabulary marks the inside or the end of words")
-        bare = self.without_prefix()
-        unsafe: Callable[[str], bool] | None = None
+        reduced = self.without_prefix()
+        unsafe: list[Callable[[str], bool]] = []
         no_prefix_before: tuple[str, ...] = (" ",)
         if self.byte_level:
             if any(step["type"] != "NFC" for step in self.normalizer):
                 raise NoFastPath(f"it has a {self.normalizer[0]['type']} normaliser")
-            if any(_prefix_of(step) != "never" for step in bare.pre_tokenizer):
+            if any(_prefix_of(step) != "never" for step in reduced.pre_tokenizer):
                 raise NoFastPath("it puts a space before every word")
-            bare, unsafe = replace(bare, normalizer=()), _not_nfc if self.normalizer else None
+            if self.normalizer:
+                # NFC changes few texts, and those go to the reference.
+                reduced = replace(reduced, normalizer=())
+                unsafe.append(_not_nfc)
         else:
             if self.normalizer and not all(token.special for token in added):
                 raise NoFastPath("it has added tokens that are matched after normalising")
             no_prefix_before = self._marks_spaces_only()
-            bare = replace(bare, normalizer=(MARK_SPACES,), pre_tokenizer=())
+            reduced = replace(reduced, normalizer=(MARK_SPACES,), pre_tokenizer=())
         if skips_digits := self._can_skip_digits(added):
-            bare, unsafe = replace(bare, pre_tokenizer=bare.pre_tokenizer[1:]), digits.has_other_numerals
-        if any("Regex" in step.get("pattern", {}) for step in bare.pre_tokenizer):
-            unsafe = partial(_splits_otherwise_or, unsafe)
-        try:
-            tokenizer = fastokens.Tokenizer.from_json_str(bare.to_json(added).decode())
-        except ValueError as error:
-            raise NoFastPath(f"fastokens cannot load it: {error}") from None
+            reduced = replace(reduced, pre_tokenizer=reduced.pre_tokenizer[1:])
+            unsafe.append(digits.has_other_numerals)
+        if any("Regex" in step.get("pattern", {}) for step in reduced.pre_tokenizer):
+            unsafe.append(splits_otherwise)
+        tokenizer = reduced._in_fastokens(added)
         if skips_digits:
             tokenizer = digits.CutBeforeDigits(tokenizer)
         elif self._can_go_by_words(added):
             tokenizer = words.WordsFirst(tokenizer, self.pieces, lambda: self._byte_level_copy(added))
         return Native(tokenizer, self.lengths, unsafe, no_prefix_before)
+
+    def _in_fastokens(self, added: Sequence[Added]) -> Any:
+        import fastokens
+
+        return fastokens.Tokenizer.from_json_str(self.to_json(added).decode())
 
     def _can_go_by_words(self, added: Sequence[Added]) -> bool:
         return (
@@ -189,16 +189,9 @@ class Pipeline(FieldsOnly):
         )
 
     def _byte_level_copy(self, added: Sequence[Added]) -> Any:
-        import fastokens
-
         vocab, merges = words.byte_level_tables(self.vocab, msgspec.json.decode(self.merges_json or b"[]"))
-        copy = Pipeline(
-            {"type": "BPE"},
-            msgspec.json.encode(vocab),
-            msgspec.json.encode(merges),
-            pre_tokenizer=(byte_level(),),
-        )
-        return fastokens.Tokenizer.from_json_str(copy.to_json(added).decode())
+        tables = msgspec.json.encode(vocab), msgspec.json.encode(merges)
+        return Pipeline({"type": "BPE"}, *tables, pre_tokenizer=(byte_level(),))._in_fastokens(added)
 
     def _can_skip_digits(self, added: Sequence[Added]) -> bool:
         match self.normalizer, self.pre_tokenizer:
@@ -259,9 +252,9 @@ def read_tokenizer_file(data: bytes, place: str) -> TokenizerFile:
         )
     except (msgspec.MsgspecError, KeyError, TypeError, ValueError, RecursionError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
-        raise TokenizerError(
+        raise unreadable(
             f"{place} is not a tokenizer.json that can be read: {cause}.\n"
-            "Download it again, or pass the model's folder or hub name to --tokenizer."
+            f"Download it again, or pass the model's folder or hub name as {TOKENIZER}."
         ) from None
 
 
@@ -278,15 +271,10 @@ def marked_bytes(piece: str) -> bytes:
 
 def find_marked(vocab: dict[str, int], text: str) -> int | None:
     """The inverse of `marked_bytes`."""
-    found = vocab.get(text.replace(" ", WORD_START))
-    if found is None and len(text) == 1 and text.isascii():
+    id = vocab.get(text.replace(" ", WORD_START))
+    if id is None and len(text) == 1 and text.isascii():
         return vocab.get(f"<0x{ord(text):02X}>")
-    return found
-
-
-def _splits_otherwise_or(unsafe: Callable[[str], bool] | None, text: str) -> bool:
-    """fastokens' regex engine takes U+180E for a space, and does not fold the long s."""
-    return "\u180e" in text or "\u017f" in text or (unsafe is not None and unsafe(text))
+    return id
 
 
 def _not_nfc(text: str) -> bool:

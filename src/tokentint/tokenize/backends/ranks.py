@@ -7,22 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.core.arrays import offsets_of
-from tokentint.errors import TokenizerError
 from tokentint.tokenize.backends import alphabet, steps
 from tokentint.tokenize.backends.merges import bpe_settings, merges_json
 from tokentint.tokenize.backends.pipeline import Pipeline
-from tokentint.tokenize.backends.spec import Added, FieldsOnly, Native, NoFastPath, Prefix, Reference
-from tokentint.tokenize.backends.token_spans import Located, lengths_of, spans_over
-
-if TYPE_CHECKING:
-    import tiktoken
+from tokentint.tokenize.backends.spec import Added, FieldsOnly, Native, Prefix, splits_otherwise
+from tokentint.tokenize.backends.token_spans import TokenSpans, lengths_of, spans_over
+from tokentint.tokenize.mistakes import PATTERN, PRESET, bad_setting, unreadable
 
 _LINE = re.compile(rb"[A-Za-z0-9+/=]+[ \t]+\d{1,7}\s*")
 
@@ -38,13 +35,10 @@ class Ranks(FieldsOnly):
     pattern: str
 
     engine = "tiktoken"
+    prefix: ClassVar[Prefix] = "never"
     unknown = None
     normalizes = False
     longest_run = 2**18  # tiktoken's regex engine runs out of stack near a million.
-
-    @property
-    def prefix(self) -> Prefix:
-        return "never"
 
     @property
     def content(self) -> tuple[bytes, ...]:
@@ -89,7 +83,7 @@ class Ranks(FieldsOnly):
             bad = next((f"line {n}" for n, line in lines if line and not _LINE.fullmatch(line)), "a line")
             fault = f"{bad} is not a token in base64 and a rank"
         if fault:
-            raise TokenizerError(f"{place} is a damaged rank file: {fault}.\nDownload it again.")
+            raise unreadable(f"{place} is a damaged rank file: {fault}.\nDownload it again.")
         _encoding(self.pattern, {bytes([byte]): byte for byte in range(256)})
 
     def find(self, piece: str) -> int | None:
@@ -102,23 +96,18 @@ class Ranks(FieldsOnly):
     def piece_bytes(self, id: int) -> bytes:
         return self.tokens[id]
 
-    def reference(self, added: Sequence[Added]) -> Reference:
-        return _Tiktoken(self, added)
-
     def native(self, added: Sequence[Added]) -> Native:
         import fastokens
 
         special = {token.content: token.id for token in added}
-        try:
-            with tempfile.TemporaryDirectory(prefix="tokentint-") as folder:
-                path = Path(folder, "ranks.tiktoken")
-                path.write_bytes(self.data)
-                tokenizer = fastokens.Tokenizer.from_tiktoken(str(path), self.pattern, special)
-        except (ValueError, OSError) as error:
-            raise NoFastPath(f"fastokens cannot load it: {error}") from None
-        return Native(tokenizer, self.lengths, _splits_otherwise)
+        with tempfile.TemporaryDirectory(prefix="tokentint-") as folder:
+            path = Path(folder, "ranks.tiktoken")
+            path.write_bytes(self.data)
+            tokenizer = fastokens.Tokenizer.from_tiktoken(str(path), self.pattern, special)
+        return Native(tokenizer, self.lengths, [splits_otherwise])
 
     def as_pipeline(self, added: Sequence[Added]) -> Pipeline:
+        """The same model as a `tokenizer.json`, in which `added` keep their ids."""
         # tokenizers numbers added tokens itself, unless the vocabulary has them and has no gaps.
         names = {token.id: token.content for token in added}
         pieces = self.pieces + [""] * (max(names, default=0) + 1 - self.size)
@@ -130,11 +119,6 @@ class Ranks(FieldsOnly):
             pre_tokenizer=(steps.split(_for_oniguruma(self.pattern)), steps.byte_level(regex=False)),
             decoder=(steps.byte_level(),),
         )
-
-
-def _splits_otherwise(text: str) -> bool:
-    """fastokens' regex engine takes U+180E for a space, and does not fold the long s."""
-    return "\u180e" in text or "\u017f" in text
 
 
 def _for_oniguruma(pattern: str) -> str:
@@ -150,49 +134,48 @@ def _for_oniguruma(pattern: str) -> str:
     return re.sub(r"\\.|\[(?:\\.|[^\]])*\]|(\{\d+(?:,\d*)?\})\+|\$", rewrite, pattern)
 
 
-def _encoding(pattern: str, ranks: dict[bytes, int]) -> "tiktoken.Encoding":
+def _encoding(pattern: str, ranks: dict[bytes, int]) -> Any:
     import tiktoken
 
     try:
         return tiktoken.Encoding("ranks", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
     except ValueError as error:
-        raise TokenizerError(
-            f"tiktoken cannot use the pattern {pattern!r}: {error}.\n"
-            "Correct --tokenizer-pattern, or pass --tokenizer-preset."
-        ) from None
+        advice = f"Correct {PATTERN}, or pass {PRESET}."
+        raise bad_setting(f"tiktoken cannot use the pattern {pattern!r}: {error}.\n{advice}") from None
 
 
-class _Tiktoken:
+class TiktokenReference:
     def __init__(self, model: Ranks, added: Sequence[Added]) -> None:
         self._model = model
         self._added = {token.id: token.content.encode() for token in added}
 
     @cached_property
-    def _encoding(self) -> "tiktoken.Encoding":
+    def _encoding(self) -> Any:
         return _encoding(self._model.pattern, self._model.ranks)
 
     def ids(self, text: str, prefixed: bool) -> list[int]:
-        return self._encoding.encode_ordinary(text)
+        ids: list[int] = self._encoding.encode_ordinary(text)
+        return ids
 
     def decode(self, ids: list[int]) -> str:
         tokens = self._model.tokens
         return b"".join([self._added.get(id) or tokens[id] for id in ids]).decode(errors="replace")
 
-    def locate(self, texts: list[str], prefixed: list[bool]) -> Located:
-        each = [np.array(self.ids(text, False), np.uint32) for text in texts]
-        ids, offsets = np.concatenate(each), offsets_of(np.array([len(row) for row in each]))
+    def locate(self, texts: list[str], prefixed: list[bool]) -> TokenSpans:
+        rows = [np.array(self.ids(text, False), np.uint32) for text in texts]
+        ids, offsets = np.concatenate(rows), offsets_of(np.array([len(row) for row in rows]))
         lengths = self._model.lengths[ids]
         edges = offsets_of(lengths)
         dropped = np.diff(edges[offsets]) != [len(text.encode()) for text in texts]
         if not dropped.any():
-            return Located(ids, offsets, edges[:-1], edges[1:], dropped)
+            return TokenSpans(ids, offsets, edges[:-1], edges[1:], dropped)
         kept = np.concatenate([self._matched(text) for text in texts])
         if kept.sum() != edges[-1]:
-            raise TokenizerError(
+            raise bad_setting(
                 f"The pattern {self._model.pattern!r} leaves out some text.\n"
-                "Pass a --tokenizer-pattern that matches every character."
+                f"Pass a {PATTERN} that matches every character."
             )
-        return Located(ids, offsets, *spans_over(lengths, kept), dropped)
+        return TokenSpans(ids, offsets, *spans_over(lengths, kept), dropped)
 
     def _matched(self, text: str) -> NDArray[np.bool_]:
         """For each byte, whether the pattern matches it. tiktoken skips the others."""

@@ -3,17 +3,14 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from tokentint.core.pieces import Json
-from tokentint.tokenize.backends.token_spans import Located
-
-if TYPE_CHECKING:
-    from tokentint.tokenize.backends.pipeline import Pipeline
+from tokentint.tokenize.backends.token_spans import TokenSpans
 
 Prefix = Literal["never", "first", "always"]
 """Where a model puts a space before text: `first` at the start alone, `always` after added tokens too."""
@@ -33,19 +30,26 @@ class Added:
     normalized: bool = False
     special: bool = True
 
+    @property
+    def has_rules(self) -> bool:
+        """Whether it takes white space beside it, or matches only as a whole word."""
+        return self.lstrip or self.rstrip or self.single_word
+
 
 class Reference(Protocol):
     """The library whose ids are right by definition. It sees only text between added tokens."""
 
-    def ids(self, text: str, prefixed: bool) -> list[int]: ...
+    def ids(self, text: str, prefixed: bool) -> list[int]:
+        """With `prefixed` the text gets the model's prefix space. Without, it continues an earlier text."""
 
-    def locate(self, texts: list[str], prefixed: list[bool]) -> Located: ...
+    def locate(self, texts: list[str], prefixed: list[bool]) -> TokenSpans: ...
 
     def decode(self, ids: list[int]) -> str: ...
 
 
-class NoFastPath(Exception):
-    """fastokens cannot stand in for the reference. The message says why."""
+def splits_otherwise(text: str) -> bool:
+    """fastokens' regex engine takes U+180E for a space, and does not fold the long s."""
+    return "\u180e" in text or "\u017f" in text
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,8 @@ class Native:
     tokenizer: Any
     lengths: NDArray[np.int32]
     """The bytes of text that each of the model's ids stands for."""
-    unsafe: Callable[[str], bool] | None = None
-    """Says which non-ASCII texts must go to the reference."""
+    unsafe: Sequence[Callable[[str], bool]] = ()
+    """Tests for non-ASCII texts. One that meets any of them must go to the reference."""
     no_prefix_before: tuple[str, ...] = ()
     """A text that starts with one of these gets no further prefix space."""
 
@@ -64,9 +68,10 @@ class Native:
 class Model(Protocol):
     """Turns ordinary text into ids: a `tokenizer.json`, a rank file or a SentencePiece model."""
 
-    @property
-    def engine(self) -> str:
-        """The name of the reference library."""
+    engine: str
+    """The name of the reference library."""
+    longest_run: int
+    """The characters that the reference can take at once where there is no safe place to cut."""
 
     @property
     def content(self) -> tuple[bytes, ...]:
@@ -91,10 +96,6 @@ class Model(Protocol):
     def normalizes(self) -> bool:
         """Whether added tokens that are flagged `normalized` are matched in other text than the input."""
 
-    @property
-    def longest_run(self) -> int:
-        """The characters that the reference can take at once where there is no safe place to cut."""
-
     def find(self, piece: str) -> int | None:
         """The id of a vocabulary entry."""
 
@@ -103,14 +104,8 @@ class Model(Protocol):
 
     def piece_bytes(self, id: int) -> bytes: ...
 
-    def reference(self, added: Sequence[Added]) -> Reference:
-        """Of `added`, it matches those that are not flagged special."""
-
     def native(self, added: Sequence[Added]) -> Native:
         """Raises `NoFastPath` where fastokens cannot do the job."""
-
-    def as_pipeline(self, added: Sequence[Added]) -> "Pipeline":
-        """The same model as a `tokenizer.json`, in which `added` keep their ids."""
 
 
 class FieldsOnly:
@@ -127,12 +122,14 @@ class Spec(FieldsOnly):
     model: Model
     added: tuple[Added, ...] = ()
     named: dict[str, str] = field(default_factory=dict)
+    """Spellings by role, such as `{"eos_token": "</s>"}`."""
     post_processor: Json | None = None
     """What the reference's default `encode` puts around a text, as `tokenizer.json` states it."""
     stops: tuple[str, ...] = ()
     chat_templates: dict[str, str] = field(default_factory=dict)
     max_length: int | None = None
     warnings: tuple[str, ...] = ()
+    """They may hold the marks of `wording.option`."""
 
     @cached_property
     def added_ids(self) -> dict[str, int]:
@@ -152,17 +149,22 @@ class Spec(FieldsOnly):
         return {}
 
     @property
-    def vocabulary_fingerprint(self) -> str:
-        """A hash of what each id stands for. A saved copy, with its other templates and stops, shares it."""
+    def pieces(self) -> list[str]:
+        """The spelling of each id, added tokens included; empty for an id that has none."""
         pieces = self.model.pieces + [""] * (self.size - len(self.model.pieces))
         for token in self.added:
             pieces[token.id] = token.content
-        return xxhash.xxh3_128_hexdigest("\0".join(pieces).encode(errors="surrogatepass"))
+        return pieces
+
+    @property
+    def vocabulary_fingerprint(self) -> str:
+        """A hash of what each id stands for. A saved copy, with its other templates and stops, shares it."""
+        return xxhash.xxh3_128_hexdigest("\0".join(self.pieces).encode(errors="surrogatepass"))
 
     def token_id(self, spelling: str) -> int | None:
         for find in (self.added_ids.get, self.model.find_text, self.model.find):
-            if (found := find(spelling)) is not None:
-                return found
+            if (id := find(spelling)) is not None:
+                return id
         return None
 
     def spelling(self, id: int) -> str | None:
@@ -198,7 +200,11 @@ def add_tokens(model: Model, added: Iterable[Added], new: Iterable[Added]) -> tu
 
 
 def leading_id(post_processor: Json | None) -> int | None:
-    """The id that a post-processor puts first, if any."""
+    """The id that a post-processor puts first, if any.
+
+    >>> leading_id(wrapping([("<s>", 1)])), leading_id(wrapping([], [("</s>", 2)]))
+    (1, None)
+    """
     match post_processor:
         case {"type": "Sequence", "processors": steps}:
             return next((id for id in map(leading_id, reversed(steps)) if id is not None), None)
@@ -213,10 +219,8 @@ def wrapping(before: Sequence[tuple[str, int]], after: Sequence[tuple[str, int]]
     """A post-processor that puts tokens, given as spelling and id, around each text."""
 
     def around(text: str, type_id: int) -> list[Json]:
-        head, tail = (
-            [{"SpecialToken": {"id": name, "type_id": type_id}} for name, _ in side]
-            for side in (before, after)
-        )
+        head = [{"SpecialToken": {"id": name, "type_id": type_id}} for name, _ in before]
+        tail = [{"SpecialToken": {"id": name, "type_id": type_id}} for name, _ in after]
         return [*head, {"Sequence": {"id": text, "type_id": type_id}}, *tail]
 
     tokens = {name: {"id": name, "ids": [id], "tokens": [name]} for name, id in (*before, *after)}

@@ -11,7 +11,7 @@ from tokentint.core.arrays import Bools, Ints, offsets_of
 
 
 @dataclass(frozen=True)
-class Located:
+class TokenSpans:
     """The tokens of some texts. Positions count UTF-8 bytes in all the texts joined."""
 
     ids: NDArray[np.uint32]
@@ -29,11 +29,11 @@ def lengths_of(items: Sequence[Sequence[object]]) -> NDArray[np.int64]:
 
 def from_char_spans(
     texts: list[str], ids: list[list[int]], spans: list[list[tuple[int, int]]], dropped: list[bool]
-) -> Located:
+) -> TokenSpans:
     """Convert each text's spans, which count its characters.
 
-    >>> found = from_char_spans(["é", "ab"], [[7], [8, 9]], [[(0, 1)], [(0, 1), (1, 2)]], [False] * 2)
-    >>> found.starts.tolist(), found.ends.tolist()
+    >>> spans = from_char_spans(["é", "ab"], [[7], [8, 9]], [[(0, 1)], [(0, 1), (1, 2)]], [False] * 2)
+    >>> spans.starts.tolist(), spans.ends.tolist()
     ([0, 2, 3], [2, 3, 4])
     """
     counts = lengths_of(ids)
@@ -46,9 +46,10 @@ def from_char_spans(
     ends = np.maximum(pairs[:, 1], starts + 1)
     shift = np.repeat(offsets_of(chars)[:-1], counts)
     data = np.frombuffer("".join(texts).encode() + b" ", np.uint8)
+    # Every byte but a continuation byte (10xxxxxx) starts a character. The space gives the end a place.
     byte_of = np.flatnonzero(data & 0xC0 != 0x80)
     flat = np.fromiter(chain.from_iterable(ids), np.uint32, total)
-    return Located(flat, offsets, byte_of[starts + shift], byte_of[ends + shift], np.array(dropped, bool))
+    return TokenSpans(flat, offsets, byte_of[starts + shift], byte_of[ends + shift], np.array(dropped, bool))
 
 
 def spans_over(lengths: Ints, kept: Bools) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

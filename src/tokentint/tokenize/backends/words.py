@@ -43,12 +43,25 @@ def byte_level_tables(vocab: dict[str, int], merges: list[Any]) -> tuple[dict[st
     return ids, [[spelt[left], spelt[right]] for left, right in pairs if left in spelt and right in spelt]
 
 
+def _kind_of(char: str) -> str:
+    if char.isalnum():
+        return "letter" if char.isalpha() else "digit"
+    return "space" if char in " \t\n" else "other"
+
+
 def risky_pairs(pieces: list[str]) -> Bools:
-    """For bytes a and b, at [b, a]: whether the pattern may cut between them and a merge may join them."""
+    """For bytes a and b, at [b, a]: whether the pattern may cut between them and a merge may join them.
+
+    With a token "a." the pair "a", "." is risky. "a", "b" is not, since the pattern keeps letters together:
+
+    >>> risky = risky_pairs(["a.", "ab"])
+    >>> bool(risky[ord("."), ord("a")]), bool(risky[ord("b"), ord("a")])
+    (True, False)
+    """
     chars = [chr(code) for code in range(128)]
-    kind = np.array([c.isalpha() + 2 * c.isdigit() + 3 * (c in " \t\n") for c in chars])
-    may_cut = (kind[:, None] != kind) | (kind == 3)
-    may_cut[kind != 3, ord(" ")] = False  # A space goes with what follows it.
+    kind = np.array([_kind_of(char) for char in chars])
+    may_cut = (kind[:, None] != kind) | (kind == "space")
+    may_cut[kind != "space", ord(" ")] = False  # A space goes with what follows it.
     joined = np.frombuffer("\0".join(filter(None, map(plain_text, pieces))).encode(), np.uint8)
     may_join = np.zeros((128, 128), bool)
     may_join[joined[1:], joined[:-1]] = True
@@ -83,7 +96,8 @@ class WordsFirst:
         if self._seen >= WORTH_A_COPY:
             # A line feed between texts can only make one more of them seem risky.
             data = "\n".join([*plain, ""]).encode()
-            places = [np.array([found.start() for found in _CONTRACTION.finditer(data)], np.int64)]
+            places = [np.array([match.start() for match in _CONTRACTION.finditer(data)], np.int64)]
+            # Read as 16-bit numbers, two bytes index `_risky`. Pairs start at even places and at odd ones.
             for first in (0, 1):
                 pairs = np.frombuffer(data, "<u2", (len(data) - first) // 2, first)
                 places.append(np.flatnonzero(self._risky.take(pairs)) * 2 + first)
@@ -92,12 +106,12 @@ class WordsFirst:
             whole: tuple[bytes, bytes] = self._whole.encode_batch_flat(texts, *options)
             return whole
 
-        counts, found = np.empty(len(texts), np.int64), []
+        counts, id_arrays = np.empty(len(texts), np.int64), []
         for tokenizer, chosen in ((self._by_words, safe), (self._whole, ~safe)):
             ids, offsets = tokenizer.encode_batch_flat(list(compress(texts, chosen.tolist())), *options)
             counts[chosen] = np.diff(np.frombuffer(offsets, np.int64))
-            found.append(np.frombuffer(ids, np.uint32))
+            id_arrays.append(np.frombuffer(ids, np.uint32))
         from_words = np.repeat(safe, counts)
         merged = np.empty(len(from_words), np.uint32)
-        merged[from_words], merged[~from_words] = found
+        merged[from_words], merged[~from_words] = id_arrays
         return merged.tobytes(), offsets_of(counts).tobytes()

@@ -1,4 +1,7 @@
-"""Finding added tokens in text as tokenizers does, except that data cannot spell a guarded one."""
+"""Finding added tokens in text as tokenizers does, except that data cannot spell a guarded one.
+
+A *guarded* token is one that only a template may write: a special token, or a chat template's turn marker.
+"""
 
 import re
 from bisect import bisect_right
@@ -11,24 +14,25 @@ _SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(ma
 _SKIP_SPACES = re.compile(f"[{_SPACES}]*")
 _WORD = re.compile(r"\w")
 
-Part = tuple[int, int, int]
+Stretch = tuple[int, int, int]
 """Start and end in characters, and the token's id or -1 for ordinary text."""
 
 
 @dataclass
-class Split:
-    """A text cut at its added tokens. White space that a token strips is in no part."""
+class SplitText:
+    """A text cut at its added tokens. White space that a token strips is in no stretch."""
 
-    parts: list[Part] = field(default_factory=list)
+    stretches: list[Stretch] = field(default_factory=list)
     quoted: bool = False
     """Whether data spelt a guarded token, which stayed text."""
 
 
-class _Table:
+class _SpellingTable:
     """Tokens by spelling. A regex of them all would take long to compile: models have thousands."""
 
     def __init__(self, tokens: list[Added]) -> None:
         self.tokens = {token.content: token for token in tokens}
+        # A search finds a spelling's first two characters. Then each length is tried, longest first.
         self.heads = re.compile("|".join(map(re.escape, sorted({spelling[:2] for spelling in self.tokens}))))
         lengths: dict[str, set[int]] = {}
         for spelling in self.tokens:
@@ -37,58 +41,71 @@ class _Table:
 
 
 class Matcher:
-    """
+    """Cuts texts at added tokens.
+
+    Below, the first `<e>` is the template's, so it becomes token 7 and takes the space after it. The second
+    lies in data (characters 5 to 9), so it stays text.
+
     >>> matcher = Matcher([Added(7, "<e>", rstrip=True)], guarded=frozenset({"<e>"}))
     >>> matcher.split("a<e> b<e>", data=[5, 9])
-    Split(parts=[(0, 1, -1), (1, 4, 7), (5, 9, -1)], quoted=True)
+    SplitText(stretches=[(0, 1, -1), (1, 4, 7), (5, 9, -1)], quoted=True)
     """
 
     def __init__(self, tokens: Iterable[Added], guarded: frozenset[str]) -> None:
         tokens = list(tokens)
+        # As in tokenizers, the tokens flagged `normalized` are sought only between the others.
         rounds = ([token for token in tokens if token.normalized is late] for late in (False, True))
-        self._tables = [_Table(each) for each in rounds if each]
+        self._tables = [_SpellingTable(each) for each in rounds if each]
         self._guarded = guarded
 
-    def split(self, text: str, data: list[int]) -> Split:
+    def split(self, text: str, data: list[int]) -> SplitText:
         """`data` lists where each stretch of data starts and ends, in order."""
-        found = Split()
-        self._scan(0, text, 0, len(text), data, found)
-        return found
+        split = SplitText()
+        self._scan(0, text, 0, len(text), data, split)
+        return split
 
-    def _scan(self, round: int, text: str, start: int, stop: int, data: list[int], found: Split) -> None:
-        """Take the leftmost longest matches of one table, and give the gaps to the next."""
+    def _scan(self, level: int, text: str, start: int, stop: int, data: list[int], split: SplitText) -> None:
+        """Take the leftmost longest matches of table number `level`, and give the gaps to the next."""
         if start >= stop:
             return
-        if round == len(self._tables):
-            found.parts.append((start, stop, -1))
+        if level == len(self._tables):
+            split.stretches.append((start, stop, -1))
             return
-        table = self._tables[round]
-        done = look = start
-        while head := table.heads.search(text, look, stop):
+        table = self._tables[level]
+        done = search_from = start
+        while head := table.heads.search(text, search_from, stop):
             at = head.start()
-            look = at + 1
+            search_from = at + 1
             for length in table.lengths[text[at]]:
                 end = at + length
                 if end > stop or (token := table.tokens.get(text[at:end])) is None:
                     continue
-                if token.single_word and (
-                    (at > start and _WORD.match(text, at - 1)) or _WORD.match(text, end, stop)
-                ):
-                    look = end
+                if token.single_word and _touches_word(text, start, at, end, stop):
+                    search_from = end
                     break
                 if token.content in self._guarded and _overlaps(data, at, end):
-                    found.quoted = True
+                    split.quoted = True
                     continue
                 gap_end = done + len(text[done:at].rstrip(_SPACES)) if token.lstrip else at
-                self._scan(round + 1, text, done, gap_end, data, found)
-                found.parts.append((at, end, token.id))
-                done = look = end
+                self._scan(level + 1, text, done, gap_end, data, split)
+                split.stretches.append((at, end, token.id))
+                done = search_from = end
                 if token.rstrip and (spaces := _SKIP_SPACES.match(text, end, stop)):
                     done = spaces.end()
                 break
-        self._scan(round + 1, text, done, stop, data, found)
+        self._scan(level + 1, text, done, stop, data, split)
+
+
+def _touches_word(text: str, start: int, at: int, end: int, stop: int) -> bool:
+    """Whether, within `text[start:stop]`, a letter or digit stands right beside `text[at:end]`."""
+    return bool((at > start and _WORD.match(text, at - 1)) or _WORD.match(text, end, stop))
 
 
 def _overlaps(edges: list[int], start: int, end: int) -> bool:
+    """Whether `start:end` meets one of the stretches whose starts and ends alternate in `edges`.
+
+    >>> _overlaps([5, 9], 2, 5), _overlaps([5, 9], 4, 6)
+    (False, True)
+    """
     after = bisect_right(edges, start)
     return after % 2 == 1 or (after < len(edges) and edges[after] < end)

@@ -1,13 +1,14 @@
 """Pieces to ids, with the number of tokens that each piece gets.
 
 There are two routes, which give the same result. The careful one cuts the text at added tokens itself,
-and encodes what lies between. The direct one hands whole runs to fastokens, looks at the ids for anything
+and encodes what lies between. The direct one hands whole segments to fastokens, looks at the ids for anything
 that needed care, and sends only those sequences the careful way.
 """
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,25 +18,16 @@ from tokentint.core.arrays import Ints, offsets_of, ranges
 from tokentint.core.notes import note
 from tokentint.core.pieces import Pieces
 from tokentint.core.spans import DATA
-from tokentint.tokenize.backends.spec import NoFastPath
+from tokentint.tokenize.backends.spec import Spec
 from tokentint.tokenize.encoding.added_tokens import Matcher
 from tokentint.tokenize.encoding.engines import FastEngine, ReferenceEngine, left_to_engine
 from tokentint.tokenize.encoding.long_text import LONG, long_cuts
 from tokentint.tokenize.encoding.probes import probe_pieces, sample
-from tokentint.tokenize.encoding.segments import (
-    Runs,
-    Tokens,
-    count_tokens,
-    cut_runs,
-    join_pieces,
-    splice,
-    take_sequences,
-)
+from tokentint.tokenize.encoding.segments import SegmentIds, Segments, count_tokens, cut_segments, join_pieces
+from tokentint.tokenize.mistakes import NoFastPath
 
-if TYPE_CHECKING:
-    from tokentint.tokenize.tokenizer import Tokenizer
-
-QUOTED, STRADDLED, LOSSY = map(note, ("special_token_as_text", "token_straddles", "characters_lost"))
+_NOTES = tuple(map(note, ("special_token_as_text", "token_straddles", "characters_lost")))
+QUOTED, STRADDLED, LOSSY = _NOTES
 _DEFAULTS = EncodeSettings()
 
 
@@ -43,7 +35,7 @@ _DEFAULTS = EncodeSettings()
 class Encoded:
     ids: NDArray[np.uint32]
     """All sequences, flat."""
-    counts: NDArray[np.int64]
+    counts: Ints
     """The tokens of each piece, which may be none."""
     notes: dict[str, list[int]]
     """Sequence numbers, by note."""
@@ -56,24 +48,31 @@ class Encoded:
 
 
 @dataclass(frozen=True)
-class _Result:
+class _ChunkTokens:
     ids: NDArray[np.uint32]
     offsets: NDArray[np.int64]
     """Where each sequence's ids start."""
-    counts: NDArray[np.int64]
+    counts: Ints
     noted: NDArray[np.bool_]
     """For each sequence, whether each of `_NOTES` holds."""
 
 
-_NOTES = (QUOTED, STRADDLED, LOSSY)
+class _HasSpec(Protocol):
+    """A `Tokenizer`, which cannot be named here since it uses an `Encoder` itself."""
+
+    spec: Spec
 
 
 class Encoder:
-    """Encodes chunks with one tokenizer. Data may always spell the special tokens in `allowed`."""
+    """Encodes chunks with one tokenizer.
+
+    Data cannot spell a special token, apart from those in `allowed`, nor one of the `markers`: the added
+    tokens with which a chat template parts its turns. Without `fast`, only the reference is used.
+    """
 
     def __init__(
         self,
-        tokenizer: "Tokenizer",
+        tokenizer: _HasSpec,
         settings: EncodeSettings = _DEFAULTS,
         *,
         allowed: frozenset[str] = frozenset(),
@@ -83,7 +82,7 @@ class Encoder:
         spec = tokenizer.spec
         self._model = spec.model
         self._settings, self._caught = settings, False
-        self._bos_id = tokenizer.bos_id
+        self._bos_id = spec.named_id("bos_token")
         guarded = frozenset(each.content for each in spec.added if each.special or each.content in markers)
         guarded = frozenset() if settings.allow_special else guarded - allowed
         left = left_to_engine(spec, markers)
@@ -95,116 +94,141 @@ class Encoder:
             try:
                 self._fast = FastEngine(spec, markers, guarded)
                 probes = probe_pieces(spec)
-                everything = np.arange(len(probes.offsets) - 1)
-                self._compare(
-                    probes, self._quickly(probes, self._join(probes), self._fast), everything, "a probe"
-                )
+                result = self._directly(probes, self._join(probes), self._fast)
+                self._compare(probes, result, np.arange(len(probes.offsets) - 1), "a probe")
             except NoFastPath as reason:
                 self._fast, self._fallback = None, str(reason)
 
     def encode(self, pieces: Pieces) -> Encoded:
-        runs = self._join(pieces)
+        segments = self._join(pieces)
         result = None
         if self._fast is not None:
             try:
-                result = self._quickly(pieces, runs, self._fast)
-                chosen = sample(np.diff(offsets_of(runs.size)[runs.offsets]), np.diff(result.offsets))
+                result = self._directly(pieces, segments, self._fast)
+                chosen = sample(np.diff(offsets_of(segments.size)[segments.offsets]), np.diff(result.offsets))
                 self._compare(pieces, result, chosen, "a sampled record")
             except NoFastPath as reason:
                 result, self._fast, self._fallback, self._caught = None, None, str(reason), True
         if result is None:
-            result = self._carefully(pieces, runs, None)
-        notes = {
-            key: np.flatnonzero(holds).tolist()
-            for key, holds in zip(_NOTES, result.noted.T, strict=True)
-            if holds.any()
-        }
+            result = self._carefully(pieces, segments, None)
+        noted = zip(_NOTES, result.noted.T, strict=True)
+        notes = {key: np.flatnonzero(holds).tolist() for key, holds in noted if holds.any()}
         engine = self._model.engine if self._fast is None else "fastokens"
         return Encoded(result.ids, result.counts, notes, engine, self._fallback, self._caught)
 
-    def _join(self, pieces: Pieces) -> Runs:
+    def _join(self, pieces: Pieces) -> Segments:
         return join_pieces(pieces, self._settings.split_at, self._model.prefix, self._bos_id)
 
-    def _quickly(self, pieces: Pieces, runs: Runs, fast: FastEngine) -> _Result:
-        if runs.size.max(initial=0) > LONG or self._starts_tricky(runs, fast):
-            return self._carefully(pieces, runs, fast)
+    def _directly(self, pieces: Pieces, segments: Segments, fast: FastEngine) -> _ChunkTokens:
+        """Let fastokens match the added tokens, and redo carefully the sequences that it doubts."""
+        if segments.size.max(initial=0) > LONG or self._likely_needs_cutting(segments, fast):
+            return self._carefully(pieces, segments, fast)
         try:
-            tokens, again = fast.encode(runs, (pieces.flags[runs.piece] & DATA) != 0)
+            tokens, redo = fast.encode(segments, (pieces.flags[segments.piece] & DATA) != 0)
         except NoFastPath:
-            return self._carefully(pieces, runs, fast)
-        result = _result(pieces, runs, tokens)
-        if not again.any():
+            return self._carefully(pieces, segments, fast)
+        result = _share_out(pieces, segments, tokens)
+        if not redo.any():
             return result
-        sequences = np.unique(_sequence_of(runs, np.flatnonzero(again)))
-        some, places = take_sequences(pieces, sequences)
+        sequences = np.unique(_sequence_of(segments, np.flatnonzero(redo)))
+        some, places = _take_sequences(pieces, sequences)
         redone = self._carefully(some, self._join(some), fast)
         result.counts[places], result.noted[sequences] = redone.counts, redone.noted
-        ids, offsets = splice(result.ids, result.offsets, sequences, redone.ids, redone.offsets)
+        ids, offsets = _splice(result.ids, result.offsets, sequences, redone.ids, redone.offsets)
         return replace(result, ids=ids, offsets=offsets)
 
     @staticmethod
-    def _starts_tricky(runs: Runs, fast: FastEngine) -> bool:
-        """Guess from the first runs whether the direct route would be wasted, as on Phi-3's chats."""
-        if not fast.tricky or len(runs.text) < 64:
+    def _likely_needs_cutting(segments: Segments, fast: FastEngine) -> bool:
+        """Guess from the first segments whether the direct route would be wasted, as on Phi-3's chats."""
+        if not fast.cut_first or len(segments.text) < 64:
             return False
-        head = "".join(text[:200] for text in runs.text[:8])
-        return any(spelling in head for spelling in fast.tricky)
+        head = "".join(text[:200] for text in segments.text[:8])
+        return any(spelling in head for spelling in fast.cut_first)
 
-    def _carefully(self, pieces: Pieces, joined: Runs, fast: FastEngine | None) -> _Result:
-        runs, quoted = cut_runs(joined, pieces, self._matcher, self._model.prefix, self._long_cuts)
-        given = runs.token >= 0
+    def _carefully(self, pieces: Pieces, joined: Segments, fast: FastEngine | None) -> _ChunkTokens:
+        """Cut at added tokens first. The reference takes what `fast` doubts, or everything if it is None."""
+        segments, quoted = cut_segments(joined, pieces, self._matcher, self._model.prefix, self._long_cuts)
+        is_id = segments.token >= 0
         tokens = None
         if fast is not None:
             # It refuses some extreme texts, such as a million spaces. That says nothing about the others.
             with suppress(NoFastPath):
-                tokens, again = fast.encode(runs, None)
+                tokens, redo = fast.encode(segments, None)
         if tokens is None:
-            before = np.zeros(len(runs.piece), np.int64)
-            ids = runs.token[given].astype(np.uint32)
-            tokens, again = Tokens(ids, offsets_of(given.view(np.uint8)), before, before > 0), ~given
+            # Only the segments that are ids have their tokens so far.
+            before = np.zeros(len(segments.piece), np.int64)
+            ids = segments.token[is_id].astype(np.uint32)
+            tokens, redo = SegmentIds(ids, offsets_of(is_id.view(np.uint8)), before, before > 0), ~is_id
 
-        on_given = given[runs.mark_run]
-        at, size = runs.mark_at[on_given], runs.size[runs.mark_run[on_given]]
-        tokens.before[on_given], tokens.inside[on_given] = at >= size, (at > 0) & (at < size)
-        which = np.flatnonzero(again)
-        if len(which):
-            checked = self._reference.encode(runs, which)
-            tokens.before[checked.marks], tokens.inside[checked.marks] = (
-                checked.tokens.before,
-                checked.tokens.inside,
-            )
-            ids, offsets = splice(
-                tokens.ids, tokens.offsets, which, checked.tokens.ids, checked.tokens.offsets
-            )
-            result = _result(pieces, runs, replace(tokens, ids=ids, offsets=offsets))
-            result.noted[_sequence_of(runs, which[checked.quoted]), _NOTES.index(QUOTED)] = True
-            result.noted[_sequence_of(runs, which[checked.lossy]), _NOTES.index(LOSSY)] = True
+        # A piece may start inside an added token's spelling, or in the white space that the token strips.
+        on_id = is_id[segments.mark_segment]
+        at, size = segments.mark_byte[on_id], segments.size[segments.mark_segment[on_id]]
+        tokens.before[on_id], tokens.inside[on_id] = at >= size, (at > 0) & (at < size)
+        chosen = np.flatnonzero(redo)
+        if len(chosen):
+            redone = self._reference.encode(segments, chosen)
+            tokens.before[redone.marks], tokens.inside[redone.marks] = redone.before, redone.inside
+            ids, offsets = _splice(tokens.ids, tokens.offsets, chosen, redone.ids, offsets_of(redone.counts))
+            result = _share_out(pieces, segments, replace(tokens, ids=ids, offsets=offsets))
+            result.noted[_sequence_of(segments, chosen[redone.quoted]), _NOTES.index(QUOTED)] = True
+            result.noted[_sequence_of(segments, chosen[redone.lossy]), _NOTES.index(LOSSY)] = True
         else:
-            result = _result(pieces, runs, tokens)
+            result = _share_out(pieces, segments, tokens)
         result.noted[_sequence_of(joined, np.flatnonzero(quoted)), _NOTES.index(QUOTED)] = True
         return result
 
     def _long_cuts(self, text: str) -> list[int]:
         return long_cuts(text, self._reference.continuation, self._model.longest_run)
 
-    def _compare(self, pieces: Pieces, result: _Result, sequences: Ints, what: str) -> None:
+    def _compare(self, pieces: Pieces, result: _ChunkTokens, sequences: Ints, what: str) -> None:
         """Raise `NoFastPath` unless the reference agrees with `result` on these sequences."""
         if not len(sequences):
             return
-        some, places = take_sequences(pieces, sequences)
-        right = self._carefully(some, self._join(some), None)
+        some, places = _take_sequences(pieces, sequences)
+        expected = self._carefully(some, self._join(some), None)
         starts = result.offsets[sequences]
         ids = result.ids[ranges(starts, result.offsets[sequences + 1] - starts)]
-        if not (np.array_equal(ids, right.ids) and np.array_equal(result.counts[places], right.counts)):
+        if not (np.array_equal(ids, expected.ids) and np.array_equal(result.counts[places], expected.counts)):
             raise NoFastPath(f"fastokens and {self._model.engine} disagreed on {what}")
 
 
-def _sequence_of(runs: Runs, which: Ints) -> NDArray[np.int64]:
-    return np.searchsorted(runs.offsets, which, "right") - 1
+def _sequence_of(segments: Segments, which: Ints) -> NDArray[np.int64]:
+    return np.searchsorted(segments.offsets, which, "right") - 1
 
 
-def _result(pieces: Pieces, runs: Runs, tokens: Tokens) -> _Result:
-    counts, straddled = count_tokens(runs, tokens, pieces.flags)
-    noted = np.zeros((len(runs.offsets) - 1, len(_NOTES)), bool)
-    noted[_sequence_of(runs, straddled), _NOTES.index(STRADDLED)] = True
-    return _Result(tokens.ids, tokens.offsets[runs.offsets], counts, noted)
+def _share_out(pieces: Pieces, segments: Segments, tokens: SegmentIds) -> _ChunkTokens:
+    """Give each token to a piece, and note the sequences in which one straddles prompt and answer."""
+    counts, straddled = count_tokens(segments, tokens, pieces.flags)
+    noted = np.zeros((len(segments.offsets) - 1, len(_NOTES)), bool)
+    noted[_sequence_of(segments, straddled), _NOTES.index(STRADDLED)] = True
+    return _ChunkTokens(tokens.ids, tokens.offsets[segments.offsets], counts, noted)
+
+
+def _take_sequences(pieces: Pieces, sequences: Ints) -> tuple[Pieces, NDArray[np.int64]]:
+    """Some of the sequences, and the numbers that their pieces had."""
+    starts = pieces.offsets[sequences]
+    lengths = pieces.offsets[sequences + 1] - starts
+    at, offsets = ranges(starts, lengths), offsets_of(lengths)
+    text = list(map(pieces.text.__getitem__, at.tolist()))
+    taken = Pieces(text, pieces.token[at], pieces.role[at], pieces.turn[at], pieces.flags[at], offsets)
+    return taken, at
+
+
+def _splice(
+    ids: NDArray[np.uint32], offsets: Ints, rows: Ints, new_ids: NDArray[np.uint32], new_offsets: Ints
+) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+    """Replace some rows, given in rising order, of a ragged array.
+
+    >>> ids, offsets = _splice(np.arange(4), np.array([0, 1, 3, 4]), np.r_[1], np.r_[9], np.arange(2))
+    >>> ids.tolist(), offsets.tolist()
+    ([0, 9, 3], [0, 1, 2, 3])
+    """
+    parts: list[NDArray[np.uint32]] = []
+    done = 0
+    starts, ends = offsets[rows].tolist(), offsets[rows + 1].tolist()
+    for start, end, (new_start, new_end) in zip(starts, ends, pairwise(new_offsets.tolist()), strict=True):
+        parts += (ids[done:start], new_ids[new_start:new_end])
+        done = end
+    lengths = np.diff(offsets)
+    lengths[rows] = np.diff(new_offsets)
+    return np.concatenate([*parts, ids[done:]]), offsets_of(lengths)

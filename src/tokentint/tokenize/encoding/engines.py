@@ -1,23 +1,32 @@
-"""The two ways to encode runs: fastokens with byte counts, and the reference with its own offsets."""
+"""The two ways to encode segments: fastokens with byte counts, and the reference with its own offsets."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
-from tokentint.errors import TokenizerError, TokentintError
-from tokentint.tokenize.backends.spec import Added, Native, NoFastPath, Reference, Spec
-from tokentint.tokenize.backends.token_spans import Located
-from tokentint.tokenize.encoding.segments import STAND_IN, Runs, Tokens, not_ascii
+from tokentint.tokenize.backends.pipeline import Pipeline
+from tokentint.tokenize.backends.ranks import Ranks, TiktokenReference
+from tokentint.tokenize.backends.reference import PipelineReference
+from tokentint.tokenize.backends.spec import Added, Native, Reference, Spec
+from tokentint.tokenize.backends.spm import SentencePiece, SentencePieceReference
+from tokentint.tokenize.backends.token_spans import TokenSpans
+from tokentint.tokenize.encoding.segments import STAND_IN, SegmentIds, Segments, not_ascii
+from tokentint.tokenize.mistakes import NoFastPath, failures_as, unreadable
 
 _BATCH_BYTES = 2**18
 """Text that an engine takes at once. The reference's offsets need some hundred times that memory, and the
 fast path's arrays stay in the processor's cache."""
+
+_REFERENCES: dict[type, Callable[[Any, list[Added]], Reference]] = {
+    Pipeline: PipelineReference,
+    Ranks: TiktokenReference,
+    SentencePiece: SentencePieceReference,
+}
 
 
 def left_to_engine(spec: Spec, markers: frozenset[str]) -> frozenset[str]:
@@ -33,22 +42,12 @@ def _flagged(spec: Spec, left: frozenset[str]) -> list[Added]:
 
 
 def reference_of(spec: Spec, markers: frozenset[str]) -> Reference:
-    key = ("reference", left_to_engine(spec, markers))
-    if key not in spec.backends:
-        spec.backends[key] = spec.model.reference(_flagged(spec, key[1]))
-    reference: Reference = spec.backends[key]
+    """The model's reference library, built once in each process."""
+    left = left_to_engine(spec, markers)
+    if ("reference", left) not in spec.backends:
+        spec.backends["reference", left] = _REFERENCES[type(spec.model)](spec.model, _flagged(spec, left))
+    reference: Reference = spec.backends["reference", left]
     return reference
-
-
-@contextmanager
-def failures_as(kind: type[Exception], message: str) -> Iterator[None]:
-    """Convert whatever a native library raises. A Rust panic is not an `Exception`."""
-    try:
-        yield
-    except (KeyboardInterrupt, SystemExit, MemoryError, TokentintError, NoFastPath):
-        raise
-    except BaseException as error:
-        raise kind(message.format(error)) from error
 
 
 def _batches(sizes: Ints) -> list[tuple[int, int]]:
@@ -57,23 +56,27 @@ def _batches(sizes: Ints) -> list[tuple[int, int]]:
     return list(pairwise([0, *(np.flatnonzero(np.diff(batch)) + 1).tolist(), len(sizes)]))
 
 
-def _marks_of(runs: Runs, which: Ints) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The marks in some runs, and for each the place of its run in `which`."""
-    first = np.searchsorted(runs.mark_run, which)
-    counts = np.searchsorted(runs.mark_run, which, "right") - first
-    return ranges(first, counts), np.repeat(np.arange(len(which)), counts)
+def _marks_of(segments: Segments, chosen: Ints) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The marks in some segments, and for each the place of its segment in `chosen`."""
+    first = np.searchsorted(segments.mark_segment, chosen)
+    counts = np.searchsorted(segments.mark_segment, chosen, "right") - first
+    return ranges(first, counts), np.repeat(np.arange(len(chosen)), counts)
 
 
-@dataclass(frozen=True)
-class Checked:
-    """The reference's tokens for some runs."""
+class ReferenceTokens(NamedTuple):
+    """The reference's tokens for some segments."""
 
-    tokens: Tokens
-    marks: NDArray[np.int64]
-    """The marks that `tokens` speaks of."""
+    ids: NDArray[np.uint32]
+    counts: Ints
     lossy: Bools
+    """For each segment, whether some of its characters have no token, or the unknown one."""
     quoted: Bools
-    """For each run, whether the vocabulary itself turned its text into a guarded token."""
+    """For each segment, whether the vocabulary itself turned its text into a guarded token."""
+    marks: Ints
+    """The marks in these segments."""
+    before: Ints
+    inside: Bools
+    """For each of `marks`, as in `SegmentIds`."""
 
 
 class ReferenceEngine:
@@ -83,72 +86,62 @@ class ReferenceEngine:
         self._unknown = spec.model.unknown
         self._guarded = np.zeros(spec.size, bool)
         self._guarded[[spec.added_ids[spelling] for spelling in guarded]] = True
-        self._failure = f"{spec.model.engine} failed on a text: {{}}.\nCheck the files given to --tokenizer."
+        self._failure = f"{spec.model.engine} failed on a text: {{}}.\nCheck the tokenizer's files."
 
     def continuation(self, text: str) -> list[int]:
-        with failures_as(TokenizerError, self._failure):
+        with failures_as(unreadable, self._failure):
             return self._reference.ids(text, False)
 
-    def encode(self, runs: Runs, which: Ints) -> Checked:
-        """Encode the runs `which`, of which there is at least one and all are text."""
-        parts = [self._encode(runs, which[start:stop]) for start, stop in _batches(runs.size[which])]
-        if len(parts) == 1:
-            return parts[0]
-        tokens = Tokens(
-            np.concatenate([part.tokens.ids for part in parts]),
-            offsets_of(np.concatenate([np.diff(part.tokens.offsets) for part in parts])),
-            np.concatenate([part.tokens.before for part in parts]),
-            np.concatenate([part.tokens.inside for part in parts]),
-        )
-        return Checked(
-            tokens,
-            np.concatenate([part.marks for part in parts]),
-            np.concatenate([part.lossy for part in parts]),
-            np.concatenate([part.quoted for part in parts]),
-        )
+    def encode(self, segments: Segments, chosen: Ints) -> ReferenceTokens:
+        """Encode the segments `chosen`, of which there is at least one and all are text."""
+        batches = [chosen[start:stop] for start, stop in _batches(segments.size[chosen])]
+        results = [self._encode(segments, batch) for batch in batches]
+        return ReferenceTokens(*map(np.concatenate, zip(*results, strict=True)))
 
-    def _encode(self, runs: Runs, which: Ints) -> Checked:
-        texts = list(map(runs.text.__getitem__, which.tolist()))
-        with failures_as(TokenizerError, self._failure):
-            found = self._reference.locate(texts, runs.prefixed[which].tolist())
-        quoted = np.zeros(len(which), bool)
-        if self._guarded[found.ids].any():
-            found, quoted = self._spell_out(found, "".join(texts).encode())
-        lossy = found.dropped
+    def _encode(self, segments: Segments, chosen: Ints) -> ReferenceTokens:
+        texts = list(map(segments.text.__getitem__, chosen.tolist()))
+        with failures_as(unreadable, self._failure):
+            spans = self._reference.locate(texts, segments.prefixed[chosen].tolist())
+        quoted = np.zeros(len(chosen), bool)
+        if self._guarded[spans.ids].any():
+            spans, quoted = self._spell_out(spans, "".join(texts).encode())
+        lossy = spans.dropped
         if self._unknown is not None:
-            lossy = lossy | (row_sums(found.ids == self._unknown, found.offsets) > 0)
+            lossy = lossy | (row_sums(spans.ids == self._unknown, spans.offsets) > 0)
 
-        marks, row = _marks_of(runs, which)
-        at = offsets_of(runs.size[which])[row] + np.minimum(runs.mark_at[marks], runs.size[which][row])
-        index = np.searchsorted(np.maximum.accumulate(found.ends), at, "right")
-        inside = np.append(found.starts, np.iinfo(np.int64).max)[index] < at
-        return Checked(
-            Tokens(found.ids, found.offsets, index - found.offsets[row], inside), marks, lossy, quoted
-        )
+        marks, row = _marks_of(segments, chosen)
+        sizes = segments.size[chosen]
+        # Each mark's byte in all the texts joined, and the first token that ends after that byte.
+        places = offsets_of(sizes)[row] + np.minimum(segments.mark_byte[marks], sizes[row])
+        next_token = np.searchsorted(np.maximum.accumulate(spans.ends), places, "right")
+        inside = np.append(spans.starts, np.iinfo(np.int64).max)[next_token] < places
+        before = next_token - spans.offsets[row]
+        return ReferenceTokens(spans.ids, np.diff(spans.offsets), lossy, quoted, marks, before, inside)
 
-    def _spell_out(self, found: Located, data: bytes) -> tuple[Located, Bools]:
-        """Replace guarded ids that came from the vocabulary, as T5's `</s>` does, by their characters."""
+    def _spell_out(self, spans: TokenSpans, data: bytes) -> tuple[TokenSpans, Bools]:
+        """Replace guarded ids that came from the vocabulary, as T5's `</s>` does, by their characters.
+
+        Also says in which texts that happened. `data` is the texts joined.
+        """
+        model = self._spec.model
         spellings: dict[int, list[int]] = {}
-        for index in np.flatnonzero(self._guarded[found.ids]).tolist():
-            id = int(found.ids[index])
-            text = (
-                self._spec.model.piece_bytes(id).decode(errors="replace")
-                if id < self._spec.model.size
-                else ""
-            )
+        for index in np.flatnonzero(self._guarded[spans.ids]).tolist():
+            id = int(spans.ids[index])
+            text = model.piece_bytes(id).decode(errors="replace") if id < model.size else ""
             if id == self._unknown:
-                surface = data[found.starts[index] : found.ends[index]].decode(errors="replace")
-                text = surface.strip() if self._spec.added_by_id[id].content in surface else ""
+                # It is spelt out only where the text says "<unk>", not where it stands for a rare character.
+                written = data[spans.starts[index] : spans.ends[index]].decode(errors="replace")
+                text = written.strip() if self._spec.added_by_id[id].content in written else ""
             if len(text) > 1:
                 spellings[index] = [each for char in text for each in self._char_ids(char)]
-        counts = np.ones(len(found.ids), np.int64)
+        counts = np.ones(len(spans.ids), np.int64)
         counts[list(spellings)] = [len(each) for each in spellings.values()]
-        changed = np.zeros(len(found.ids), bool)
+        changed = np.zeros(len(spans.ids), bool)
         changed[list(spellings)] = True
-        ids, starts, ends = found.ids.repeat(counts), found.starts.repeat(counts), found.ends.repeat(counts)
+        ids, starts, ends = spans.ids.repeat(counts), spans.starts.repeat(counts), spans.ends.repeat(counts)
         ids[np.repeat(changed, counts)] = [id for each in spellings.values() for id in each]
-        spelt = Located(ids, offsets_of(counts)[found.offsets], starts, ends, found.dropped)
-        return spelt, row_sums(changed, found.offsets) > 0
+        spelt = TokenSpans(ids, offsets_of(counts)[spans.offsets], starts, ends, spans.dropped)
+        return spelt, row_sums(changed, spans.offsets) > 0
 
     def _char_ids(self, char: str) -> list[int]:
         id = self._spec.model.find_text(char)
@@ -158,17 +151,39 @@ class ReferenceEngine:
         return ids[1:] if len(ids) > 1 and ids[0] == self._spec.model.find_text(" ") else ids
 
 
-class _Batch(NamedTuple):
+class _FastBatch(NamedTuple):
     """What fastokens made of some texts."""
 
     ids: NDArray[np.uint32]
     counts: Ints
-    found: Ints
+    covered: Ints
     """For each text, the bytes that its tokens stand for."""
     doubted: Bools
+    """For each text, whether it has something that fastokens may have got wrong."""
     before: Ints
     inside: Bools
-    """For each mark, as in `Tokens`."""
+    """For each mark, as in `SegmentIds`."""
+
+
+def _place_marks(edges: Ints, offsets: Ints, mark_text: Ints, mark_byte: Ints) -> tuple[Ints, Ints, Bools]:
+    """For each mark: its byte in all the texts joined, and `before` and `inside` as in `SegmentIds`.
+
+    Token n is bytes `edges[n]` up to `edges[n + 1]`, and text t starts at token `offsets[t]`. Take "Q: Hi"
+    as "Q", ":", " Hi", and " Yes" as one token. The piece "Hi" starts 3 bytes into the first text: after two
+    tokens, and inside the third.
+
+    >>> edges, offsets = np.array([0, 1, 2, 5, 9]), np.array([0, 3, 4])
+    >>> places, before, inside = _place_marks(edges, offsets, np.array([0, 0, 1]), np.array([0, 3, 0]))
+    >>> places.tolist(), before.tolist(), inside.tolist()
+    ([0, 3, 5], [0, 2, 0], [False, True, False])
+    """
+    text_edges, first_token = edges[offsets], offsets[mark_text]
+    # Where tokens do not cover their text, its marks must still not stray into the next text.
+    places = text_edges[mark_text] + np.minimum(mark_byte, np.diff(text_edges)[mark_text]).astype(np.int32)
+    # Most marks are at the start of their text, and need no search.
+    token, later = first_token.copy(), mark_byte.nonzero()[0]
+    token[later] = np.minimum(edges.searchsorted(places[later], "right") - 1, offsets[mark_text[later] + 1])
+    return places, token - first_token, edges[token] < places
 
 
 class FastEngine:
@@ -181,11 +196,7 @@ class FastEngine:
                 spec.backends["native", left] = spec.model.native(_flagged(spec, left))
         self._native: Native = spec.backends["native", left]
         self._has_prefix = spec.model.prefix != "never"
-        self.tricky = frozenset(
-            each.content
-            for each in spec.added
-            if self._has_prefix or each.lstrip or each.rstrip or each.single_word
-        )
+        self.cut_first = {each.content for each in spec.added if self._has_prefix or each.has_rules}
         """Added tokens that change the text around them, so that text must be cut at them beforehand."""
 
         # A negative length marks the few ids that need a second look.
@@ -196,68 +207,77 @@ class FastEngine:
         for token in spec.added:
             self._lengths[token.id] = -len(token.content.encode())
             self._guarded[token.id] = token.content in guarded
-            self._doubtful[token.id] = token.content in self.tricky
+            self._doubtful[token.id] = token.content in self.cut_first
         if (unknown := spec.model.unknown) is not None:
             self._lengths[unknown], self._doubtful[unknown] = -1, True
 
-    def encode(self, runs: Runs, is_data: Bools | None) -> tuple[Tokens, Bools]:
-        """The tokens, and for each run whether it must be encoded again in a more careful way.
+    def encode(self, segments: Segments, is_data: Bools | None) -> tuple[SegmentIds, Bools]:
+        """The tokens, and for each segment whether it must be encoded again in a more careful way.
 
         Given `is_data` for each mark, added tokens are matched here. Given None, they have been cut out.
         """
-        texts, prefix = self._prefixed(runs)
-        run, given = runs.mark_run, runs.token >= 0
-        at = runs.mark_at + prefix[run] * (runs.mark_at > 0)
-        parts = []
-        for start, stop in _batches(runs.size):
-            marks = slice(*run.searchsorted((start, stop)))
-            own_data = None if is_data is None else is_data[marks]
-            parts.append(self._encode(texts[start:stop], run[marks] - start, at[marks], own_data))
-        ids, counts, found, doubted, before, inside = map(np.concatenate, zip(*parts, strict=True))
+        texts, got_space = self._prefixed(segments)
+        segment, is_id = segments.mark_segment, segments.token >= 0
+        # A prefix space moves marks by a byte. The first stays, so that the space is the first piece's.
+        mark_byte = segments.mark_byte + (got_space[segment] & (segments.mark_byte > 0))
+        results = []
+        for start, stop in _batches(segments.size):
+            marks = slice(*segment.searchsorted((start, stop)))
+            data = None if is_data is None else is_data[marks]
+            results.append(self._encode(texts[start:stop], segment[marks] - start, mark_byte[marks], data))
+        ids, counts, covered, doubted, before, inside = map(np.concatenate, zip(*results, strict=True))
 
-        again = doubted | (found != runs.size + prefix)
-        if (counts[given] != 1).any():
+        redo = doubted | (covered != segments.size + got_space)
+        if (counts[is_id] != 1).any():
             raise NoFastPath(f"it has no token for the letter {STAND_IN}")
         offsets = offsets_of(counts)
-        ids[offsets[:-1][given]] = runs.token[given]
-        return Tokens(ids, offsets, before, inside), again & ~given
+        ids[offsets[:-1][is_id]] = segments.token[is_id]
+        return SegmentIds(ids, offsets, before, inside), redo & ~is_id
 
-    def _encode(self, texts: list[str], run: Ints, at: Ints, is_data: Bools | None) -> _Batch:
-        """Each mark is `at` bytes into the text `run`."""
+    def _encode(self, texts: list[str], mark_text: Ints, mark_byte: Ints, data: Bools | None) -> _FastBatch:
+        """Encode one batch. Each mark is `mark_byte` bytes into the text `mark_text`, and may start `data`.
+
+        For the texts "Q: Hi" and " Yes", which `_place_marks` follows further:
+
+            tokens    "Q"  ":"  " Hi"  " Yes"
+            offsets   0                3       4     the token at which each text starts
+            edges     0    1    2      5       9     the byte at which each token starts
+            covered   5                4             the bytes of each text's tokens
+        """
         with failures_as(NoFastPath, "fastokens failed on a text: {}"):
-            raw_ids, raw_offsets = self._native.tokenizer.encode_batch_flat(texts, False, is_data is None)
+            # The options: add no BOS or EOS; whether to take special tokens' spellings as text.
+            raw_ids, raw_offsets = self._native.tokenizer.encode_batch_flat(texts, False, data is None)
         ids, offsets = np.frombuffer(raw_ids, np.uint32), np.frombuffer(raw_offsets, np.int64)
-        # The last length is 0, so a run with an id that is out of range is encoded again.
+        # The lengths are written into `edges` and summed in place. An id that is out of range gets the
+        # last length, which is 0, so its text is not covered and is encoded again.
         edges = np.zeros(len(ids) + 1, np.int32)
         lengths = self._lengths.take(ids, mode="clip", out=edges[1:])
         added = np.flatnonzero(lengths < 0)
         lengths[added] *= -1
         edges.cumsum(out=edges, dtype=np.int32)
-
-        base = edges[offsets]
-        found, first = base[1:] - base[:-1], offsets[run]
-        places = base[run] + np.minimum(at, found[run]).astype(np.int32)
-        index, inner = first.copy(), at.nonzero()[0]
-        index[inner] = np.minimum(edges.searchsorted(places[inner], "right") - 1, offsets[run[inner] + 1])
+        places, before, inside = _place_marks(edges, offsets, mark_text, mark_byte)
 
         doubted = np.zeros(len(texts), bool)
         if len(added):
             suspect = self._guarded[ids[added]]
-            if is_data is not None:
-                opening = places.searchsorted(edges[added], "right") - 1
-                closing = places.searchsorted(edges[added + 1], "left")
-                data_before = offsets_of(is_data.view(np.uint8))
-                suspect &= data_before[closing] > data_before[opening]
+            if data is not None:
+                # A guarded token is wrong only if one of the pieces that it lies in is data.
+                first_piece = places.searchsorted(edges[added], "right") - 1
+                after_last_piece = places.searchsorted(edges[added + 1], "left")
+                data_before = offsets_of(data.view(np.uint8))
+                suspect &= data_before[after_last_piece] > data_before[first_piece]
             doubted[offsets.searchsorted(added[suspect | self._doubtful[ids[added]]], "right") - 1] = True
-        if unsafe := self._native.unsafe:
-            wide = not_ascii(texts)
-            doubted[wide] |= np.array([unsafe(texts[n]) for n in wide.tolist()], bool)
-        return _Batch(ids, offsets[1:] - offsets[:-1], found, doubted, index - first, edges[index] < places)
+        if self._native.unsafe:
+            non_ascii = not_ascii(texts)
+            for is_unsafe in self._native.unsafe:
+                doubted[non_ascii] |= np.array([is_unsafe(texts[n]) for n in non_ascii.tolist()], bool)
+        return _FastBatch(ids, np.diff(offsets), np.diff(edges[offsets]), doubted, before, inside)
 
-    def _prefixed(self, runs: Runs) -> tuple[list[str], Bools]:
+    def _prefixed(self, segments: Segments) -> tuple[list[str], Bools]:
+        """The texts with their prefix spaces, and which of them got one."""
         if not self._has_prefix:
-            return runs.text, runs.prefixed
-        texts, prefix = list(runs.text), runs.prefixed.copy()
+            return segments.text, segments.prefixed
+        texts, prefix = list(segments.text), segments.prefixed.copy()
         for n in np.flatnonzero(prefix).tolist():
             if texts[n].startswith(self._native.no_prefix_before):
                 prefix[n] = False

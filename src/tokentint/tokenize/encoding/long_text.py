@@ -11,13 +11,15 @@ LONG = 2 * STEP
 
 _CONTEXT = 500
 _TRIES = 20
+_END_OF_WORD = re.compile(r"(?<=\S)\s")
 _PLACES = (
     re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])"),  # Between two words.
     re.compile(r"(?<=\w)\s"),
-    re.compile(r"(?<=\S)\s"),
+    _END_OF_WORD,
     re.compile(r"(?<=\n)\w"),
     re.compile(r"(?<=[^\W\d_])[,.;:!?，。、；：！？]"),  # For scripts that have no spaces.
 )
+"""Where to try a cut, best first."""
 
 
 def long_cuts(text: str, encode: Callable[[str], list[int]], longest_run: int) -> list[int]:
@@ -30,16 +32,13 @@ def long_cuts(text: str, encode: Callable[[str], list[int]], longest_run: int) -
     last = 0
     for start in range(STEP, len(text) - STEP, STEP):
         places = (
-            found.start()
+            match.start()
             for place in _PLACES
-            for found in islice(place.finditer(text, start, start + STEP), _TRIES)
+            for match in islice(place.finditer(text, start, start + STEP), _TRIES)
         )
         cut = next((at for at in places if _is_safe(text, at, encode)), None)
-        if (
-            cut is None
-            and start + STEP - last >= longest_run
-            and not _PLACES[2].search(text, start, start + STEP)
-        ):
+        is_overdue = start + STEP - last >= longest_run
+        if cut is None and is_overdue and not _END_OF_WORD.search(text, start, start + STEP):
             cut = _middle_of_run(text, start)
         if cut is not None:
             cuts.append(last := cut)

@@ -46,6 +46,7 @@ def sample(sizes: Ints, tokens: Ints) -> NDArray[np.int64]:
     """
     if not sizes.any():
         return np.zeros(0, np.int64)
+    # A hash of the chunk stands in for a random number. `chance` is from 1 to 1009.
     draw = int(sizes.sum()) * 2654435761 + int(tokens.sum()) * 40503
     picks = {draw % len(sizes), int(np.argmax(tokens / (sizes + 50)))}
     chance = (draw >> 8) % 1009 + 1

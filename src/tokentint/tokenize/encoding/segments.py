@@ -1,4 +1,14 @@
-"""From pieces to runs, which are encoded one by one, and from the runs' tokens back to pieces."""
+"""From pieces to segments, and from the segments' tokens back to pieces.
+
+A *segment* is a text that is encoded as one unit, so that no token crosses its ends. It may hold several
+pieces. A *mark* is the place in a segment where a piece starts; an empty piece has none.
+
+    pieces     "Q: "   "Hi"   "\\nA:"   " Yes"   EOS
+    segments   "Q: Hi\\nA:"             " Yes"   EOS
+    marks      0       3      5        0        0       (bytes into the segment)
+
+An engine says where each mark falls among the tokens, and `count_tokens` then shares the tokens out.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,41 +24,45 @@ from tokentint.core.spans import DATA, GENERATED
 from tokentint.errors import DataError
 from tokentint.tokenize.backends.spec import Prefix
 from tokentint.tokenize.backends.token_spans import lengths_of
-from tokentint.tokenize.encoding.added_tokens import Matcher, Part
+from tokentint.tokenize.encoding.added_tokens import Matcher, Stretch
 from tokentint.tokenize.encoding.long_text import LONG
 
+FindCuts = Callable[[str], list[int]]
+"""Gives the places at which a long text may be cut."""
+
 STAND_IN = "a"
-"""The text of a run that is one given id. It gives one token, which is then overwritten."""
+"""The text of a segment that is one id, such as EOS. It gives one token, which is then overwritten."""
 
 
 @dataclass(frozen=True)
-class Runs:
-    """Stretches that no token crosses, and a mark at the start of each piece that is not empty."""
+class Segments:
+    """Segments and their marks. The first four fields have an entry for each segment."""
 
     text: list[str]
     token: NDArray[np.int32]
-    """The id that a run is, or -1 for text."""
+    """The id that a segment is, or -1 for text."""
     size: NDArray[np.int64]
     """In bytes."""
     prefixed: Bools
     """Whether it gets the model's prefix space."""
     offsets: NDArray[np.int64]
-    """Sequence s is runs `offsets[s]` up to `offsets[s + 1]`."""
+    """Sequence s is segments `offsets[s]` up to `offsets[s + 1]`."""
     piece: NDArray[np.int64]
     """For each mark, its piece."""
-    mark_run: NDArray[np.int64]
-    mark_at: NDArray[np.int64]
-    """Bytes from the start of the mark's run."""
+    mark_segment: NDArray[np.int64]
+    """For each mark, its segment."""
+    mark_byte: NDArray[np.int64]
+    """Bytes from the start of the mark's segment."""
 
 
 @dataclass(frozen=True)
-class Tokens:
-    """The ids of some runs, and where each mark falls among them."""
+class SegmentIds:
+    """The ids of some segments, and where each mark falls among them."""
 
     ids: NDArray[np.uint32]
     offsets: NDArray[np.int64]
     before: NDArray[np.int64]
-    """For each mark, how many tokens of its run end at or before it."""
+    """For each mark, how many tokens of its segment end at or before it."""
     inside: Bools
     """For each mark, whether it lies inside the next token."""
 
@@ -57,14 +71,10 @@ def not_ascii(texts: list[str]) -> NDArray[np.int64]:
     return np.flatnonzero(~np.frombuffer(bytes(map(str.isascii, texts)), bool))
 
 
-def byte_sizes(texts: list[str]) -> NDArray[np.int64]:
-    return _in_bytes(lengths_of(texts), texts, not_ascii(texts))
-
-
-def _in_bytes(sizes: NDArray[np.int64], texts: list[str], wide: Ints) -> NDArray[np.int64]:
-    """Turn lengths in characters into bytes. Only the texts `wide` can differ."""
+def _in_bytes(sizes: NDArray[np.int64], texts: list[str], non_ascii: Ints) -> NDArray[np.int64]:
+    """Turn lengths in characters into bytes. Only the texts `non_ascii` can differ."""
     try:
-        sizes[wide] = [len(texts[n].encode()) for n in wide.tolist()]
+        sizes[non_ascii] = [len(texts[n].encode()) for n in non_ascii.tolist()]
     except UnicodeEncodeError as error:
         around = error.object[max(error.start - 20, 0) : error.end + 20]
         raise DataError(
@@ -74,48 +84,61 @@ def _in_bytes(sizes: NDArray[np.int64], texts: list[str], wide: Ints) -> NDArray
     return sizes
 
 
-def join_pieces(pieces: Pieces, split_at: SplitAt, prefix: Prefix, bos_id: int | None) -> Runs:
-    """Join the pieces that are encoded together. Added tokens are still spelt out in the runs."""
+def join_pieces(pieces: Pieces, split_at: SplitAt, prefix: Prefix, bos_id: int | None) -> Segments:
+    """Join the pieces that are encoded together. Added tokens are still spelt out in the segments.
+
+    The module's example, in which " Yes" is generated and EOS is the id 2:
+
+    >>> flags, unused = np.array([0, DATA, 0, GENERATED, GENERATED]), np.zeros(5)
+    >>> texts, token = ["Q: ", "Hi", "\\nA:", " Yes", ""], np.array([-1, -1, -1, -1, 2])
+    >>> pieces = Pieces(texts, token, unused, unused, flags, offsets=np.array([0, 5]))
+    >>> segments = join_pieces(pieces, "generation", prefix="first", bos_id=None)
+    >>> segments.text, segments.token.tolist(), segments.prefixed.tolist()
+    (['Q: Hi\\nA:', ' Yes', 'a'], [-1, -1, 2], [True, False, False])
+    >>> segments.mark_segment.tolist(), segments.mark_byte.tolist()
+    ([0, 0, 0, 1, 2], [0, 3, 5, 0, 0])
+    """
     sizes = lengths_of(pieces.text)
     sizes[pieces.token >= 0] = len(STAND_IN)
     piece = np.flatnonzero(sizes)
     token = pieces.token[piece]
-    marks = np.searchsorted(piece, pieces.offsets)
-    first = np.zeros(len(piece) + 1, bool)
-    first[marks] = True
-    first = first[:-1]
+    # From here on, arrays have an entry for each mark.
+    first_marks = np.searchsorted(piece, pieces.offsets)
+    starts_sequence = np.zeros(len(piece) + 1, bool)
+    starts_sequence[first_marks] = True
+    starts_sequence = starts_sequence[:-1]
 
-    given = token >= 0
+    is_id = token >= 0
     generated = (pieces.flags[piece] & GENERATED) != 0
-    continues = generated & ~_previous(generated) & (split_at == "generation")
-    opens = first | given | _previous(given) | continues | (split_at == "pieces")
-    starts_text = first | _previous(first & given & (token == bos_id)) | (split_at == "pieces")
-    prefixed = (starts_text | (~continues & (prefix == "always"))) & ~given & (prefix != "never")
+    starts_answer = generated & ~_previous(generated) & (split_at == "generation")
+    starts_segment = starts_sequence | is_id | _previous(is_id) | starts_answer | (split_at == "pieces")
+    follows_bos = _previous(starts_sequence & is_id & (token == bos_id))
+    starts_text = starts_sequence | follows_bos | (split_at == "pieces")
+    prefixed = (starts_text | (~starts_answer & (prefix == "always"))) & ~is_id & (prefix != "never")
 
-    heads = np.flatnonzero(opens)
+    heads = np.flatnonzero(starts_segment)  # Each segment's first mark.
     bounds = np.append(heads, len(piece))
-    text = _run_texts(pieces.text, piece[heads], piece[bounds[1:] - 1] + 1, given[heads])
-    wide = not_ascii(text)
-    edges = offsets_of(
-        _in_bytes(sizes, pieces.text, piece[ranges(heads[wide], np.diff(bounds)[wide])])[piece]
-    )
-    run_edges = edges[bounds]
-    mark_run = np.cumsum(opens) - 1
-    return Runs(
+    text = _segment_texts(pieces.text, piece[heads], piece[bounds[1:] - 1] + 1, is_id[heads])
+    non_ascii = not_ascii(text)
+    pieces_to_measure = piece[ranges(heads[non_ascii], np.diff(bounds)[non_ascii])]
+    edges = offsets_of(_in_bytes(sizes, pieces.text, pieces_to_measure)[piece])
+    segment_edges = edges[bounds]
+    mark_segment = np.cumsum(starts_segment) - 1
+    return Segments(
         text=text,
         token=token[heads],
-        size=np.diff(run_edges),
+        size=np.diff(segment_edges),
         prefixed=prefixed[heads],
-        offsets=np.searchsorted(heads, marks),
+        offsets=np.searchsorted(heads, first_marks),
         piece=piece,
-        mark_run=mark_run,
-        mark_at=edges[:-1] - run_edges[mark_run],
+        mark_segment=mark_segment,
+        mark_byte=edges[:-1] - segment_edges[mark_segment],
     )
 
 
-def _run_texts(texts: list[str], starts: Ints, stops: Ints, given: Bools) -> list[str]:
+def _segment_texts(texts: list[str], starts: Ints, stops: Ints, is_id: Bools) -> list[str]:
     join = "".join
-    sizes = np.where(given, 0, stops - starts)
+    sizes = np.where(is_id, 0, stops - starts)
     return [
         texts[at] if size == 1 else join(texts[at : at + size]) if size else STAND_IN
         for at, size in zip(starts.data, sizes.data, strict=True)
@@ -128,122 +151,119 @@ def _previous(flags: Bools) -> Bools:
     return shifted
 
 
-def cut_runs(
-    runs: Runs, pieces: Pieces, matcher: Matcher, prefix: Prefix, long_cuts: Callable[[str], list[int]]
-) -> tuple[Runs, Bools]:
-    """Cut runs at added tokens, and long ones into parts. Also says which of `runs` quote a guarded token."""
+def cut_segments(
+    joined: Segments, pieces: Pieces, matcher: Matcher, prefix: Prefix, long_cuts: FindCuts
+) -> tuple[Segments, Bools]:
+    """Cut segments at added tokens, and cut long ones shorter. Each added token becomes a segment.
+
+    "a<e>b" becomes "a", the id of `<e>`, and "b", and each mark moves to the one that now holds it. Also
+    says which segments of `joined` have data that spells a guarded token.
+    """
     text: list[str] = []
     token: list[int] = []
     prefixed: list[bool] = []
-    spelt: dict[int, int] = {}
-    mark_run: list[int] = []
-    mark_at: list[int] = []
-    firsts: list[int] = []
-    quoted = np.zeros(len(runs.text), bool)
-    chars = lengths_of(pieces.text)[runs.piece].tolist()
-    is_data = (pieces.flags[runs.piece] & DATA).tolist()
-    mark_edges = pairwise(np.searchsorted(runs.mark_run, np.arange(len(runs.text) + 1)).tolist())
-    rows = zip(runs.text, runs.token.tolist(), runs.prefixed.tolist(), mark_edges, strict=True)
+    spelling_sizes: dict[int, int] = {}  # In bytes, for the new segments that are ids.
+    mark_segment: list[int] = []
+    mark_byte: list[int] = []
+    firsts: list[int] = []  # For each old segment, the first of the new ones.
+    quoted = np.zeros(len(joined.text), bool)
+    chars = lengths_of(pieces.text)[joined.piece].tolist()
+    is_data = (pieces.flags[joined.piece] & DATA).tolist()
+    mark_edges = pairwise(np.searchsorted(joined.mark_segment, np.arange(len(joined.text) + 1)).tolist())
+    rows = zip(joined.text, joined.token.tolist(), joined.prefixed.tolist(), mark_edges, strict=True)
 
-    for run, (whole, given, has_prefix, (first_mark, last_mark)) in enumerate(rows):
-        base = len(text)
-        firsts.append(base)
-        starts, at = [], 0
+    for segment, (whole, whole_id, has_prefix, (first_mark, last_mark)) in enumerate(rows):
+        firsts.append(len(text))
+        # Where its pieces start, and where its data starts and ends, in characters.
+        piece_starts, at = [], 0
         data: list[int] = []
         for mark in range(first_mark, last_mark):
-            starts.append(at)
+            piece_starts.append(at)
             if is_data[mark]:
                 data += (at, at + chars[mark])
             at += chars[mark]
-        if given >= 0:
-            parts = [(0, len(whole), given)]
+        if whole_id >= 0:
+            stretches = [(0, len(whole), whole_id)]
         else:
             split = matcher.split(whole, data)
-            parts = split.parts if len(whole) <= LONG else _cut_long(whole, split.parts, long_cuts)
+            stretches = _cut_long(whole, split.stretches, long_cuts) if len(whole) > LONG else split.stretches
             if split.quoted:
-                quoted[run] = True
-        for start, end, id in parts:
+                quoted[segment] = True
+        for start, end, id in stretches:
             if id >= 0:
-                spelt[len(text)] = len(whole[start:end].encode())
+                spelling_sizes[len(text)] = len(whole[start:end].encode())
             text.append(STAND_IN if id >= 0 else whole[start:end])
             token.append(id)
             prefixed.append(has_prefix and id < 0)
             has_prefix = id >= 0 and prefix == "always"
-        part = 0
-        for at in starts:
-            while parts[part][1] <= at and part + 1 < len(parts):
-                part += 1
-            mark_run.append(base + part)
-            mark_at.append(len(whole[parts[part][0] : at].encode()))
+        holder = 0  # The stretch that holds the mark.
+        for at in piece_starts:
+            while stretches[holder][1] <= at and holder + 1 < len(stretches):
+                holder += 1
+            mark_segment.append(firsts[-1] + holder)
+            mark_byte.append(len(whole[stretches[holder][0] : at].encode()))
 
-    size = byte_sizes(text)
-    size[list(spelt)] = list(spelt.values())
-    offsets = np.array([*firsts, len(text)], np.int64)[runs.offsets]
-    marks = (np.array(mark_run, np.int64), np.array(mark_at, np.int64))
-    return Runs(
-        text, np.array(token, np.int32), size, np.array(prefixed, bool), offsets, runs.piece, *marks
-    ), quoted
+    size = _in_bytes(lengths_of(text), text, not_ascii(text))
+    size[list(spelling_sizes)] = list(spelling_sizes.values())
+    offsets = np.array([*firsts, len(text)], np.int64)[joined.offsets]
+    marks = (joined.piece, np.array(mark_segment, np.int64), np.array(mark_byte, np.int64))
+    return Segments(text, np.array(token, np.int32), size, np.array(prefixed, bool), offsets, *marks), quoted
 
 
-def _cut_long(text: str, parts: list[Part], long_cuts: Callable[[str], list[int]]) -> list[Part]:
+def _cut_long(text: str, stretches: list[Stretch], long_cuts: FindCuts) -> list[Stretch]:
     shorter = []
-    for start, end, id in parts:
+    for start, end, id in stretches:
         cuts = long_cuts(text[start:end]) if end - start > LONG else []
         shorter += [(start + a, start + b, id) for a, b in pairwise([0, *cuts, end - start])]
     return shorter
 
 
-def count_tokens(runs: Runs, tokens: Tokens, flags: NDArray[np.uint8]) -> tuple[NDArray[np.int64], Ints]:
-    """The tokens of each piece, and the runs in which a token straddles prompt and answer.
+def count_tokens(segments: Segments, tokens: SegmentIds, flags: NDArray[np.uint8]) -> tuple[Ints, Ints]:
+    """The tokens of each piece, and the segments in which a token straddles prompt and answer.
 
-    A token that lies in several pieces goes to a generated one, then to data, then to the first.
+    A token that lies in several pieces goes to a generated one, then to data, then to the first. Here the
+    data wins " Hi" from the template before it, and the answer wins "!!" from the data:
+
+        pieces   "Q: " (template)   "Hi!" (data)   "! Yes" (generated)
+        tokens   "Q"  ":"  " Hi"  "!!"  " Yes"
+
+    >>> flags, unused = np.array([0, DATA, GENERATED]), np.zeros(3)
+    >>> pieces = Pieces(["Q: ", "Hi!", "! Yes"], np.full(3, -1), unused, unused, flags, np.array([0, 3]))
+    >>> segments = join_pieces(pieces, "nowhere", "never", None)
+    >>> before, inside = np.array([0, 2, 3]), np.array([False, True, True])
+    >>> tokens = SegmentIds(np.arange(5), np.array([0, 5]), before, inside)
+    >>> counts, straddled = count_tokens(segments, tokens, flags)
+    >>> counts.tolist(), straddled.tolist()
+    ([2, 1, 2], [0])
     """
-    cut = tokens.offsets[runs.mark_run] + tokens.before
+    # At first, a token with a mark inside it counts as the first token of that mark's piece.
+    first_token = tokens.offsets[segments.mark_segment] + tokens.before
     inside = np.flatnonzero(tokens.inside)
-    own = flags[runs.piece]
-    straddles = inside[((own[inside] ^ own[inside - 1]) & GENERATED) != 0]
+    mark_flags = flags[segments.piece]
+    straddles = inside[((mark_flags[inside] ^ mark_flags[inside - 1]) & GENERATED) != 0]
     if len(inside):
-        # The marks inside one token are a group. Each brings its own piece; the first, the one before too.
-        opens = np.append(True, np.diff(cut[inside]) != 0)
-        heads = np.flatnonzero(opens)
-        rank = ((own & GENERATED) != 0) * 2 + ((own & DATA) != 0)
-        score = rank * len(own) + np.arange(len(own))[::-1]
-        best = np.maximum(np.maximum.reduceat(score[inside], heads), score[inside[heads] - 1])
-        owner = len(own) - 1 - best % len(own)
-        cut[inside] += inside > owner[np.cumsum(opens) - 1]
+        # The pieces up to the owner keep that start. Those after it start one token later.
+        first_token[inside] += inside > _owners(inside, first_token[inside], mark_flags)
     counts = np.zeros(len(flags), np.int64)
-    counts[runs.piece] = np.diff(cut, append=len(tokens.ids))
-    return counts, runs.mark_run[straddles]
+    counts[segments.piece] = np.diff(first_token, append=len(tokens.ids))
+    return counts, segments.mark_segment[straddles]
 
 
-def take_sequences(pieces: Pieces, sequences: Ints) -> tuple[Pieces, NDArray[np.int64]]:
-    """Some of the sequences, and the numbers that their pieces had."""
-    starts = pieces.offsets[sequences]
-    lengths = pieces.offsets[sequences + 1] - starts
-    at = ranges(starts, lengths)
-    text = list(map(pieces.text.__getitem__, at.tolist()))
-    return Pieces(
-        text, pieces.token[at], pieces.role[at], pieces.turn[at], pieces.flags[at], offsets_of(lengths)
-    ), at
+def _owners(marks: Ints, token: Ints, mark_flags: NDArray[np.uint8]) -> Ints:
+    """`marks[n]` lies inside the token `token[n]`. For each, the mark whose piece gets that token.
 
+    The rivals for a token are the pieces that start inside it, and the piece in which it starts. Below,
+    pieces 0, 1 and 2 compete for token 4, and pieces 2 and 3 for token 9:
 
-def splice(
-    ids: NDArray[np.uint32], offsets: Ints, rows: Ints, new_ids: NDArray[np.uint32], new_offsets: Ints
-) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
-    """Replace some rows, given in rising order, of a ragged array.
-
-    >>> ids, offsets = splice(np.arange(4), np.array([0, 1, 3, 4]), np.r_[1], np.r_[9], np.arange(2))
-    >>> ids.tolist(), offsets.tolist()
-    ([0, 9, 3], [0, 1, 2, 3])
+    >>> _owners(np.array([1, 2, 3]), np.array([4, 4, 9]), np.array([0, DATA, 0, 0])).tolist()
+    [1, 1, 2]
     """
-    parts: list[NDArray[np.uint32]] = []
-    done = 0
-    places = zip(
-        offsets[rows].tolist(), offsets[rows + 1].tolist(), pairwise(new_offsets.tolist()), strict=True
-    )
-    for start, end, (new_start, new_end) in places:
-        parts += (ids[done:start], new_ids[new_start:new_end])
-        done = end
-    lengths = np.diff(offsets)
-    lengths[rows] = np.diff(new_offsets)
-    return np.concatenate([*parts, ids[done:]]), offsets_of(lengths)
+    count = len(mark_flags)
+    rank = np.where(mark_flags & GENERATED, 2, 0) + np.where(mark_flags & DATA, 1, 0)
+    # One number orders pieces by rank and then by being earlier, and still tells which piece it is.
+    score = rank * count + np.arange(count)[::-1]
+    is_new_token = np.append(True, np.diff(token) != 0)
+    heads = np.flatnonzero(is_new_token)
+    best = np.maximum(np.maximum.reduceat(score[marks], heads), score[marks[heads] - 1])
+    owners: Ints = (count - 1 - best % count)[np.cumsum(is_new_token) - 1]
+    return owners

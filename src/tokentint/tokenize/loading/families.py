@@ -25,20 +25,16 @@ class Family:
     model: str | None = None
     """The kind of model that it expects."""
     rebuild: Callable[[Pipeline, Json], Pipeline] = lambda pipeline, config: pipeline
+    """Gives the steps that the class puts around the vocabulary, from `tokenizer_config.json`."""
     named: dict[str, str | None] = field(default_factory=dict)
     """Its defaults. A `pad_token` here, even None, wins over the one in `tokenizer.json`."""
     post_processor: Callable[[Spec], Json | None] = lambda spec: spec.post_processor
 
 
 def _gpt2(pipeline: Pipeline, config: Json) -> Pipeline:
-    split = steps.byte_level(bool(config.get("add_prefix_space")))
-    return replace(
-        pipeline,
-        settings=bpe_settings(),
-        normalizer=(),
-        pre_tokenizer=(split,),
-        decoder=(steps.byte_level(),),
-    )
+    split = (steps.byte_level(bool(config.get("add_prefix_space"))),)
+    decoder = (steps.byte_level(),)
+    return replace(pipeline, settings=bpe_settings(), normalizer=(), pre_tokenizer=split, decoder=decoder)
 
 
 def _neox(pipeline: Pipeline, config: Json) -> Pipeline:
@@ -110,11 +106,13 @@ def _token(spec: Spec, name: str) -> list[tuple[str, int]]:
 
 
 def _between(kind: str, **options: bool) -> Callable[[Spec], Json | None]:
+    """For the classes that put each text between CLS and SEP."""
+
     def post_processor(spec: Spec) -> Json | None:
         first, last = _token(spec, "cls_token"), _token(spec, "sep_token")
-        return (
-            {"type": kind, "sep": list(last[0]), "cls": list(first[0]), **options} if first and last else None
-        )
+        if not (first and last):
+            return None
+        return {"type": kind, "sep": list(last[0]), "cls": list(first[0]), **options}
 
     return post_processor
 

@@ -43,25 +43,26 @@ def wanted(files: Collection[str], ranks: bool) -> list[str]:
     """
 
     def matching(patterns: tuple[str, ...]) -> list[str]:
-        return [
-            file
-            for file in files
-            if any(fnmatch(file, pattern) and file.count("/") == pattern.count("/") for pattern in patterns)
-        ]
+        return [file for file in files if any(_matches(file, pattern) for pattern in patterns)]
 
     vocabularies = ("tokenizer.json",) if "tokenizer.json" in files else _OTHER_VOCABULARIES
     return matching(_SETTINGS) + matching((*vocabularies, *(RANK_FILES if ranks else ())))
 
 
+def _matches(file: str, pattern: str) -> bool:
+    """As `fnmatch`, but a star does not reach into folders."""
+    return fnmatch(file, pattern) and file.count("/") == pattern.count("/")
+
+
 def find_snapshot(cache: Path, repo: str, revision: str) -> Path | None:
     """The cached folder of a revision, if it has a vocabulary."""
     root = cache / "--".join(["models", *repo.split("/")])
-    try:
-        commit = (
-            revision if re.fullmatch("[0-9a-f]{40}", revision) else (root / "refs" / revision).read_text()
-        )
-    except (OSError, ValueError):
-        return None
+    commit = revision
+    if not re.fullmatch("[0-9a-f]{40}", revision):
+        try:
+            commit = (root / "refs" / revision).read_text()
+        except (OSError, ValueError):
+            return None
     folder = root / "snapshots" / commit.strip()
     vocabularies = ("tokenizer.json", *_OTHER_VOCABULARIES)
     return folder if any(any(folder.glob(pattern)) for pattern in vocabularies) else None
@@ -69,9 +70,8 @@ def find_snapshot(cache: Path, repo: str, revision: str) -> Path | None:
 
 def never_fetched(snapshot: Path) -> list[str]:
     """Files that the snapshot lacks and the model may have. `AutoTokenizer` fetches no generation config."""
-    return [
-        file for file in _EXPECTED if not ((snapshot / file).is_file() or _absence(snapshot, file).is_file())
-    ]
+    lacking = [file for file in _EXPECTED if not (snapshot / file).is_file()]
+    return [file for file in lacking if not _absence(snapshot, file).is_file()]
 
 
 def note_absences(snapshot: Path) -> None:

@@ -11,13 +11,16 @@ from typing import Any
 
 from tokentint.errors import TokenizerError
 from tokentint.tokenize.loading import hub_cache
+from tokentint.tokenize.mistakes import REVISION, TOKENIZER, hub_refused, hub_unavailable, not_found
 
+_LOG_IN = "set HF_TOKEN or run `hf auth login`"
 _RATE_LIMIT_SECONDS = 360
 """The longest wait, in all, for a hub that answers 429. Its limits are counted over five minutes."""
 
 
 def is_hub_name(name: str) -> bool:
-    """
+    """Whether a name could be a model on the hub rather than a path.
+
     >>> is_hub_name("openai-community/gpt2"), is_hub_name("./gpt2"), is_hub_name("x/tokenizer.json")
     (True, False, False)
     """
@@ -35,13 +38,14 @@ def fetch(
     cached = hub_cache.find_snapshot(Path(constants.HF_HUB_CACHE), repo, revision)
     if cached is None:
         if constants.HF_HUB_OFFLINE:
-            raise TokenizerError(
+            raise hub_unavailable(
                 f"{repo} is not a file or folder, is not in the hub's cache, and HF_HUB_OFFLINE is set.\n"
-                "Unset it, or pass a local folder to --tokenizer."
+                f"Unset it, or pass a local folder as {TOKENIZER}."
             )
         return _download(repo, revision, ranks, cached)
 
     if not constants.HF_HUB_OFFLINE:
+        # Imported late, as below: urllib and ssl would slow the start for a local tokenizer.
         from tokentint.tokenize.loading.hub_request import compare_with_hub
 
         state = compare_with_hub(cached, repo, revision, ranks)
@@ -53,13 +57,13 @@ def fetch(
                 return _download(repo, revision, ranks, cached)
             except TokenizerError as error:
                 if state == "outdated":
-                    cause = str(error).partition("\n")[0]
+                    cause = error.args[0].partition("\n")[0]
                     warn(f"The cached tokenizer is used, though the hub has other files for it. {cause}")
     if missing := hub_cache.never_fetched(cached):
         warn(
             f"The hub's cache has no {' or '.join(missing)} for {repo}, and the hub cannot be asked. If the "
             "model has such a file, stop tokens or other settings are missing. Load the tokenizer once with "
-            "access to the hub, or pass the model's folder to --tokenizer."
+            f"access to the hub, or pass the model's folder as {TOKENIZER}."
         )
     return cached
 
@@ -72,18 +76,21 @@ def _download(repo: str, revision: str, ranks: bool, cached: Path | None) -> Pat
         files = hub_cache.wanted([each.rfilename for each in info.siblings or ()], ranks)
         paths = [_patiently(huggingface_hub.hf_hub_download, repo, file, revision=revision) for file in files]
     except Exception as error:  # The library's HTTP client, and so its errors, change between releases.
-        raise TokenizerError(_explain(error, repo, revision)) from None
+        raise _explain(error, repo, revision) from None
     if not files:
-        raise TokenizerError(
-            f"{repo} has no tokenizer files.\nPass the model that it was made from to --tokenizer."
-        )
+        raise no_tokenizer_files(repo)
     # Where a request fails, the client gives the file of an earlier revision if it has one.
     snapshots = {Path(path).parents[file.count("/")] for path, file in zip(paths, files, strict=True)}
     snapshot = snapshots.pop()
     if snapshots or (snapshot == cached and info.sha not in (None, snapshot.name)):
-        raise TokenizerError(f"The hub did not give all the files of {repo}'s newest revision.\nTry again.")
+        raise hub_unavailable(f"The hub did not give all the files of {repo}'s newest revision.\nTry again.")
     hub_cache.note_absences(snapshot)
     return snapshot
+
+
+def no_tokenizer_files(name: str) -> TokenizerError:
+    """For a model that holds only weights, as an adapter often does."""
+    return not_found(f"{name} has no tokenizer files.\nPass the model that it was made from as {TOKENIZER}.")
 
 
 def _patiently(request: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -114,32 +121,32 @@ def _response_of(error: BaseException) -> Any:
     return getattr(error.__cause__, "response", None) if response is None else response
 
 
-def _explain(error: Exception, repo: str, revision: str) -> str:
+def _explain(error: Exception, repo: str, revision: str) -> TokenizerError:
     from huggingface_hub import errors
 
     response = _response_of(error)
     status = None if response is None else response.status_code
     if isinstance(error, errors.RevisionNotFoundError):
-        return f"{repo} has no revision {revision!r} on the hub.\nCheck --tokenizer-revision."
+        return not_found(f"{repo} has no revision {revision!r} on the hub.\nCheck {REVISION}.")
     if isinstance(error, errors.GatedRepoError):
-        return f"{repo} is gated.\nAccept its terms on the hub, then set HF_TOKEN or run `hf auth login`."
+        return hub_refused(f"{repo} is gated.\nAccept its terms on the hub, then {_LOG_IN}.")
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return (
+        return not_found(
             f"{repo} is not a file or folder, and the hub has no such model that you may see.\n"
-            "Check --tokenizer. For a private model, set HF_TOKEN or run `hf auth login`."
+            f"Check the value of {TOKENIZER}. For a private model, {_LOG_IN}."
         )
     if status in (401, 403):
-        return (
+        return hub_refused(
             f"The hub refused access to {repo} ({status} for {response.url.path}).\n"
             "Set HF_TOKEN to a token with permission to read this model, or run `hf auth login`."
         )
     if status == 429:
-        return (
+        return hub_unavailable(
             f"The hub is limiting requests (429), for too long to wait for {repo}.\n"
-            "Try again later, set HF_TOKEN for a higher limit, or pass a local folder to --tokenizer."
+            f"Try again later, set HF_TOKEN for a higher limit, or pass a local folder as {TOKENIZER}."
         )
     cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-    return (
+    return hub_unavailable(
         f"{repo} is not a file or folder, and cannot be fetched from the hub: {cause}\n"
-        "Check the name, the connection and HF_TOKEN, or pass a local folder to --tokenizer."
+        f"Check the name, the connection and HF_TOKEN, or pass a local folder as {TOKENIZER}."
     )

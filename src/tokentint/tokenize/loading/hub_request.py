@@ -21,11 +21,12 @@ from tokentint.tokenize.loading import hub_cache
 _WAIT_SECONDS = 10
 """How long to wait for the hub when the cache can answer instead."""
 
-State = Literal["current", "outdated", "busy", "unreachable", "unknown"]
-"""`outdated` includes incomplete. Where it is `unknown`, the library's client may find out more."""
+CacheState = Literal["current", "outdated", "busy", "unreachable", "unknown"]
+"""How the cache compares with the hub. A cache that lacks a file is `outdated`, and a hub that answers 429 is
+`busy`. Where it is `unknown`, the library's client may find out more."""
 
 
-def compare_with_hub(snapshot: Path, repo: str, revision: str, ranks: bool) -> State:
+def compare_with_hub(snapshot: Path, repo: str, revision: str, ranks: bool) -> CacheState:
     url = f"{constants.ENDPOINT}/api/models/{repo}/revision/{quote(revision, safe='')}"
     try:
         request = urllib.request.Request(url, headers={"User-Agent": "tokentint"})

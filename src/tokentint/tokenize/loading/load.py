@@ -1,36 +1,43 @@
 """`load_tokenizer`: from whatever the user has to a `Tokenizer`."""
 
+import difflib
 import importlib.util
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from tokentint.config.preparing import TokenizerSettings
+from tokentint.core.pieces import Json
 from tokentint.errors import TokenizerError
+from tokentint.tokenize import mistakes
 from tokentint.tokenize.backends.pipeline import Pipeline, read_tokenizer_file
 from tokentint.tokenize.backends.ranks import is_rank_file
 from tokentint.tokenize.backends.spec import Added, Spec, add_tokens, wrapping
 from tokentint.tokenize.backends.spm import from_sentencepiece
-from tokentint.tokenize.loading import hub_models, mistral
+from tokentint.tokenize.loading import hub_models, mistral, model_folder
 from tokentint.tokenize.loading.families import FAMILIES, GENERIC
 from tokentint.tokenize.loading.hub_cache import RANK_FILES
-from tokentint.tokenize.loading.model_folder import (
-    Folder,
-    by_name,
-    from_folder,
-    from_json,
-    read_bytes,
-    stated_length,
-)
+from tokentint.tokenize.loading.model_folder import Folder, from_folder, from_json, read_bytes
 from tokentint.tokenize.loading.presets import SpecialTokens, from_ranks
+from tokentint.tokenize.mistakes import REVISION, TOKENIZER
 from tokentint.tokenize.tokenizer import Tokenizer
+from tokentint.wording import option
 
-_RankOptions = tuple[str | None, str | None, SpecialTokens | None]
-_RANK_FLAGS = ("--tokenizer-preset", "--tokenizer-pattern", "--special-token")
-_RANK_ARGUMENTS = ("preset", "pattern", "special_tokens")
+
+class _RankOptions(NamedTuple):
+    """The settings that only a rank file takes, by their names in `prepare`."""
+
+    tokenizer_preset: str | None = None
+    tokenizer_pattern: str | None = None
+    special_tokens: SpecialTokens | None = None
+
+    @property
+    def given(self) -> list[str]:
+        return [name for name, value in self._asdict().items() if value is not None]
 
 
 def load_tokenizer(
@@ -45,70 +52,98 @@ def load_tokenizer(
     pad_token: str | None = None,
     added_tokens: Sequence[str] = (),
 ) -> Tokenizer:
-    """Load a tokenizer.
+    """Load a tokenizer of any kind.
 
-    `source` is a hub name, a model's folder, a `tokenizer.json`, a SentencePiece model, a tiktoken rank
-    file, or an object from transformers, tokenizers or this function. A rank file needs a `preset`, or a
-    `pattern` and any `special_tokens`. `added_tokens` become special tokens after the vocabulary, in order.
-    `bos_token`, `eos_token` and `pad_token` must each spell one token, which may be an added one.
+    Args:
+        source: A hub name, a model's folder, a `tokenizer.json`, a SentencePiece model, a tiktoken rank
+            file, or an object from transformers, tokenizers or this function.
+        preset: For a rank file, a known split pattern and special tokens, such as `"cl100k_base"`.
+        revision: For a hub name, a branch, tag or commit.
+        pattern: For a rank file, your own split pattern.
+        special_tokens: For a rank file, your own: a list, numbered after the ranks, or a dict of ids.
+        bos_token, eos_token, pad_token: Each must spell one token, which may be an added one.
+        added_tokens: New special tokens, numbered in order after the vocabulary.
+
+    For example:
+
+        gpt2 = tt.load_tokenizer("openai-community/gpt2", added_tokens=["[PAD]"], pad_token="[PAD]")
+        gpt2.pad_id  # 50257
+        gpt4 = tt.load_tokenizer("cl100k_base.tiktoken", "cl100k_base")
     """
-    options = (preset, pattern, special_tokens)
+    named = {"bos_token": bos_token, "eos_token": eos_token, "pad_token": pad_token}
+    options = _RankOptions(preset, pattern, special_tokens)
+    with mistakes.direct_call():
+        tokenizer = _load(source, revision, options, added_tokens, named)
+    if warnings := tuple(map(mistakes.for_direct_call, tokenizer.spec.warnings)):
+        tokenizer.spec = replace(tokenizer.spec, warnings=warnings)
+    return tokenizer
+
+
+def load_from_settings(source: Any, settings: TokenizerSettings, added: Sequence[str] = ()) -> Tokenizer:
+    """`load_tokenizer` for `prepare`, whose messages name the arguments of `prepare`."""
+    special_tokens = list(settings.special_tokens) or None
+    options = _RankOptions(settings.tokenizer_preset, settings.tokenizer_pattern, special_tokens)
+    named = {key: getattr(settings, key) for key in ("bos_token", "eos_token", "pad_token")}
+    return _load(source, settings.tokenizer_revision, options, added, named)
+
+
+def _load(
+    source: Any, revision: str | None, options: _RankOptions, added: Sequence[str], named: Json
+) -> Tokenizer:
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         try:
             spec = _from_name(name, revision, options)
             spec.adds_bos  # noqa: B018  Reads the post-processor, while its faults can still be named.
         except (msgspec.MsgspecError, AttributeError, LookupError, TypeError, ValueError) as error:
-            raise TokenizerError(
-                f"The tokenizer files of {name} hold something unexpected: {error}.\n"
-                "Download them again, or pass another tokenizer to --tokenizer."
-            ) from error
-    elif isinstance(source, Tokenizer):
-        name, spec = source.name, source.spec
-        _refuse(name, revision, options)
+            fault = f"The tokenizer files of {name} hold something unexpected: {error}."
+            advice = f"Download them again, or pass another tokenizer as {TOKENIZER}."
+            raise mistakes.unreadable(f"{fault}\n{advice}", source=name) from error
+        except TokenizerError as error:
+            error.fields["source"] = name
+            raise
     else:
-        name = getattr(source, "name_or_path", "") or type(source).__name__
-        _refuse(name, revision, options)
-        spec = _from_object(source)
-    named = {"bos_token": bos_token, "eos_token": eos_token, "pad_token": pad_token}
-    return Tokenizer(name, _with_named(_with_added(spec, added_tokens), name, named))
+        is_ours = isinstance(source, Tokenizer)
+        name = source.name if is_ours else getattr(source, "name_or_path", "") or type(source).__name__
+        _refuse_revision(name, revision)
+        _refuse_rank_options(name, options)
+        spec = source.spec if is_ours else _from_object(source)
+    return Tokenizer(name, _with_named(_with_added(spec, added), name, named))
 
 
-def _refuse(name: str, revision: str | None = None, options: _RankOptions = (None, None, None)) -> None:
-    """Refuse options that would have no effect."""
+def _refuse_revision(name: str, revision: str | None) -> None:
     if revision is not None:
-        raise TokenizerError(
-            f"A revision needs a hub name, and {name} is not one.\nLeave out --tokenizer-revision."
-        )
-    if given := [at for at, option in enumerate(options) if option is not None]:
-        arguments = [_RANK_ARGUMENTS[at] for at in given]
-        way_out = f"Leave out {' and '.join(_RANK_FLAGS[at] for at in given)}."
-        if "special_tokens" in arguments:
+        fault = f"A revision needs a hub name, and {name} is not one."
+        raise mistakes.bad_setting(f"{fault}\nLeave out {REVISION}.")
+
+
+def _refuse_rank_options(name: str, options: _RankOptions) -> None:
+    if marks := list(map(option, options.given)):
+        way_out = f"Leave out {' and '.join(marks)}."
+        if options.special_tokens is not None:
             way_out += " To add tokens, list them as added_tokens in a recipe or in load_tokenizer."
-        raise TokenizerError(
-            f"{name} is not a tiktoken rank file, so it takes no {' or '.join(arguments)}.\n{way_out}"
-        )
+        kinds = " or ".join(each.removeprefix("tokenizer_") for each in options.given)
+        raise mistakes.bad_setting(f"{name} is not a tiktoken rank file, so it takes no {kinds}.\n{way_out}")
 
 
 def _from_name(name: str, revision: str | None, options: _RankOptions) -> Spec:
     path = Path(os.path.expanduser(name))
-    ranks = any(option is not None for option in options)
     warnings: list[str] = []
     if name and os.path.exists(path):
-        _refuse(name, revision)
+        _refuse_revision(name, revision)
     elif hub_models.is_hub_name(name):
-        path = hub_models.fetch(name, revision, ranks, warnings.append)
+        path = hub_models.fetch(name, revision, bool(options.given), warnings.append)
     else:
-        raise TokenizerError(
+        raise mistakes.not_found(
             f"There is no file or folder {name!r}.\n"
-            "Pass --tokenizer a path that exists, or a hub name such as openai-community/gpt2."
+            f"Set {TOKENIZER} to a path that exists, or to a hub name such as openai-community/gpt2."
         )
     spec = _from_folder(Folder(path), name, options) if path.is_dir() else _from_file(path, options)
-    return _warn(spec, *warnings)
+    return _with_warnings(spec, *warnings)
 
 
 def _from_folder(folder: Folder, name: str, options: _RankOptions) -> Spec:
-    path, ranks = folder.path, any(option is not None for option in options)
+    path, ranks = folder.path, bool(options.given)
     if not ranks and (path / "tokenizer.json").is_file():
         return _as_auto_tokenizer(folder, name)
     described = bool(folder.declared_class or folder.model_config)
@@ -116,13 +151,15 @@ def _from_folder(folder: Folder, name: str, options: _RankOptions) -> Spec:
         return _through_transformers(folder, name)
     files = [file for each in (*RANK_FILES, "*.model") for file in sorted(path.glob(each))]
     if not files:
-        _refuse(name, None, options)
-        raise TokenizerError(
-            f"{name} has no tokenizer.json, SentencePiece model or rank file.\n"
-            + ("Install transformers, which can convert older files." if described else "Check --tokenizer.")
+        _refuse_rank_options(name, options)
+        way_out = f"Check the value of {TOKENIZER}."
+        if described:
+            way_out = "Install transformers, which can convert older files."
+        raise mistakes.not_found(
+            f"{name} has no tokenizer.json, SentencePiece model or rank file.\n{way_out}"
         )
     spec = folder.with_settings(_from_file(files[0], options))
-    return _warn(spec, _unchecked(name, files[0].name)) if described and not ranks else spec
+    return _with_warnings(spec, _may_differ(name, files[0].name)) if described and not ranks else spec
 
 
 def _from_file(path: Path, options: _RankOptions) -> Spec:
@@ -130,16 +167,16 @@ def _from_file(path: Path, options: _RankOptions) -> Spec:
     if is_rank_file(data):
         return from_ranks(data, str(path), *options)
     if data.startswith(b"version https://git-lfs"):
-        raise TokenizerError(f"{path} is a Git LFS pointer, not the file itself.\nRun `git lfs pull`.")
-    _refuse(str(path), None, options)
+        raise mistakes.unreadable(f"{path} is a Git LFS pointer, not the file itself.\nRun `git lfs pull`.")
+    _refuse_rank_options(str(path), options)
     if path.suffix == ".json" or data[:100].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
         spec = from_json(data, str(path))
         return _with_neighbours(spec, Folder(path.parent)) if path.name == "tokenizer.json" else spec
-    if found := from_sentencepiece(data):
-        return found
-    raise TokenizerError(
+    if sentencepiece := from_sentencepiece(data):
+        return sentencepiece
+    raise mistakes.unreadable(
         f"{path} is not a tokenizer.json, a SentencePiece model or a tiktoken rank file.\n"
-        "Pass one of those, a model's folder or a hub name to --tokenizer."
+        f"Pass one of those, a model's folder or a hub name as {TOKENIZER}."
     )
 
 
@@ -147,21 +184,18 @@ def _with_neighbours(spec: Spec, folder: Folder) -> Spec:
     """A `tokenizer.json` keeps its own ids, and takes names and templates from the files beside it."""
     assert isinstance(spec.model, Pipeline)
     family = FAMILIES[folder.tokenizer_class("", spec.model) or GENERIC]
-    named = {
-        key: each.content
-        for key, each in folder.named(family, None).items()
-        if each.content in spec.added_ids
-    }
+    stated = folder.named(family, None)
+    named = {key: token.content for key, token in stated.items() if token.content in spec.added_ids}
     if named and "pad_token" in spec.named and "pad_token" not in folder.config:
         named.setdefault("pad_token", spec.named["pad_token"])
     rebuilt = family.rebuild(spec.model, folder.config | family.named) is not spec.model
     fixed = folder.config.get(mistral.SETTING) and mistral.may_need_fix(folder.model_config, spec)
     spec = folder.with_settings(replace(spec, named=named or spec.named))
     if rebuilt or fixed:
-        spec = _warn(
+        spec = _with_warnings(
             spec,
             "This tokenizer.json is used as it is. AutoTokenizer rebuilds it from the files beside it, "
-            f"and can give other ids: for those, pass the folder {folder.path} to --tokenizer.",
+            f"and can give other ids: for those, pass the folder {folder.path} as {TOKENIZER}.",
         )
     return spec
 
@@ -174,17 +208,16 @@ def _as_auto_tokenizer(folder: Folder, name: str) -> Spec:
         return _through_transformers(folder, name)
     spec = from_folder(folder, chosen or GENERIC, file)
     if "auto_map" in folder.config:
-        return _warn(
-            spec, f"{name} has tokenizer code of its own, which is never run. Its tokenizer.json is used."
-        )
-    return spec if chosen else _warn(spec, _unchecked(name, "tokenizer.json"))
+        warning = f"{name} has tokenizer code of its own, which is never run. Its tokenizer.json is used."
+        return _with_warnings(spec, warning)
+    return spec if chosen else _with_warnings(spec, _may_differ(name, "tokenizer.json"))
 
 
 def _has_transformers() -> bool:
     return importlib.util.find_spec("transformers") is not None
 
 
-def _unchecked(name: str, file: str) -> str:
+def _may_differ(name: str, file: str) -> str:
     return (
         f"The {file} of {name} is used as it is, and AutoTokenizer may give other ids for this kind of "
         "model. Install transformers to get exactly those."
@@ -197,32 +230,27 @@ def _through_transformers(folder: Folder, name: str) -> Spec:
     try:
         loaded = AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
     except Exception as error:  # transformers raises every kind.
-        raise TokenizerError(
+        raise mistakes.unreadable(
             f"transformers cannot load the tokenizer of {name}: {str(error).strip().partition(chr(10))[0]}\n"
-            "Pass its tokenizer.json, SentencePiece model or rank file to --tokenizer."
+            f"Pass its tokenizer.json, SentencePiece model or rank file as {TOKENIZER}."
         ) from None
     vocabularies = ("tokenizer.json", *map(str, loaded.vocab_files_names.values()))
     if not any((folder.path / file).is_file() for file in vocabularies):
         # Given no vocabulary, transformers makes one of a few special tokens.
-        raise TokenizerError(
-            f"{name} has no tokenizer files.\nPass the model that it was made from to --tokenizer."
-        )
+        raise hub_models.no_tokenizer_files(name)
     return folder.with_settings(_from_object(loaded))
 
 
 def _from_object(source: Any) -> Spec:
     backend = getattr(source, "backend_tokenizer", source)
     if not callable(getattr(backend, "to_str", None)):
-        raise TokenizerError(
+        raise mistakes.unsupported(
             f"A {type(source).__name__} cannot be used as a tokenizer.\nPass a hub name, a path, a "
             "tokenizers.Tokenizer, or a transformers tokenizer that is backed by one."
         )
-    try:
+    failure = "This tokenizer has steps written in Python, which cannot be used: {}"
+    with mistakes.failures_as(mistakes.unsupported, failure):
         text = backend.to_str()
-    except Exception as error:  # tokenizers raises a bare Exception.
-        raise TokenizerError(
-            f"This tokenizer has steps written in Python, which cannot be used: {error}"
-        ) from None
     spec = from_json(text.encode(), type(source).__name__)
     if backend is source:
         return spec
@@ -230,14 +258,16 @@ def _from_object(source: Any) -> Spec:
     return replace(
         spec,
         named={key: value for key, value in named.items() if spec.token_id(value) is not None},
-        chat_templates=by_name(source.chat_template),
-        max_length=stated_length(source.model_max_length),
+        chat_templates=model_folder.by_name(source.chat_template),
+        max_length=model_folder.stated_length(source.model_max_length),
     )
 
 
 def _with_added(spec: Spec, spellings: Sequence[str]) -> Spec:
     if isinstance(spellings, str) or not all(isinstance(each, str) and each for each in spellings):
-        raise TokenizerError(f"Added tokens must be a list of texts that are not empty, not {spellings!r}.")
+        raise mistakes.bad_setting(
+            f"Added tokens must be a list of texts that are not empty, not {spellings!r}."
+        )
     if not spellings:
         return spec
     known = {token.content: token for token in spec.added}
@@ -251,7 +281,7 @@ def _with_named(spec: Spec, name: str, named: dict[str, str | None]) -> Spec:
             continue
         id = spec.token_id(spelling) if isinstance(spelling, str) else None
         if id is None:
-            raise TokenizerError(_not_a_token(spec, name, key, str(spelling)))
+            raise mistakes.unknown_token(_not_a_token(spec, name, key, str(spelling)), name=key)
         moves_bos = key == "bos_token" and spec.adds_bos and id != spec.named_id(key)
         changed = replace(
             spec,
@@ -266,15 +296,11 @@ def _with_named(spec: Spec, name: str, named: dict[str, str | None]) -> Spec:
 
 
 def _not_a_token(spec: Spec, name: str, key: str, spelling: str) -> str:
-    import difflib
-
     special = [token.content for token in spec.added if token.special]
     near = difflib.get_close_matches(spelling, special, 3) or special[:5]
     hint = f", such as {' or '.join(map(repr, near))}" if near else ""
-    return (
-        f"{spelling!r} is not one token of {name}.\nPass --{key.replace('_', '-')} a token that it has{hint}."
-    )
+    return f"{spelling!r} is not one token of {name}.\nSet {option(key)} to a token that it has{hint}."
 
 
-def _warn(spec: Spec, *warnings: str) -> Spec:
+def _with_warnings(spec: Spec, *warnings: str) -> Spec:
     return replace(spec, warnings=(*spec.warnings, *warnings))

@@ -7,15 +7,14 @@ Some of Mistral's models were published with another split pattern than they wer
 from dataclasses import replace
 
 from tokentint.core.pieces import Json
-from tokentint.tokenize.backends import steps
 from tokentint.tokenize.backends.pipeline import Pipeline
 from tokentint.tokenize.backends.spec import Spec
-from tokentint.tokenize.backends.steps import LOWER_CASE, UPPER_CASE, WORD_LEAD
+from tokentint.tokenize.backends.steps import LOWER_CASE, UPPER_CASE, WORD_LEAD, byte_level, split
 
 SETTING = "fix_mistral_regex"
 
 _MODEL_TYPES = ("mistral", "mistral3", "voxtral", "ministral", "pixtral")
-_SPLIT = steps.split(
+_SPLIT = split(
     f"{WORD_LEAD}{UPPER_CASE}*{LOWER_CASE}+|{WORD_LEAD}{UPPER_CASE}+{LOWER_CASE}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -39,7 +38,7 @@ def with_fixed_pattern(pipeline: Pipeline, is_list: bool) -> Pipeline:
     """The pattern replaces the first of a list of pre-tokenizers, and goes before a lone one."""
     first, *rest = pipeline.pre_tokenizer
     if not is_list:
-        rest = [steps.byte_level(regex=False) if first["type"] == "Metaspace" else first]
+        rest = [byte_level(regex=False) if first["type"] == "Metaspace" else first]
     return pipeline.changed_to(replace(pipeline, pre_tokenizer=(_SPLIT, *rest)))
 
 

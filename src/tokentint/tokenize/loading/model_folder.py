@@ -1,5 +1,6 @@
 """Reading a model's folder: `tokenizer.json` and the configuration files beside it."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -8,18 +9,15 @@ from typing import Any
 import msgspec
 
 from tokentint.core.pieces import Json
-from tokentint.errors import TokenizerError
 from tokentint.tokenize.backends.pipeline import Pipeline, TokenizerFile, read_tokenizer_file
 from tokentint.tokenize.backends.ranks import Ranks
 from tokentint.tokenize.backends.spec import NAMES, Added, Model, Spec, add_tokens, leading_id
 from tokentint.tokenize.backends.spm import SentencePiece
 from tokentint.tokenize.loading import mistral
 from tokentint.tokenize.loading.families import FAMILIES, GENERIC, Family, choose_class
+from tokentint.tokenize.mistakes import TOKENIZER, unreadable
+from tokentint.tokenize.save import PRIVATE_KEY, RANKS_FILE, SENTENCEPIECE_FILE, TEMPLATES_FOLDER
 
-OWN_KEY = "tokentint"
-"""In a saved `tokenizer_config.json`: what transformers has no place for."""
-RANKS_FILE, SENTENCEPIECE_FILE = "source.ranks", "source.spm"
-TEMPLATES_FOLDER = "additional_chat_templates"
 _NOT_FOLLOWED = {
     "split_special_tokens": "special tokens in a template stay tokens",
     "fast_tokenizer_files": "tokenizer.json is used",
@@ -29,26 +27,23 @@ _NOT_FOLLOWED = {
 def read_bytes(path: Path) -> bytes:
     try:
         if path.stat().st_size > 2**29:
-            raise TokenizerError(
-                f"{path} is over 512 MB, too large for a tokenizer.\nPass the model's folder to --tokenizer."
-            )
+            advice = f"Pass the model's folder as {TOKENIZER}."
+            raise unreadable(f"{path} is over 512 MB, too large for a tokenizer.\n{advice}")
         return path.read_bytes()
     except OSError as error:
-        raise TokenizerError(f"{path} cannot be read: {error.strerror}.\nCheck --tokenizer.") from None
+        raise unreadable(f"{path} cannot be read: {error.strerror}.\nCheck {TOKENIZER}.") from None
 
 
 def read_config(path: Path) -> Json:
     """A JSON object, or an empty one if there is no such file."""
-    import json  # Not msgspec: some models' files hold Infinity.
-
     if not path.is_file():
         return {}
     try:
-        config = json.loads(read_bytes(path))
+        config = json.loads(read_bytes(path))  # Not msgspec: some models' files hold Infinity.
     except (ValueError, RecursionError) as error:
-        raise TokenizerError(f"{path} is not valid JSON: {error}.\nFix it, or download it again.") from None
+        raise unreadable(f"{path} is not valid JSON: {error}.\nFix it, or download it again.") from None
     if not isinstance(config, dict):
-        raise TokenizerError(f"{path} does not hold a JSON object.\nFix it, or download it again.")
+        raise unreadable(f"{path} does not hold a JSON object.\nFix it, or download it again.")
     return config
 
 
@@ -62,11 +57,8 @@ class Folder:
         token_map = {} if "added_tokens_decoder" in config else read_config(path / "special_tokens_map.json")
         self.config = config | token_map
         self._extra = _unnamed_tokens(config, token_map)
-        self._model_specific = [
-            file.get(key)
-            for file in (config, token_map)
-            for key in ("extra_special_tokens", "model_specific_special_tokens")
-        ]
+        keys = ("extra_special_tokens", "model_specific_special_tokens")
+        self._model_specific = [file.get(key) for file in (config, token_map) for key in keys]
 
     @property
     def declared_class(self) -> str | None:
@@ -82,19 +74,13 @@ class Folder:
             if isinstance(tokens, dict):
                 given |= tokens
         merged = dict.fromkeys(NAMES) | {"pad_token": pad_in_file} | family.named | given
-        return {
-            key: _special(value) for key, value in merged.items() if value and isinstance(value, str | dict)
-        }
+        tokens = {key: value for key, value in merged.items() if isinstance(value, str | dict)}
+        return {key: _special(token) for key, token in tokens.items() if token}
 
     def listed(self, in_file: list[Added], named: Iterable[Added]) -> list[Added]:
         """The added tokens that the files list, in the order of their ids."""
         if "added_tokens_decoder" in self.config:
-            tokens = {
-                int(id): msgspec.convert(
-                    {"special": False, "normalized": not token.get("special")} | token | {"id": 0}, Added
-                )
-                for id, token in self.config["added_tokens_decoder"].items()
-            }
+            tokens = {int(id): _listed(token) for id, token in self.config["added_tokens_decoder"].items()}
         else:
             special = {token.content for token in (*named, *self.extra())}
             tokens = {
@@ -113,11 +99,8 @@ class Folder:
         ids = self._stop_ids()
         stops = [spec.spelling(id) for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)]
         inner = self.model_config.get("text_config") or self.model_config
-        lengths = (
-            self.config.get("model_max_length"),
-            inner.get("max_position_embeddings"),
-            inner.get("n_positions"),
-        )
+        lengths = [self.config.get("model_max_length")]
+        lengths += [inner.get("max_position_embeddings"), inner.get("n_positions")]
         return replace(
             spec,
             stops=tuple(dict.fromkeys(stop for stop in stops if stop)) or spec.stops,
@@ -138,25 +121,24 @@ class Folder:
     def _templates(self) -> dict[str, str]:
         files = {"default": self.path / "chat_template.jinja"}
         files |= {path.stem: path for path in sorted((self.path / TEMPLATES_FOLDER).glob("*.jinja"))}
-        found = {
+        in_files = {
             # As Python reads a text file, which is what transformers does.
             name: read_bytes(path).decode().replace("\r\n", "\n").replace("\r", "\n")
             for name, path in files.items()
             if path.is_file()
         }
-        stated = self.config.get("chat_template") or read_config(self.path / "chat_template.json").get(
-            "chat_template"
-        )
-        return found or by_name(stated)
+        key = "chat_template"
+        stated = self.config.get(key) or read_config(self.path / "chat_template.json").get(key)
+        return in_files or by_name(stated)
 
     def saved_model(self) -> Model | None:
         """The rank file or SentencePiece model that `Tokenizer.save` put here."""
-        own = self.config.get(OWN_KEY, {})
-        if "pattern" in own and (self.path / RANKS_FILE).is_file():
-            ranks = Ranks(read_bytes(self.path / RANKS_FILE), own["pattern"])
+        private = self.config.get(PRIVATE_KEY, {})
+        if "pattern" in private and (self.path / RANKS_FILE).is_file():
+            ranks = Ranks(read_bytes(self.path / RANKS_FILE), private["pattern"])
             ranks.check(str(self.path / RANKS_FILE))
             return ranks
-        if "symbols" in own and (self.path / SENTENCEPIECE_FILE).is_file():
+        if "symbols" in private and (self.path / SENTENCEPIECE_FILE).is_file():
             return SentencePiece(read_bytes(self.path / SENTENCEPIECE_FILE))
         return None
 
@@ -169,9 +151,8 @@ def from_folder(folder: Folder, class_name: str, file: TokenizerFile) -> Spec:
     spellings = {key: token.content for key, token in named.items()}
     pipeline = pipeline.changed_to(family.rebuild(pipeline, folder.config | spellings))
     tokens = [*(in_file if class_name == GENERIC else ()), *folder.listed(in_file, named.values())]
-    tokens = [
-        replace(token, special=True) if token.content in spellings.values() else token for token in tokens
-    ]
+    has_name = set(spellings.values())
+    tokens = [replace(token, special=True) if token.content in has_name else token for token in tokens]
     extra = folder.extra()
     if class_name == "T5Tokenizer" and not any("<extra_id_" in token.content for token in extra):
         extra += [Added(0, f"<extra_id_{n}>") for n in range(folder.config.get("extra_ids", 100))]
@@ -194,13 +175,12 @@ def from_folder(folder: Folder, class_name: str, file: TokenizerFile) -> Spec:
         elif mistral.SETTING not in folder.config:
             warnings += mistral.unfixed_warnings(folder.model_config, pipeline)
 
-    own = folder.config.get(OWN_KEY, {})
+    private = folder.config.get(PRIVATE_KEY, {})
     model = folder.saved_model()
     if model is not None:
-        added = tuple(token for token in added if token.id not in own.get("symbols", ()))
-    spec = Spec(
-        model or pipeline, added, spellings | own.get("named", {}), file.post_processor, warnings=warnings
-    )
+        added = tuple(token for token in added if token.id not in private.get("symbols", ()))
+    spellings |= private.get("named", {})
+    spec = Spec(model or pipeline, added, spellings, file.post_processor, warnings=warnings)
     return folder.with_settings(replace(spec, post_processor=family.post_processor(spec)))
 
 
@@ -216,16 +196,20 @@ def from_json(data: bytes, place: str) -> Spec:
 
 
 def by_name(templates: Any) -> dict[str, str]:
-    """Chat templates, from any of the forms in which transformers keeps them."""
+    """Chat templates, from any of the forms in which transformers keeps them.
+
+    >>> by_name("A"), by_name([{"name": "tool_use", "template": "B"}]), by_name(None)
+    ({'default': 'A'}, {'tool_use': 'B'}, {})
+    """
     if isinstance(templates, list):
         templates = {each["name"]: each["template"] for each in templates}
-    return msgspec.convert(
-        {"default": templates} if isinstance(templates, str) else templates or {}, dict[str, str]
-    )
+    elif isinstance(templates, str):
+        templates = {"default": templates}
+    return msgspec.convert(templates or {}, dict[str, str])
 
 
 def stated_length(length: object) -> int | None:
-    """transformers writes 1e30 for none."""
+    """A maximum length from a configuration file, or None. transformers writes 1e30 for no limit."""
     return int(length) if isinstance(length, int | float) and 0 < length < 10**9 else None
 
 
@@ -235,8 +219,15 @@ def _unnamed_tokens(config: Json, token_map: Json) -> list[str | Json]:
     stated = (config.get(new_key) or config.get(old_key, config.get(new_key)), token_map.get(new_key))
     lists = [each for each in stated if isinstance(each, list)]
     if not lists:
-        lists = [each for each in [(config | token_map).get(old_key)] if isinstance(each, list)]
+        old_list = (config | token_map).get(old_key)
+        return old_list if isinstance(old_list, list) else []
     return [token for each in lists for token in each]
+
+
+def _listed(token: Json) -> Added:
+    """An entry of `added_tokens_decoder`, with transformers' defaults. `add_tokens` gives it its id."""
+    defaults = {"special": False, "normalized": not token.get("special")}
+    return msgspec.convert(defaults | token | {"id": 0}, Added)
 
 
 def _special(token: str | Json) -> Added:

@@ -1,13 +1,15 @@
 """What a rank file does not say: its split pattern and its special tokens."""
 
 import difflib
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tokentint.errors import TokenizerError
 from tokentint.tokenize.backends.ranks import Ranks
 from tokentint.tokenize.backends.spec import Added, Spec, wrapping
 from tokentint.tokenize.backends.steps import GPT2_PATTERN, LOWER_CASE, QWEN_PATTERN, UPPER_CASE, WORD_LEAD
+from tokentint.tokenize.mistakes import PATTERN, PRESET, bad_setting
+from tokentint.wording import option
 
 SpecialTokens = Mapping[str, int] | Sequence[str]
 """Spellings with their ids, or spellings alone, which follow the ranks in order."""
@@ -24,9 +26,13 @@ class Preset:
     """How many ranks the model's own file has."""
 
 
-def _reserved(names: dict[int, str], count: int, filler: str, first: int = 0) -> list[str]:
-    """`count` spellings: `names` at their offsets, and numbered fillers between."""
-    numbers = iter(range(first, first + count))
+def _reserved(names: dict[int, str], count: int, filler: str) -> list[str]:
+    """`count` spellings: `names` at their offsets, and numbered fillers between.
+
+    >>> _reserved({1: "<eos>"}, 3, "<spare_{}>")
+    ['<spare_0>', '<eos>', '<spare_1>']
+    """
+    numbers = iter(range(count))
     return [names.get(offset) or filler.format(next(numbers)) for offset in range(count)]
 
 
@@ -149,9 +155,9 @@ def from_ranks(
     model = Ranks(data, pattern or preset.pattern)
     model.check(place)
     if special is None:
-        added = _number(model, preset.special, place, "--tokenizer-preset")
+        added = _number(model, preset.special, place, PRESET)
     else:
-        added = _number(model, special, place, "--special-token (special_tokens in Python)")
+        added = _number(model, special, place, option("special_tokens"))
     ids = {token.content: token.id for token in added}
     named = {key: spelling for key, spelling in preset.named.items() if spelling in ids}
     bos = named.get("bos_token") if preset.adds_bos else None
@@ -159,7 +165,7 @@ def from_ranks(
     if preset.ranks not in (None, len(model.ranks)):
         warnings.append(
             f"The rank file has {len(model.ranks):,} tokens, and the {name} preset is for one with "
-            f"{preset.ranks:,}. Check --tokenizer-preset."
+            f"{preset.ranks:,}. Check {PRESET}."
         )
     return Spec(
         model,
@@ -181,20 +187,14 @@ def _choose(place: str, name: str | None, pattern: str | None) -> Preset:
     else:
         near = difflib.get_close_matches(name, PRESETS, 1)
         fault = f"There is no tokenizer preset {name!r}." + (f" Did you mean {near[0]}?" if near else "")
-    raise TokenizerError(
-        f"{fault}\nPass --tokenizer-preset with one of {', '.join(PRESETS)}, or pass --tokenizer-pattern."
-    )
+    raise bad_setting(f"{fault}\nPass {PRESET} with one of {', '.join(PRESETS)}, or pass {PATTERN}.")
 
 
-def _number(model: Ranks, special: SpecialTokens, place: str, flag: str) -> tuple[Added, ...]:
-    """`flag` is the setting that they came from."""
+def _number(model: Ranks, special: SpecialTokens, place: str, setting: str) -> tuple[Added, ...]:
+    """Give the special tokens their ids, and check them. `setting` marks where they came from."""
     if isinstance(special, str):
         special = [special]
-    pairs = (
-        special.items()
-        if isinstance(special, Mapping)
-        else zip(special, range(model.size, 2**24), strict=False)
-    )
+    pairs = special.items() if isinstance(special, Mapping) else zip(special, itertools.count(model.size))
     tokens: dict[int, Added] = {}
     seen: set[str] = set()
     for spelling, id in pairs:
@@ -208,9 +208,8 @@ def _number(model: Ranks, special: SpecialTokens, place: str, flag: str) -> tupl
         elif model.find(spelling) is not None:
             fault = "is also an ordinary token"
         if fault:
-            raise TokenizerError(
-                f"{place}: the special token {spelling!r} {fault}.\nCheck that {flag} is right for this file."
-            )
+            advice = f"Check that {setting} is right for this file."
+            raise bad_setting(f"{place}: the special token {spelling!r} {fault}.\n{advice}")
         seen.add(spelling)
         tokens[id] = Added(id, spelling)
     return tuple(tokens[id] for id in sorted(tokens))
