@@ -74,7 +74,8 @@ def load_tokenizer(
     options = _RankOptions(preset, pattern, special_tokens)
     with mistakes.direct_call():
         tokenizer = _load(source, revision, options, added_tokens, named)
-    if warnings := tuple(map(mistakes.for_direct_call, tokenizer.spec.warnings)):
+    warnings = tuple(map(mistakes.for_direct_call, tokenizer.spec.warnings))
+    if warnings != tokenizer.spec.warnings:  # A copy would lose the libraries' objects built so far.
         tokenizer.spec = replace(tokenizer.spec, warnings=warnings)
     return tokenizer
 
