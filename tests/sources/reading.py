@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tokentint.config.preparing import ReadSettings
 from tokentint.core.records import MISSING
 from tokentint.sources import open_source
+from tokentint.wording import spell
 
 ROWS = [
     {"instruction": "Name a fruit, please.", "input": "", "output": "Plum – très bon"},
@@ -47,7 +48,7 @@ def read(sources, columns=FIELDS, first=None, progress=None, **options):
             assert source.count() == len(rows)
             assert source.size == sum(chunk.size for chunk in chunks)
         source.check_unchanged()
-        return Read(rows, places, "\n".join(source.warnings))
+        return Read(rows, places, spell("\n".join(source.warnings)))
 
 
 def texts(sources, **options):

@@ -12,15 +12,17 @@ from tokentint.config.preparing import ReadSettings
 from tokentint.core.progress import Progress
 from tokentint.core.records import MISSING
 from tokentint.errors import DataError
-from tokentint.sources.chunks.chunk import SAMPLE_ROWS, Chunk, Head, Part, chunk_bytes, digest_of
+from tokentint.sources.chunks.chunk import SAMPLE_ROWS, Chunk, Head, SourcePart, chunk_bytes, digest_of
 from tokentint.sources.chunks.class_labels import with_classes
-from tokentint.sources.chunks.column_names import is_collection, listed, quoted
+from tokentint.sources.chunks.column_names import is_collection
+from tokentint.sources.explaining import listed, quoted
 from tokentint.sources.find.locate import locate
 from tokentint.sources.formats.detect import open_file
 from tokentint.sources.splits import same_split, split_of
+from tokentint.wording import option
 
-_VERSION = 1
-"""Raise this when the same bytes come to be read or cut in another way, so that no old store is reused."""
+_DIGEST_PREFIX = 1
+"""Part of every old store's key, so it never changes. If bytes come to be read otherwise, raise `RULES`."""
 
 _SAMPLE_FIELDS = 500
 
@@ -28,12 +30,12 @@ _SAMPLE_FIELDS = 500
 class Source:
     """Made by `open_source`. Close it, or use it in a `with` block, to free its temporary files."""
 
-    def __init__(self, parts: list[Part], warnings: list[str], stack: contextlib.ExitStack) -> None:
+    def __init__(self, parts: list[SourcePart], warnings: list[str], stack: contextlib.ExitStack) -> None:
         self._parts, self._stack = parts, stack
         self.names = [part.name for part in parts]
         self.size = sum(part.size for part in parts)
         """The sum of its chunks' sizes."""
-        self.digest = digest_of(_VERSION, chunk_bytes(), [part.digest for part in parts])
+        self.digest = digest_of(_DIGEST_PREFIX, chunk_bytes(), [part.digest for part in parts])
         """Covers the content and all that decides how it is read: no name, path or time."""
         self.class_names = [part.class_names for part in parts]
         """What each file or object calls its classes. `digest` may not cover that."""
@@ -57,10 +59,8 @@ class Source:
 
     def count(self) -> int:
         """The number of records, the unreadable ones too. A text file is parsed to count them."""
-        return sum(
-            sum(chunk.count() for chunk in part.chunks()) if part.count is None else part.count
-            for part in self._parts
-        )
+        uncounted = (chunk for part in self._parts if part.count is None for chunk in part.chunks())
+        return sum(part.count or 0 for part in self._parts) + sum(chunk.count() for chunk in uncounted)
 
     def check_unchanged(self) -> None:
         """Raise a `DataError` if a file has changed since it was hashed."""
@@ -77,7 +77,7 @@ class Source:
         self.close()
 
 
-def _samples(part: Part) -> list[dict[str, Any]]:
+def _samples(part: SourcePart) -> list[dict[str, Any]]:
     for chunk in itertools.islice(part.chunks(), 100):
         if samples := _dicts(chunk.opening()) or _dicts(chunk):
             return samples
@@ -132,7 +132,7 @@ def open_source(
     [{'text': ['moss', 'fern']}]
     """
     options, size = options or ReadSettings(), chunk_bytes()
-    parts: list[Part] = []
+    parts: list[SourcePart] = []
     warnings: list[str] = []
     with contextlib.ExitStack() as stack:
         for source in _listed_sources(sources):
@@ -141,11 +141,11 @@ def open_source(
 
                 parts.append(open_in_memory(source, options, size, stack))
                 continue
-            found = locate(os.fsdecode(source), options, progress)
-            warnings += found.warnings
-            for name, path in found.files.items():
+            located = locate(os.fsdecode(source), options, progress)
+            warnings += located.warnings
+            for name, path in located.files.items():
                 part = open_file(os.path.abspath(path), name, options, size, stack)
-                parts.append(replace(part, has_split=True) if found.has_splits else part)
+                parts.append(replace(part, has_split=True) if located.has_splits else part)
         if options.split is not None:
             parts = _in_split(parts, options.split, warnings)
         return Source(with_classes(parts), warnings, stack.pop_all())
@@ -164,18 +164,17 @@ def _split_of_file(path: PurePath, asked: str) -> str:
     return split_of(path.name, asked) or "train"
 
 
-def _in_split(parts: list[Part], split: str, warnings: list[str]) -> list[Part]:
+def _in_split(parts: list[SourcePart], split: str, warnings: list[str]) -> list[SourcePart]:
     """Apply a split to files that were named one by one. One whose name gives none is for training."""
-    kept, others = list[Part](), list[Part]()
+    kept, others = list[SourcePart](), list[SourcePart]()
     for part in parts:
         named = _split_of_file(PurePath(part.name), split)
         (kept if part.has_split or same_split(named, split) else others).append(part)
     names = listed([part.name for part in others], 5)
     if not kept:
-        raise DataError(
-            f"There is no split {quoted(split)} in {names}.\n"
-            "Leave out --split to read all of it, or name the folder that holds the splits."
-        )
+        way_out = f"Leave out {option('split')} to read all of it, or name the folder that holds the splits."
+        message = f"There is no split {quoted(split)} in {names}.\n{way_out}"
+        raise DataError(message, code="unknown_split", source=others[0].name, name=split, choices=[])
     if others:
         warnings.append(f"Left out {names}, as not of the split {quoted(split)}.")
     return kept

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from tokentint.errors import DataError
-from tokentint.sources.chunks.column_names import listed, quoted
+from tokentint.sources.explaining import listed, no_such, quoted
+from tokentint.wording import option
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson", ".jsonlines", ".jl")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
@@ -143,13 +143,12 @@ def _folders_are_splits(paths: Sequence[str]) -> bool:
 def choose_split(names: Sequence[str], asked: str | None, where: str) -> tuple[str, list[str]]:
     """One of `names`, and a warning if that was a guess."""
     wanted = asked or "train"
-    found = [name for name in names if name == wanted] or [name for name in names if same_split(name, wanted)]
-    if not found and asked is None and len(names) == 1:
+    matches = [wanted] if wanted in names else [name for name in names if same_split(name, wanted)]
+    if not matches and asked is None and len(names) == 1:
         return names[0], []
-    if not found:
-        raise DataError(f"{where} has no split {quoted(wanted)}.\nPass --split with one of {listed(names)}.")
-    others = [name for name in names if name != found[0]]
-    warning = (
-        f"{where}: took the split {quoted(found[0])}, and not {listed(others)}. Pass --split for another."
-    )
-    return found[0], [warning] if others and asked is None else []
+    if not matches:
+        raise no_such("split", "split", where, wanted, names)
+    others = [name for name in names if name != matches[0]]
+    choice = f"took the split {quoted(matches[0])}, and not {listed(others)}"
+    warning = f"{where}: {choice}. Pass {option('split')} for another."
+    return matches[0], [warning] if others and asked is None else []

@@ -54,7 +54,7 @@ def test_named_splits(folder, layout):
     assert all(layout.format(name) in read(path).warnings for name in ("dev", "test", "unsupervised"))
     assert texts(path, split="validation") == [layout.format("dev")]
     assert texts(path, split="unsupervised") == [layout.format("unsupervised")]
-    with pytest.raises(DataError, match=r'no split "other"\.\nPass --split with one of .*"test"'):
+    with pytest.raises(DataError, match=r'no split "other"\.\nPass split with one of .*"test"'):
         read(path, split="other")
 
 
@@ -79,7 +79,7 @@ def test_configurations_from_the_card_or_from_folders(folder, write):
     assert texts(path, config="short") == ["short/part-1.jsonl"]
     assert texts(path, config="short", split="extra") == ["short/z.jsonl", "short/a.jsonl"]
     assert texts(path, config="long", split="test") == ["long/test.csv"]
-    with pytest.raises(DataError, match='--config with one of "short", "long"'):
+    with pytest.raises(DataError, match='config with one of "short", "long"'):
         read(path)
 
 

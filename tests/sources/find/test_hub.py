@@ -45,7 +45,7 @@ def test_only_the_chosen_configuration_and_split_are_downloaded_and_once(server)
     assert seen[-1][1] == seen[-1][2] > 0
     assert server.requests[0][2]["Authorization"] == "Bearer made-up"
     assert 'took the split "train"' in read("someone/news", config="1.0").warnings
-    with pytest.raises(DataError, match=r'--config with one of "1\.0", "2\.0"'):
+    with pytest.raises(DataError, match=r'config with one of "1\.0", "2\.0"'):
         read("someone/news")
 
 
@@ -74,7 +74,7 @@ def test_an_earlier_download_serves_when_the_hub_is_down_or_offline(server, monk
     [
         (403, "GatedRepo", "is gated"),
         (404, "RepoNotFound", "neither a local"),
-        (404, "RevisionNotFound", "--revision"),
+        (404, "RevisionNotFound", "Check revision"),
     ],
 )
 def test_the_hubs_refusals_are_explained(server, status, code, message):

@@ -198,7 +198,7 @@ def test_the_hubs_converted_copy(root):
     names = ["en/train/0000.parquet", "en/train/0001.parquet", "en/test/0000.parquet"]
     names += ["fr/partial-train/0000.parquet", "de/train_sft/0000.parquet", "de/train_gen/0000.parquet"]
     make(root, names)
-    with pytest.raises(DataError, match='--config with one of "de", "en", "fr"'):
+    with pytest.raises(DataError, match='config with one of "de", "en", "fr"'):
         read(root)
     for config in ("en", "fr"):
         expected = theirs(root, data_dir=config)

@@ -56,7 +56,7 @@ def test_windows_text_in_the_header_or_only_at_the_end(write, monkeypatch):
 )
 def test_another_script_is_not_misread_as_windows(write, encoding, text):
     path = write("a.csv", f"text\n{text}\n".encode(encoding))
-    with pytest.raises(DataError, match="--encoding"):
+    with pytest.raises(DataError, match="pass encoding with"):
         texts(path)
     assert texts(path, encoding=encoding) == [text]
 

@@ -104,7 +104,7 @@ def test_tabs_with_no_header_and_no_quoting(write):
     path = write("a.tsv", "".join("\t".join(row) + "\n" for row in HEADLESS))
     by_position = read(path, ["0", "1"])
     assert [list(row.values()) for row in by_position.rows] == HEADLESS
-    assert "--columns a,b,c" in by_position.warnings
+    assert 'columns="a,b,c"' in by_position.warnings
 
 
 def test_blank_lines_in_a_table_with_no_header(write):
@@ -189,3 +189,13 @@ def test_what_the_csv_module_writes_comes_back(write, pairs, delimiter):
     cells = [["text", "id", "label"], *[[text, "1", label] for text, label in pairs]]
     found = read(write("a.csv", table(cells, delimiter=delimiter, lineterminator="\r\n")), ["text", "label"])
     assert [(row["text"], row["label"]) for row in found.rows] == pairs
+
+
+def test_a_long_cell_leaves_the_limit_of_the_csv_module_alone(write):
+    limit = csv.field_size_limit(1000)
+    try:
+        long = "moss " * 40_000
+        assert read(write("a.csv", f'text,label\n"{long}",1\n'), ["text"]).rows == [{"text": long}]
+        assert csv.field_size_limit() == 1000
+    finally:
+        csv.field_size_limit(limit)

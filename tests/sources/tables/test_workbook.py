@@ -48,7 +48,7 @@ def test_the_sheet_with_the_data_is_taken_and_the_rest_named(workbook):
     assert (
         read(path, sheet="TEST").rows == read(path, sheet=4).rows == read(path, split="test").rows == ROWS[:1]
     )
-    with pytest.raises(DataError, match='--sheet with one of "Notes", "Data"'):
+    with pytest.raises(DataError, match='sheet with one of "Notes", "Data"'):
         read(path, sheet="Other")
 
 

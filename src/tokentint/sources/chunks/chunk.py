@@ -1,4 +1,4 @@
-"""The two things that every reader provides: a `Part` for each file, and its `Chunk`s."""
+"""The two things that every reader provides: a `SourcePart` for each file, and its `Chunk`s."""
 
 import abc
 import os
@@ -9,7 +9,8 @@ from typing import Self
 import xxhash
 
 from tokentint.core.records import ClassNames, Records
-from tokentint.errors import DataError, SettingError
+from tokentint.errors import SettingError
+from tokentint.sources.explaining import changed, unreadable
 
 CHUNK_BYTES = 4 * 2**20
 """The input that one chunk covers, roughly. `TOKENTINT_CHUNK_BYTES` overrides it."""
@@ -18,13 +19,14 @@ SAMPLE_ROWS = 20
 SAMPLE_BYTES = 2**16
 
 
-def changed(name: str) -> DataError:
-    return DataError(f"{name} changed while it was being read.\nRun again once nothing is writing to it.")
-
-
 def digest_of(*facts: object) -> str:
     """A hash of values that have a stable `repr`."""
     return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+
+
+def repr_for_digest(name: str, value: object) -> str:
+    """A dataclass's `repr` under a fixed `name`, so that renaming its class changes no store key."""
+    return f"{name}({', '.join(f'{key}={item!r}' for key, item in vars(value).items())})"
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class FileRange:
         except FileNotFoundError:
             raise changed(name) from None
         except OSError as error:
-            raise DataError(f"{name} cannot be read: {error.strerror}.") from None
+            raise unreadable(name, error) from None
         if xxhash.xxh3_64_intdigest(data) != self.checksum:
             raise changed(name)
         return data
@@ -105,7 +107,7 @@ class Head(Chunk):
 
 
 @dataclass(frozen=True)
-class Part:
+class SourcePart:
     """One file or Python object, hashed and ready to be cut."""
 
     name: str

@@ -7,8 +7,9 @@ from typing import Any, Self
 import msgspec
 
 from tokentint.core.records import ClassNames, Records
-from tokentint.sources.chunks.chunk import Chunk, Part
-from tokentint.sources.chunks.column_names import candidates, listed, quoted
+from tokentint.sources.chunks.chunk import Chunk, SourcePart
+from tokentint.sources.chunks.column_names import candidates
+from tokentint.sources.explaining import listed, quoted
 
 
 def names_in_schema(schema: Any) -> ClassNames:
@@ -65,15 +66,15 @@ class ChunkWithClasses(Chunk):
         return replace(self, whole=self.whole.detached())
 
 
-def with_classes(parts: list[Part]) -> list[Part]:
+def with_classes(parts: list[SourcePart]) -> list[SourcePart]:
     """Parts whose records know their classes, numbered as the first part with the same classes has them."""
-    first_with: dict[str, Part] = {}
+    first_with: dict[str, SourcePart] = {}
     for part in reversed(parts):
         first_with |= dict.fromkeys(part.class_names, part)
     return [_numbered_like(first_with, part) if part.class_names else part for part in parts]
 
 
-def _numbered_like(first_with: dict[str, Part], part: Part) -> Part:
+def _numbered_like(first_with: dict[str, SourcePart], part: SourcePart) -> SourcePart:
     class_names, new_numbers, warnings = dict(part.class_names), {}, list(part.warnings)
     for column, names in part.class_names.items():
         first = first_with[column]

@@ -1,8 +1,9 @@
-"""From the names that a recipe asks for to the fields that records have."""
+"""From the names that a recipe asks for to the fields that records have, and checking those fields' values.
 
-import gc
+Every reader ends in `checked_records`, or in `records_from_objects` if it has dicts.
+"""
+
 import itertools
-import json
 import math
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,8 +13,11 @@ from typing import Any
 from tokentint.core import limits
 from tokentint.core.records import MISSING, Problem, Records
 from tokentint.errors import DataError
+from tokentint.sources.explaining import listed, quoted
+from tokentint.wording import option
 
-Place = Callable[[int], tuple[str, str]]
+PlaceOfRow = Callable[[int], tuple[str, str]]
+"""See `Records.place`."""
 
 COMMON_NAMES = frozenset(
     """instruction input output prompt completion response text label inputs targets target question answer
@@ -21,9 +25,6 @@ COMMON_NAMES = frozenset(
     sentence query document""".split()  # noqa: SIM905
 )
 """Names by which a header or a record is recognised where a file's layout leaves a doubt."""
-
-MOST_PLACES = 8
-"""The lines or cells that one warning names."""
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
 
@@ -36,27 +37,6 @@ def column_key(name: str) -> str:
     """
     plain = unicodedata.normalize("NFKC", name).translate(_INVISIBLE).casefold()
     return "_".join(plain.split()).replace("-", "_")
-
-
-def quoted(name: object, most: int = 60) -> str:
-    """A name from the user's data as a message shows it: short, in quotes, with no control character."""
-    text = str(name)
-    text = json.dumps(text if len(text) <= most else text[: most - 3] + "...", ensure_ascii=False)
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def listed(names: Iterable[object], most: int = 12) -> str:
-    """Names for a message.
-
-    >>> listed("abc", most=2)
-    '"a", "b" and 1 more'
-    """
-    every = list(names)
-    return some_of([*map(quoted, every[:most])], len(every))
-
-
-def some_of(shown: Sequence[str], total: int) -> str:
-    return ", ".join(shown) + (f" and {total - len(shown)} more" if total > len(shown) else "")
 
 
 def is_collection(value: object) -> bool:
@@ -73,14 +53,14 @@ def candidates(asked: str, names: Sequence[Any]) -> list[int]:
 
 def find_column(asked: str, names: Sequence[Any], where: str) -> int | None:
     """The position of the column that `asked` means, or None. Two that could be meant are an error."""
-    found = candidates(asked, names)
-    if len(found) > 1:
-        twins = [names[at] for at in found]
-        way_out = ", or name it exactly with --field ROLE=COLUMN" if len(set(twins)) > 1 else ""
-        raise DataError(
-            f"{where}: {len(found)} columns could be {quoted(asked)}: {listed(twins)}.\nRename one{way_out}."
-        )
-    return found[0] if found else None
+    matches = candidates(asked, names)
+    if len(matches) > 1:
+        twins = [names[at] for at in matches]
+        naming = f", or name it exactly with {option('fields', {'ROLE': 'COLUMN'})}"
+        fault = f"{where}: {len(twins)} columns could be {quoted(asked)}: {listed(twins)}."
+        way_out = f"Rename one{naming if len(set(twins)) > 1 else ''}."
+        raise DataError(f"{fault}\n{way_out}", code="ambiguous_column", source=where, name=asked)
+    return matches[0] if matches else None
 
 
 def holds_something(value: object) -> bool:
@@ -113,10 +93,12 @@ class Unusable:
     predicate: str
     """What follows the field's name in the message."""
 
+    def problem(self, field: str) -> Problem:
+        return Problem(self.reason, f"{quoted(field)} {self.predicate}")
 
-def too_deep(field: str | None = None) -> Problem:
-    subject = "the record" if field is None else quoted(field)
-    return Problem("nested too deeply", f"{subject} nests lists and objects more than {limits.NESTING} deep.")
+
+TOO_DEEP = Unusable("nested too deeply", f"nests lists and objects more than {limits.NESTING} deep.")
+RECORD_TOO_DEEP = Problem(TOO_DEEP.reason, f"the record {TOO_DEEP.predicate}")
 
 
 def not_an_object(value: object) -> Problem:
@@ -132,9 +114,8 @@ def bad_unicode(field: str, text: str) -> Problem | None:
     except UnicodeEncodeError as error:
         code = ord(text[error.start])
         if 0xDC80 <= code <= 0xDCFF:
-            what = (
-                f"the byte 0x{code - 0xDC00:02X}, which is not valid in the file's encoding (see --encoding)"
-            )
+            advice = f"see {option('encoding')}"
+            what = f"the byte 0x{code - 0xDC00:02X}, which is not valid in the file's encoding ({advice})"
         else:
             what = f"half of a surrogate pair (\\u{code:04x}), which is not valid Unicode"
         return Problem("invalid Unicode", f"{quoted(field)} holds {what}.")
@@ -151,7 +132,7 @@ def value_problem(field: str, value: object) -> Problem | None:
                 if not item.isascii() and (problem := bad_unicode(field, item)):
                     return problem
             elif isinstance(item, Unusable):
-                return Problem(item.reason, f"{quoted(field)} {item.predicate}")
+                return item.problem(field)
             elif isinstance(item, dict):
                 inner += [*item, *item.values(), None]
             elif isinstance(item, list | tuple):
@@ -159,26 +140,36 @@ def value_problem(field: str, value: object) -> Problem | None:
         if not inner:
             return None
         level = inner
-    return too_deep(field)
+    return TOO_DEEP.problem(field)
 
 
 def may_be_too_deep(values: list[Any]) -> bool:
-    """A quick test of a whole column, which never misses: the collector lists each level at C speed."""
+    """A quick test of a whole column, which never misses. It lists the values one level at a time.
+
+    >>> import json
+    >>> may_be_too_deep([[{"role": "user"}], None]), may_be_too_deep([json.loads("[" * 101 + "]" * 101)])
+    (False, True)
+    """
     level = values
     for _ in range(limits.NESTING):
         kinds = set(map(type, level))
         if kinds.isdisjoint((dict, list)):
             return False
-        if not kinds <= {dict, list, str, int, float, bool, type(None)}:  # Others refer to their classes.
-            level = [value for value in level if type(value) is dict or type(value) is list]
-        level = gc.get_referents(*level)
+        if kinds == {dict}:  # Conversations have levels of one kind, and so need no Python loop.
+            containers: Iterable[Any] = map(dict.values, level)
+        elif kinds == {list}:
+            containers = level
+        else:
+            nested = (value for value in level if type(value) in (dict, list))
+            containers = (value.values() if type(value) is dict else value for value in nested)
+        level = [*itertools.chain.from_iterable(containers)]
     return True
 
 
 def checked_records(
     count: int,
     columns: dict[str, list[Any]],
-    place: Place,
+    place: PlaceOfRow,
     names: Callable[[int], list[str]],
     problems: dict[int, Problem] | None = None,
     suspects: Iterable[int] = (),
@@ -202,9 +193,14 @@ def checked_records(
 
 
 def records_from_objects(
-    objects: list[Any], asked: Sequence[str], place: Place, suspects: Iterable[int] = ()
+    objects: list[Any], asked: Sequence[str], place: PlaceOfRow, suspects: Iterable[int] = ()
 ) -> Records:
-    """Records from dicts that need not share their keys. A `Problem` stands for an unreadable one."""
+    """Records from dicts that need not share their keys. A `Problem` stands for an unreadable one.
+
+    >>> records = records_from_objects([{"Text": "a", "id": 1}, 7], ["text"], lambda row: ("f", str(row)))
+    >>> records.columns["text"][0], records.problems[1].reason, records.unread()
+    ('a', 'not an object', {'id': 0})
+    """
     problems = {
         row: value if isinstance(value, Problem) else not_an_object(value)
         for row, value in enumerate(objects)

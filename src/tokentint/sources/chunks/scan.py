@@ -9,10 +9,11 @@ import xxhash
 
 from tokentint.core import limits
 from tokentint.core.arrays import Bools, Ints
-from tokentint.errors import DataError
-from tokentint.sources.chunks.chunk import Chunk, FileRange, Part, changed, digest_of
+from tokentint.sources.chunks.chunk import Chunk, FileRange, SourcePart, digest_of
 from tokentint.sources.chunks.fingerprint import Watch
 from tokentint.sources.chunks.text_file import TextFile, from_windows, looks_like_windows
+from tokentint.sources.explaining import SPLIT_RECORD, changed, too_large
+from tokentint.wording import option
 
 
 class RecordTooLarge(Exception):
@@ -77,12 +78,6 @@ def cut_lines(stream: IO[bytes], size: int) -> Iterator[bytes]:
         yield finish_line(stream, data)
 
 
-def too_large(name: str, where: str, advice: str = "Split it into smaller records.") -> DataError:
-    return DataError(
-        f"{name}, {where}: the record is over the limit of {limits.RECORD_BYTES / 2**20:g} MiB.\n{advice}"
-    )
-
-
 @dataclass(frozen=True)
 class Scan:
     file: TextFile
@@ -91,14 +86,13 @@ class Scan:
     skipped: bytes
     watch: Watch
 
-    def part(self, chunk: Callable[[int, Cut, bytes | FileRange], Chunk], *facts: object) -> Part:
+    def part(self, chunk: Callable[[int, Cut, bytes | FileRange], Chunk], *facts: object) -> SourcePart:
         """The part whose chunks `chunk` makes. `facts` are all else that decides how they are read."""
         file, warnings = self.file, list(self.file.warnings)
         if self.windows:
-            warnings.append(
-                f"{file.name} is not UTF-8, and was read as Windows-1252. Pass --encoding if it is not that."
-            )
-        return Part(
+            guess = f"{file.name} is not UTF-8, and was read as Windows-1252."
+            warnings.append(f"{guess} Pass {option('encoding')} if it is not that.")
+        return SourcePart(
             name=file.name,
             size=sum(cut.size for cut in self.cuts),
             digest=digest_of(self.windows, facts, [(cut.line, cut.checksum) for cut in self.cuts]),
@@ -131,7 +125,7 @@ def scan(
     file: TextFile,
     cutter: Callable[[IO[bytes]], Iterable[bytes]],
     skip: int = 0,
-    advice: str = "Split it into smaller records.",
+    advice: str = SPLIT_RECORD,
     see: Callable[[bytes, int], None] | None = None,
 ) -> Scan:
     """Run `cutter` over all but the first `skip` bytes. `advice` is for a record that is too large.

@@ -9,9 +9,8 @@ import msgspec
 import xxhash
 
 from tokentint.core import limits
-from tokentint.errors import DataError
-from tokentint.sources.chunks.chunk import Chunk, Part, digest_of
-from tokentint.sources.chunks.scan import too_large
+from tokentint.sources.chunks.chunk import Chunk, SourcePart, digest_of
+from tokentint.sources.explaining import source_error, too_large
 
 
 def packed_blocks(name: str, rows: Iterable[bytes], size: int) -> Iterator[tuple[bytes, int]]:
@@ -35,7 +34,7 @@ def spool(
     blocks: Iterable[tuple[bytes, int]],
     chunk: Callable[[bytes, int], Chunk],
     stack: contextlib.ExitStack,
-) -> Part:
+) -> SourcePart:
     """Keep `blocks`, each with its count of records, until `stack` closes or the process dies.
 
     `chunk` makes one from its bytes and the number of records before it.
@@ -48,10 +47,9 @@ def spool(
             while rest:
                 rest = rest[file.write(rest) :]
         except OSError as error:
-            raise DataError(
-                f"{name} cannot be copied to {tempfile.gettempdir()}: {error.strerror}.\n"
-                "Make room there, or set TMPDIR to another folder."
-            ) from None
+            fault = f"cannot be copied to {tempfile.gettempdir()}: {error.strerror}."
+            way_out = "Make room there, or set TMPDIR to another folder."
+            raise source_error("cannot_save", name, f"{fault}\n{way_out}") from None
         hashed.update(data)
         index.append((size, len(data), count))
         size, count = size + len(data), count + rows
@@ -63,4 +61,4 @@ def spool(
                 data = file.read(length)
             yield chunk(data, before)
 
-    return Part(name, size, digest_of(hashed.hexdigest(), index), chunks, count=count)
+    return SourcePart(name, size, digest_of(hashed.hexdigest(), index), chunks, count=count)

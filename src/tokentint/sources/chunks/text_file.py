@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import importlib
 import io
 import re
 import zlib
@@ -9,7 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any, cast
 
-from tokentint.errors import DataError
+from tokentint.sources.explaining import source_error, unreadable
+from tokentint.wording import option
 
 HEAD_BYTES = 2**18
 """The start of a file, from which its format is judged."""
@@ -20,13 +22,8 @@ _COMPRESSIONS = {
     "bzip2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)"),
     "xz": re.compile(rb"\xfd7zXZ\x00"),
 }
-_MARKS = [
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-]
+_MARKED_ENCODINGS = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
+"""Those that a byte-order mark tells. UTF-32 is tried first, since its mark starts as that of UTF-16 does."""
 
 
 def _mark_undecodable(error: UnicodeError) -> tuple[str, int]:
@@ -61,9 +58,8 @@ def looks_like_windows(data: bytes, name: str) -> bool | None:
     assert first
     start = max(first.start() - 1, 0)
     sample = data[start : start + 4 * HEAD_BYTES]
-    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(
-        sample, len(sample) < 4 * HEAD_BYTES
-    )
+    is_whole = len(sample) < 4 * HEAD_BYTES
+    text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, is_whole)
     invalid = len(text) - len(text.encode("utf-8", "ignore").decode())
     valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
     if valid >= invalid:
@@ -71,16 +67,17 @@ def looks_like_windows(data: bytes, name: str) -> bool | None:
     # Western text has accents among ASCII letters. Long runs of high bytes are another script.
     in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", sample)))
     if in_runs >= 8 and in_runs * 2 > invalid:
-        raise DataError(
-            f"{name} is not UTF-8, and its encoding cannot be told.\nSave it as UTF-8, or pass --encoding "
-            "with one such as gb18030, big5, shift_jis, euc_kr or cp1251."
-        )
+        fault = "is not UTF-8, and its encoding cannot be told.\nSave it as UTF-8, or pass "
+        fault += f"{option('encoding')} with one such as gb18030, big5, shift_jis, euc_kr or cp1251."
+        raise source_error("source_encoding", name, fault)
     # Bytes that Windows-1252 lacks or that text hardly uses, and stumps of UTF-8, mean damage.
     damage = re.findall("[\udc81\udc8d\udc8f\udc90\udc9d\udcfe\udcff]|\udcc3(?![A-Z])|\udce2\udc80", text)
     return valid * 4 < invalid and len(damage) * 4 < invalid
 
 
 class _Recoder(io.RawIOBase):
+    """A stream in another encoding, or whose lines end in CR alone, as a stream of UTF-8 with line feeds."""
+
     def __init__(self, stream: IO[bytes], encoding: str, lone_returns: bool) -> None:
         newline = None if lone_returns else ""
         self._text = io.TextIOWrapper(stream, encoding, "tokentint-mark", newline)
@@ -103,18 +100,8 @@ class _Recoder(io.RawIOBase):
 
 
 def _decompressed(file: IO[bytes], compression: str) -> Any:
-    if compression == "gzip":
-        import gzip
-
-        return gzip.open(file)
-    if compression == "bzip2":
-        import bz2
-
-        return bz2.open(file)
-    if compression == "xz":
-        import lzma
-
-        return lzma.open(file)
+    if module := {"gzip": "gzip", "bzip2": "bz2", "xz": "lzma"}.get(compression):
+        return importlib.import_module(module).open(file)
     import pyarrow
 
     return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
@@ -163,13 +150,12 @@ class TextFile:
                 yield stream
         except damage as error:
             if isinstance(error, UnicodeError):
-                raise DataError(f"{self.name} is not {self.encoding}: {error}.\nCheck --encoding.") from None
+                fault = f"is not {self.encoding}: {error}.\nCheck {option('encoding')}."
+                raise source_error("source_encoding", self.name, fault) from None
             if not self.compression or getattr(error, "errno", None):
-                raise DataError(f"{self.name} cannot be read: {getattr(error, 'strerror', error)}.") from None
-            raise DataError(
-                f"{self.name} is a damaged or cut-off {self.compression} file ({error}).\n"
-                "Copy or download it again."
-            ) from None
+                raise unreadable(self.name, error) from None
+            fault = f"is a damaged or cut-off {self.compression} file ({error})."
+            raise source_error("source_damaged", self.name, f"{fault}\nCopy or download it again.") from None
 
     def head(self, size: int = HEAD_BYTES) -> bytes:
         with self.open() as stream:
@@ -178,23 +164,17 @@ class TextFile:
 
 def open_text(path: str, name: str, encoding: str | None) -> TextFile:
     """Find out from a file's first bytes how it is stored. A byte-order mark outranks `encoding`."""
-    file = TextFile(path, name)
-    magic = file.head(16)
-    file = replace(
-        file, compression=next((k for k, sign in _COMPRESSIONS.items() if sign.match(magic)), None)
-    )
+    magic = TextFile(path, name).head(16)
+    compression = next((kind for kind, sign in _COMPRESSIONS.items() if sign.match(magic)), None)
+    file = TextFile(path, name, compression)
     head = file.head(4096)
-    for mark, marked in _MARKS:
-        if head.startswith(mark):
-            file = replace(file, mark=len(mark), encoding=marked)
-            break
-    else:
-        if encoding:
-            name_of = codecs.lookup(encoding).name
-            file = replace(file, encoding="utf-8" if name_of == "utf-8-sig" else name_of)
-        elif wide := _unmarked_utf16(head):
-            warning = f"{name} has no byte-order mark, and was read as {wide}. Pass --encoding if it is not."
-            file = replace(file, encoding=wide, warnings=(warning,))
+    if marked := next((each for each in _MARKED_ENCODINGS if head.startswith("\ufeff".encode(each))), None):
+        file = replace(file, mark=len("\ufeff".encode(marked)), encoding=marked)
+    elif encoding:
+        file = replace(file, encoding=codecs.lookup(encoding).name.removesuffix("-sig"))
+    elif wide := _unmarked_utf16(head):
+        guess = f"{name} has no byte-order mark, and was read as {wide}."
+        file = replace(file, encoding=wide, warnings=(f"{guess} Pass {option('encoding')} if it is not.",))
     head = file.head()
     line_end = re.search(rb"\r*\n|\r", head)
     returns, feeds = head.count(b"\r"), head.count(b"\n")
@@ -204,6 +184,7 @@ def open_text(path: str, name: str, encoding: str | None) -> TextFile:
 
 
 def _unmarked_utf16(head: bytes) -> str | None:
+    """ASCII letters in UTF-16 have a zero in every other byte."""
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) * 16 < len(head) or max(even, odd) <= max(8 * min(even, odd), 1):
         return None

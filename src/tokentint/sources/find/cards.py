@@ -3,11 +3,12 @@
 import glob
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 from tokentint.errors import DataError
-from tokentint.sources.chunks.column_names import listed, quoted
+from tokentint.sources.explaining import listed, no_such, quoted, source_error
+from tokentint.wording import option
 
 README = "README.md"
 YAML_CARD = ".huggingface.yaml"
@@ -16,10 +17,13 @@ YAML_CARD = ".huggingface.yaml"
 _NEVER_MATCHED = ("README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
 
 
-def read_card(readme: bytes, yaml_card: bytes = b"") -> dict[str, Any]:
-    """The YAML at the top of a data set's README and in its `.huggingface.yaml`, if it has configurations."""
-    top = re.match(rb"(?s)(?:\xef\xbb\xbf)?\s*---[ \t]*\r?\n(.*?)\n---", readme)
-    return _parsed(top[1] if top else b"", README) | _parsed(yaml_card, YAML_CARD)
+def read_card(read: Callable[[str], bytes]) -> dict[str, Any]:
+    """The YAML at the top of a data set's README and in its `.huggingface.yaml`, if it has configurations.
+
+    `read` gives the bytes of a file by its name, or none if there is no such file.
+    """
+    top = re.match(rb"(?s)(?:\xef\xbb\xbf)?\s*---[ \t]*\r?\n(.*?)\n---", read(README))
+    return _parsed(top[1] if top else b"", README) | _parsed(read(YAML_CARD), YAML_CARD)
 
 
 def _parsed(text: bytes, name: str) -> dict[str, Any]:
@@ -30,9 +34,8 @@ def _parsed(text: bytes, name: str) -> dict[str, Any]:
     try:
         card = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise DataError(
-            f"The YAML in the data set's {name} is not valid: {quoted(error, 200)}.\nMend it."
-        ) from None
+        message = f"The YAML in the data set's {name} is not valid: {quoted(error, 200)}.\nMend it."
+        raise DataError(message, code="bad_card") from None
     return card if isinstance(card, dict) else {}
 
 
@@ -43,14 +46,15 @@ def declared_configs(card: Any) -> list[dict[str, Any]]:
 
 def choose_config(configs: list[dict[str, Any]], asked: str | None, where: str) -> dict[str, Any]:
     named = {str(config.get("config_name", "default")): config for config in configs}
-    if asked is None:
-        defaults = [config for name, config in named.items() if config.get("default") or name == "default"]
-        if defaults or len(named) == 1:
-            return (defaults or configs)[0]
-    elif asked in named:
+    if asked is not None:
+        if asked not in named:
+            raise no_such("configuration", "config", where, asked, named)
         return named[asked]
-    fault = "several configurations" if asked is None else f"no configuration {quoted(asked)}"
-    raise DataError(f"{where} has {fault}.\nPass --config with one of {listed(named, 40)}.")
+    defaults = [config for name, config in named.items() if config.get("default") or name == "default"]
+    if defaults or len(named) == 1:
+        return (defaults or configs)[0]
+    predicate = f"has several configurations.\nPass {option('config')} with one of {listed(named, 40)}."
+    raise source_error("unknown_config", where, predicate, name=None, choices=list(named))
 
 
 def declared_patterns(data_files: Any, folder: str) -> dict[str, list[str]]:
@@ -86,7 +90,8 @@ def matching(pattern: str, paths: Collection[str]) -> list[str]:
     try:
         matches = re.compile(glob_translate(marked).replace("\0", ".*")).match
     except (ValueError, re.error):
-        raise DataError(f"The data set's card has the invalid pattern {quoted(pattern)}.\nMend it.") from None
+        message = f"The data set's card has the invalid pattern {quoted(pattern)}.\nMend it."
+        raise DataError(message, code="bad_card") from None
     ignored = set(_NEVER_MATCHED) - {posixpath.basename(pattern)}
     return [
         path

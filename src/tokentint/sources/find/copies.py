@@ -10,8 +10,8 @@ from typing import IO
 
 from tokentint.config.preparing import ReadSettings
 from tokentint.core.user_cache import cache_folder
-from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import digest_of
+from tokentint.sources.explaining import CHOOSE_DOWNLOAD_DIR, source_error
 
 
 def shown(url: str) -> str:
@@ -31,11 +31,8 @@ def download_folder(options: ReadSettings) -> Path:
 def target_for(url: str, options: ReadSettings) -> Path:
     """A place of its own for `url`, under its own file name."""
     last = urllib.parse.unquote(shown(url).rstrip("/").rpartition("/")[2])
-    return (
-        download_folder(options)
-        / digest_of(url)[:16]
-        / (re.sub(r"[^\w.-]", "_", last)[-60:].strip(".") or "data")
-    )
+    file_name = re.sub(r"[^\w.-]", "_", last)[-60:].strip(".") or "data"
+    return download_folder(options) / digest_of(url)[:16] / file_name
 
 
 def _beside(target: Path, kind: str) -> Path:
@@ -95,7 +92,6 @@ def fetch_once(
             finally:
                 partial.unlink(missing_ok=True)
     except OSError as error:
-        raise DataError(
-            f"{target} cannot be written: {error.strerror}.\nPass --download-dir with a folder that has room."
-        ) from None
+        predicate = f"cannot be written: {error.strerror}.\n{CHOOSE_DOWNLOAD_DIR}"
+        raise source_error("cannot_save", str(target), predicate) from None
     return target

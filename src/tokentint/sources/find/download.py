@@ -1,8 +1,10 @@
-"""Downloads by HTTP, which are retried, and made again only when the file has changed."""
+"""Downloads by HTTP, which are retried, and made again only when the file has changed.
+
+`urllib3.Retry` would do the waiting, but cannot resume a body that broke off or tell it from a whole one.
+"""
 
 import base64
 import http.client
-import itertools
 import os
 import re
 import string
@@ -14,10 +16,11 @@ from collections.abc import Callable
 from email.utils import parsedate_to_datetime
 from http.client import HTTPResponse as Response
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 from tokentint.core.progress import Progress
 from tokentint.errors import DataError
+from tokentint.sources.explaining import some_of, source_error
 from tokentint.sources.find.copies import fetch_once, kept_version, shown
 
 RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0)
@@ -49,9 +52,9 @@ class Interrupted(Exception):
 
 
 class Refused(DataError):
-    """The server's answer is final."""
+    """The server's answer, in the field `status`, is final."""
 
-    status = 0
+    code = "download_refused"
 
 
 def _timestamp(date: str | None) -> float | None:
@@ -73,9 +76,11 @@ def _asked_wait(status: int | None, headers: Any) -> float | None:
 
 
 def with_retries(attempt: Callable[[], T], label: str, progress: Progress | None = None) -> T:
-    """A wait that the server asks for is kept, and does not use up a try."""
+    """Call `attempt` until it is not `Interrupted`. A wait that the server asks for does not use up a try."""
     waits, patience = list(RETRY_SECONDS), float(_PATIENCE_SECONDS)
-    for tries in itertools.count(1):
+    tries = 0
+    while True:
+        tries += 1
         try:
             return attempt()
         except Interrupted as error:
@@ -90,14 +95,12 @@ def with_retries(attempt: Callable[[], T], label: str, progress: Progress | None
             elif waits:
                 wait = waits.pop(0) * (_RATE_LIMIT_FACTOR if error.status == 429 else 1)
             if wait is None:
-                raise DataError(
-                    f"{label} could not be downloaded in {tries} {'try' if tries == 1 else 'tries'}: "
-                    f"{reason}.\n{advice}: finished files are kept."
-                ) from None
+                count = "1 try" if tries == 1 else f"{tries} tries"
+                failure = f"could not be downloaded in {count}: {reason}.\n{advice}: finished files are kept."
+                raise source_error("download_failed", label, failure) from None
             if progress and wait > 5:
                 progress(f"Waiting {wait:.0f} s: {reason}", 0, None)
             time.sleep(wait)
-    raise AssertionError("unreachable")
 
 
 class Downloader:
@@ -111,32 +114,23 @@ class Downloader:
     @property
     def warnings(self) -> list[str]:
         return [
-            f"{urls[0]}{f' and {len(urls) - 1} more' if urls[1:] else ''} could not be checked for changes "
-            f"({reason}), so the copy from an earlier run was used."
+            f"{some_of(urls[:1], len(urls))} could not be checked for changes ({reason}), so the copy from "
+            "an earlier run was used."
             for reason, urls in self._unchecked.items()
         ]
 
     def fetch(self, url: str, target: Path) -> Path:
         """Download `url`, unless `target` is a copy that is current or cannot be checked."""
         kept = kept_version(target, url)
+        transfer = _Transfer(url, self._progress)
         if kept is None:
-            return fetch_once(target, url, lambda file: self._write(url, file, None))
+            return fetch_once(target, url, transfer.write_to)
         response = self._changed(url, kept)
         if response is None:
             return target
         with response:
-            version = _version(response)
-            return fetch_once(
-                target,
-                url,
-                lambda file: self._write(url, file, response),
-                is_current=lambda noted: bool(version) and noted == version,
-            )
-
-    def _write(self, url: str, file: IO[bytes], opened: Response | None) -> str:
-        transfer = _Transfer(url, file, self._progress, opened)
-        with_retries(transfer.attempt, shown(url), self._progress)
-        return transfer.version
+            transfer.opened, version = response, _version(response)
+            return fetch_once(target, url, transfer.write_to, lambda noted: noted == version != "")
 
     def _changed(self, url: str, version: str) -> Response | None:
         """The server's answer with the file, or None if the copy is to be used."""
@@ -146,9 +140,9 @@ class Downloader:
             try:
                 return _open(url, {header: value} if header else {}, _CHECK_TIMEOUT_SECONDS)
             except Refused as error:
-                if error.status == 304:
+                if error.fields["status"] == 304:
                     return None
-                reason = f"the server answered {error.status}"
+                reason = f"the server answered {error.fields['status']}"
             except Interrupted as error:
                 reason = str(error)
                 if error.status is None:
@@ -170,50 +164,56 @@ def _version(response: Response) -> str:
 class _Transfer:
     """One download over all its tries. A later try goes on from where the last broke off if it safely can."""
 
-    def __init__(self, url: str, file: IO[bytes], progress: Progress | None, opened: Response | None) -> None:
-        self.url, self.file, self.progress = url, file, progress
-        self.label = shown(url).rpartition("/")[2]
-        self.opened = opened
+    def __init__(self, url: str, progress: Progress | None) -> None:
+        self.url, self.progress = url, progress
+        self.opened: Response | None = None
+        """An answer that has arrived already, for the first try."""
         self.version = ""
         self.etag: str | None = None
-        self.unconfirmed: int | None = None
+        """None if the next try must start from the beginning."""
+        self.unconfirmed_size: int | None = None
 
-    def attempt(self) -> None:
-        with self._request() as response:
-            resumed = response.headers.get("Content-Range", "").startswith(f"bytes {self.file.tell()}-")
+    def write_to(self, file: IO[bytes]) -> str:
+        """Returns the version of what was written."""
+        with_retries(lambda: self._attempt(file), shown(self.url), self.progress)
+        return self.version
+
+    def _attempt(self, file: IO[bytes]) -> None:
+        with self._request(file.tell()) as response:
+            resumed = response.headers.get("Content-Range", "").startswith(f"bytes {file.tell()}-")
             if response.status == 206 and not resumed:
                 self.etag = None
                 raise Interrupted("the server sent another part of the file than was asked for")
             if response.status != 206:
-                self.file.seek(0)
-                self.file.truncate()
+                file.seek(0)
+                file.truncate()
                 self.etag, self.version = response.headers.get("ETag"), _version(response)
-            total = None if response.length is None else self.file.tell() + response.length
+            total = None if response.length is None else file.tell() + response.length
             while True:
                 if self.progress:
-                    self.progress(self.label, self.file.tell(), total)
+                    self.progress(shown(self.url).rpartition("/")[2], file.tell(), total)
                 try:
                     data = response.read(_BLOCK)
                 except (OSError, http.client.HTTPException) as error:
                     raise Interrupted(f"the connection broke ({type(error).__name__})") from None
                 if not data:
                     break
-                self.file.write(data)
-            size = self.file.tell()
+                file.write(data)
+            size = file.tell()
             if total is not None and size != total:
                 raise Interrupted(f"the connection closed after {size:,} of {total:,} bytes")
-            if total is None and not response.chunked and size != self.unconfirmed:
+            if total is None and not response.chunked and size != self.unconfirmed_size:
                 # Only a second response of the same size tells this one's end from a broken connection.
-                self.unconfirmed, self.etag = size, None
+                self.unconfirmed_size, self.etag = size, None
                 raise Interrupted("the server gives no length, and no two downloads were of one size")
 
-    def _request(self) -> Response:
+    def _request(self, offset: int) -> Response:
         if self.opened:
             response, self.opened = self.opened, None
             return response
         headers = {}
-        if self.etag and not self.etag.startswith("W/") and self.file.tell():
-            headers = {"Range": f"bytes={self.file.tell()}-", "If-Range": self.etag}
+        if self.etag and not self.etag.startswith("W/") and offset:
+            headers = {"Range": f"bytes={offset}-", "If-Range": self.etag}
         try:
             return _open(self.url, headers, TIMEOUT_SECONDS)
         except Interrupted as error:
@@ -223,23 +223,22 @@ class _Transfer:
 
 def _open(url: str, headers: dict[str, str], timeout: float) -> Response:
     if _is_offline(url):
-        raise DataError(f"{shown(url)} has not been downloaded, and HF_HUB_OFFLINE is set.\nUnset it.")
+        predicate = "has not been downloaded, and HF_HUB_OFFLINE is set.\nUnset it."
+        raise source_error("offline", shown(url), predicate)
     try:
         opener = urllib.request.build_opener(_Redirects)
-        response: Response = opener.open(_request_for(url, headers), timeout=timeout)
+        return cast(Response, opener.open(_request_for(url, headers), timeout=timeout))
     except urllib.error.HTTPError as error:
         error.close()
         if error.code in (408, 416, 429) or error.code >= 500:
             raise Interrupted(f"the server answered {error.code}", error.code, error.headers) from None
         advice = "Check that you have access." if error.code in (401, 403) else "Check the address."
-        refusal = Refused(f"{shown(url)}: the server answered {error.code}.\n{advice}")
-        refusal.status = error.code
-        raise refusal from None
+        message = f"{shown(url)}: the server answered {error.code}.\n{advice}"
+        raise Refused(message, source=shown(url), status=error.code) from None
     except (ValueError, http.client.InvalidURL):
-        raise DataError(f"{shown(url)} is not a valid address.") from None
+        raise source_error("bad_address", shown(url), "is not a valid address.") from None
     except (OSError, http.client.HTTPException) as error:
         raise Interrupted(str(getattr(error, "reason", error))) from None
-    return response
 
 
 class _Redirects(urllib.request.HTTPRedirectHandler):
@@ -258,9 +257,8 @@ def _request_for(url: str, headers: dict[str, str]) -> urllib.request.Request:
     """A request with the URL's own credentials, or the hub's token for the hub."""
     parts = urllib.parse.urlsplit(url)
     bare = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    request = urllib.request.Request(
-        urllib.parse.quote(bare, safe=string.punctuation), headers={"User-Agent": "tokentint"} | headers
-    )
+    address = urllib.parse.quote(bare, safe=string.punctuation)
+    request = urllib.request.Request(address, headers={"User-Agent": "tokentint"} | headers)
     if parts.username:
         login = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
         request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")

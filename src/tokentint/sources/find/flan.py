@@ -8,7 +8,8 @@ from pathlib import Path
 from tokentint.config.preparing import ReadSettings
 from tokentint.core.progress import Progress
 from tokentint.errors import DataError
-from tokentint.sources.chunks.column_names import listed, quoted
+from tokentint.sources.explaining import listed, no_such, quoted, source_error
+from tokentint.sources.find.local_files import LocalFiles
 from tokentint.sources.splits import same_split
 
 FLAN_URL = "https://huggingface.co/datasets/Muennighoff/flan/resolve/main"
@@ -39,23 +40,23 @@ def flan_subsets(names: str | Iterable[str] | None = None) -> list[str]:
         if name not in _SUBSETS:
             near = [subset for subset in _SUBSETS if name in subset][:6]
             near = near or difflib.get_close_matches(name, _SUBSETS, cutoff=0)
-            raise DataError(f"FLAN has no subset {quoted(name)}.\nThe nearest are: {', '.join(near)}.")
+            predicate = f"has no subset {quoted(name)}.\nThe nearest are: {', '.join(near)}."
+            raise source_error("unknown_subset", "FLAN", predicate, name=name, choices=list(_SUBSETS))
     return [name + _SUFFIX for name in dict.fromkeys(short or _SUBSETS)]
 
 
 def flan_files(
-    names: str, options: ReadSettings, progress: Progress | None, locate_file: Callable[[str], str]
-) -> tuple[dict[str, str], list[str]]:
-    """The local paths of some subsets by file name, and warnings. `locate_file` is for a local base."""
+    names: str, options: ReadSettings, progress: Progress | None, locate: Callable[..., LocalFiles]
+) -> LocalFiles:
+    """The files of some subsets. `locate` finds each where the base is a folder rather than a web server."""
+    # Imported here because every run imports this module, and urllib is slow to import.
     from tokentint.sources.find.copies import download_folder, target_for
-    from tokentint.sources.find.download import Downloader, Refused, hub_endpoint
+    from tokentint.sources.find.download import Downloader, hub_endpoint
     from tokentint.sources.find.peeking import fetch_enough
 
     split = next((name for name in _SPLITS if same_split(name, options.split or "train")), None)
     if split is None:
-        raise DataError(
-            f"FLAN has no split {quoted(options.split)}.\nPass --split with one of {listed(_SPLITS)}."
-        )
+        raise no_such("split", "split", "FLAN", options.split, _SPLITS)
     base = (options.url or FLAN_URL).rstrip("/")
     if base == FLAN_URL:
         base = hub_endpoint() + FLAN_URL.removeprefix("https://huggingface.co")
@@ -74,9 +75,9 @@ def flan_files(
         try:
             if is_http:
                 return str(downloader.fetch(url_of(name), target_of(name)))
-            return locate_file(url_of(name))
+            return next(iter(locate(url_of(name), options, progress).files.values()))
         except DataError as error:
-            is_absent = error.status == 404 if isinstance(error, Refused) else "does not exist" in str(error)
+            is_absent = error.code == "source_not_found" or error.fields.get("status") == 404
             if name == test_file or not is_absent:
                 raise
         replaced[name] = test_file
@@ -88,4 +89,5 @@ def flan_files(
     if replaced:
         subsets = listed(name.partition(_SUFFIX)[0] for name in replaced)
         warnings.append(f"FLAN has no validation file for {subsets}, so the test file was read in its place.")
-    return {replaced.get(name, name): path for name, path in paths.items()}, warnings
+    files = {replaced.get(name, name): path for name, path in paths.items()}
+    return LocalFiles(files, warnings, has_splits=True)

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tokentint.config.preparing import ReadSettings
-from tokentint.errors import DataError
-from tokentint.sources.chunks.column_names import listed
-from tokentint.sources.find.cards import README, YAML_CARD, declared_configs, read_card
+from tokentint.sources.explaining import listed, source_error, unreadable
+from tokentint.sources.find.cards import declared_configs, read_card
 from tokentint.sources.find.layouts import choose_files
+from tokentint.sources.find.local_files import LocalFiles
 
 _MARKER = ".tokentint"
 """The file that a store has even before it has a manifest."""
@@ -45,24 +45,21 @@ def without_stores(paths: list[str], head: Callable[[str], bytes], where: str) -
     signs += [path for path in manifests if _is_manifest(head(path))]
     stores = sorted(set(map(posixpath.dirname, signs)))
     if "" in stores:
-        raise DataError(
-            f"{where} is a prepared store, not data to prepare.\nUse it with show, stats or tt.open."
-        )
+        fault = "is a prepared store, not data to prepare."
+        raise source_error("source_is_store", where, f"{fault}\nUse it with show, stats or tt.open.")
     inside = tuple(f"{store}/" for store in stores)
     warnings = [f"{where}: left out the prepared store {listed(stores)}."] if stores else []
     return [path for path in paths if not path.startswith(inside)], warnings
 
 
-def folder_files(folder: str, options: ReadSettings) -> tuple[list[str], list[str]]:
-    """The paths to read in a local folder and below it, and warnings."""
+def folder_files(folder: str, options: ReadSettings) -> LocalFiles:
+    """The files to read in a local folder and below it."""
 
     def refuse(error: OSError) -> None:
-        raise DataError(f"{error.filename} cannot be read: {error.strerror}.")
+        raise unreadable(error.filename, error)
 
     root, paths, seen = Path(folder), [], set()
-    card = read_card(
-        *(file.read_bytes() if _head(file) else b"" for file in (root / README, root / YAML_CARD))
-    )
+    card = read_card(lambda name: (root / name).read_bytes() if _head(root / name) else b"")
     declared = str(declared_configs(card))
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
@@ -74,4 +71,5 @@ def folder_files(folder: str, options: ReadSettings) -> tuple[list[str], list[st
         paths += [Path(parent, name).relative_to(root).as_posix() for name in files]
     paths, warnings = without_stores(paths, lambda path: _head(root / path), folder)
     chosen, more = choose_files(paths, card, options, folder, lambda path: str(root / path))
-    return [os.path.join(folder, path) for path in chosen], warnings + more
+    paths = [os.path.join(folder, path) for path in chosen]
+    return LocalFiles({path: path for path in paths}, warnings + more, has_splits=True)

@@ -9,48 +9,48 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.hf_api import RepoFile
+from tqdm import tqdm
+
 from tokentint.config.preparing import ReadSettings
 from tokentint.core.progress import Progress
-from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import digest_of
-from tokentint.sources.chunks.column_names import quoted
+from tokentint.sources.explaining import CHOOSE_DOWNLOAD_DIR, quoted, source_error
 from tokentint.sources.find.cards import README, YAML_CARD, read_card
 from tokentint.sources.find.copies import download_folder
-from tokentint.sources.find.download import Interrupted, hub_endpoint, with_retries
+from tokentint.sources.find.download import Interrupted, Refused, hub_endpoint, with_retries
 from tokentint.sources.find.layouts import CONVERTED_REVISION, choose_files
+from tokentint.sources.find.local_files import LocalFiles
 from tokentint.sources.find.peeking import fetch_enough
 from tokentint.sources.splits import data_suffix
+from tokentint.wording import option
 
 
-def hub_files(
-    repo: str, options: ReadSettings, progress: Progress | None
-) -> tuple[dict[str, str], list[str]]:
-    """The local path of each file of the chosen configuration and split, by display name, and warnings."""
+def hub_files(repo: str, options: ReadSettings, progress: Progress | None) -> LocalFiles:
+    """The files of the chosen configuration and split."""
     listing, warnings = _listing(repo, options, progress)
-    if f"{repo.rpartition('/')[2]}.py" in listing["files"] and not any(map(data_suffix, listing["files"])):
-        raise DataError(
-            f"{repo} is built by a script, which is never run.\n"
-            "Try --revision refs/convert/parquet, where the hub keeps a converted copy."
-        )
     files, commit = listing["files"], listing["commit"]
+    if f"{repo.rpartition('/')[2]}.py" in files and not any(map(data_suffix, files)):
+        way_out = f"Try {option('revision', CONVERTED_REVISION)}, where the hub keeps a converted copy."
+        raise source_error("source_format", repo, f"is built by a script, which is never run.\n{way_out}")
 
     def fetch(name: str) -> str:
         attempt = functools.partial(_fetch, repo, commit, options, progress, name)
         return with_retries(attempt, f"{repo}/{name}", progress)
 
     def is_here(name: str) -> bool:
-        from huggingface_hub import try_to_load_from_cache
-
         return isinstance(try_to_load_from_cache(repo, name, _cache_dir(options), commit, "dataset"), str)
 
     card = listing["card"] or {}
     if options.revision == CONVERTED_REVISION and README not in files:
         card = {}
     if YAML_CARD in files:
-        card = card | read_card(b"", Path(fetch(YAML_CARD)).read_bytes())
+        card = card | read_card(lambda name: Path(fetch(name)).read_bytes() if name == YAML_CARD else b"")
     names, more = choose_files(files, card, options, repo, fetch, on_hub=True)
     paths = fetch_enough(names, fetch, is_here, options)
-    return {f"{repo}/{name}": path for name, path in paths.items()}, warnings + more
+    named = {f"{repo}/{name}": path for name, path in paths.items()}
+    return LocalFiles(named, warnings + more, has_splits=True)
 
 
 def _cache_dir(options: ReadSettings) -> Path | None:
@@ -59,8 +59,6 @@ def _cache_dir(options: ReadSettings) -> Path | None:
 
 def _listing(repo: str, options: ReadSettings, progress: Progress | None) -> tuple[dict[str, Any], list[str]]:
     """The revision's commit, files and card. The last answer is kept, for when the hub cannot be asked."""
-    from huggingface_hub import constants
-
     kept = download_folder(options) / ".hub" / f"{digest_of(hub_endpoint(), repo, options.revision)}.json"
     try:
         earlier = json.loads(kept.read_bytes())
@@ -73,9 +71,8 @@ def _listing(repo: str, options: ReadSettings, progress: Progress | None) -> tup
     try:
         listing = ask() if earlier else with_retries(ask, label, progress)
     except Interrupted as error:
-        return earlier, [
-            f"{repo}: the hub cannot be reached ({error}), so the copy from an earlier run was used."
-        ]
+        warning = f"{repo}: the hub cannot be reached ({error}), so the copy from an earlier run was used."
+        return earlier, [warning]
     with contextlib.suppress(OSError):
         kept.parent.mkdir(parents=True, exist_ok=True)
         partial = kept.with_suffix(f".{os.getpid()}")
@@ -85,9 +82,6 @@ def _listing(repo: str, options: ReadSettings, progress: Progress | None) -> tup
 
 
 def _ask_for_listing(repo: str, options: ReadSettings, earlier: dict[str, Any] | None) -> dict[str, Any]:
-    from huggingface_hub import HfApi, errors
-    from huggingface_hub.hf_api import RepoFile
-
     api = HfApi(endpoint=hub_endpoint())
     with _explained(repo, options):
         info = api.dataset_info(repo, revision=options.revision, timeout=30)
@@ -106,10 +100,7 @@ def _ask_for_listing(repo: str, options: ReadSettings, earlier: dict[str, Any] |
 
 
 def _fetch(repo: str, commit: str, options: ReadSettings, progress: Progress | None, name: str) -> str:
-    from huggingface_hub import hf_hub_download
-    from tqdm import tqdm
-
-    class Bar(tqdm):  # type: ignore[type-arg, unused-ignore]
+    class SilentBar(tqdm):  # type: ignore[type-arg, unused-ignore]
         """Passes the client's progress on, and draws nothing."""
 
         def __init__(self, *_: Any, total: int | None = None, initial: int = 0, **__: Any) -> None:
@@ -128,49 +119,46 @@ def _fetch(repo: str, commit: str, options: ReadSettings, progress: Progress | N
             revision=commit,
             cache_dir=_cache_dir(options),
             endpoint=hub_endpoint(),
-            tqdm_class=Bar,
+            tqdm_class=SilentBar,
         )
 
 
 @contextlib.contextmanager
 def _explained(repo: str, options: ReadSettings, file: str | None = None) -> Iterator[None]:
-    """Turn the client's errors into ours, or into `Interrupted` where another try may work."""
-    from huggingface_hub import constants, errors
-
     try:
         yield
-    except errors.GatedRepoError:
-        raise DataError(
-            f"{repo} is gated.\nAccept its terms at {hub_endpoint()}/datasets/{repo}, then set HF_TOKEN."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise DataError(f"{repo} has no revision {quoted(options.revision)}.\nCheck --revision.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise DataError(
-            f"{repo} is neither a local file nor a data set on the hub.\n"
-            "Check the name. For a private data set, set HF_TOKEN."
-        ) from None
-    except Exception as error:
-        # The client lets through the errors of whichever HTTP library its release uses.
-        if constants.HF_HUB_OFFLINE:
-            raise DataError(
-                f"{repo} is neither a local file nor a data set that has been downloaded, and HF_HUB_OFFLINE "
-                "is set.\nCheck the name, or unset it."
-            ) from None
-        # For a file, the client blames the connection for most answers, and keeps the answer as the cause.
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if response is None:
-            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
-                raise DataError(
-                    f"{repo} cannot be saved: {error}.\nPass --download-dir with a folder that has room."
-                ) from None
-            raise Interrupted(quoted(error, 200)) from None
-        status = response.status_code
-        if not 400 <= status < 500 or status in (408, 429):
-            raise Interrupted(f"the hub answered {status}", status, response.headers) from None
-        if file is None:
-            raise DataError(
-                f"{repo} is not a local file, and the hub answered {status}.\nCheck the name and HF_TOKEN."
-            ) from None
-        advice = "Check that HF_TOKEN gives access to it." if status in (401, 403) else "Check --revision."
-        raise DataError(f"{repo}/{file}: the hub answered {status}.\n{advice}") from None
+    except Exception as error:  # The client lets through those of whichever HTTP library its release uses.
+        raise _translated(error, repo, options, file) from None
+
+
+def _translated(error: Exception, repo: str, options: ReadSettings, file: str | None) -> Exception:
+    """The client's error as one of ours, or as `Interrupted` where another try may work."""
+    check_revision = f"Check {option('revision')}."
+    if isinstance(error, errors.GatedRepoError):
+        way_out = f"Accept its terms at {hub_endpoint()}/datasets/{repo}, then set HF_TOKEN."
+        return source_error("download_refused", repo, f"is gated.\n{way_out}", status=403)
+    if isinstance(error, errors.RevisionNotFoundError):
+        predicate = f"has no revision {quoted(options.revision)}.\n{check_revision}"
+        return source_error("unknown_revision", repo, predicate, name=options.revision)
+    neither = "is neither a local file nor a data set"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        way_out = "Check the name. For a private data set, set HF_TOKEN."
+        return source_error("source_not_found", repo, f"{neither} on the hub.\n{way_out}")
+    if constants.HF_HUB_OFFLINE:
+        fault = f"{neither} that has been downloaded, and HF_HUB_OFFLINE is set."
+        return source_error("offline", repo, f"{fault}\nCheck the name, or unset it.")
+    # For a file, the client blames the connection for most answers, and keeps the answer as the cause.
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if response is None:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+            return source_error("cannot_save", repo, f"cannot be saved: {error}.\n{CHOOSE_DOWNLOAD_DIR}")
+        return Interrupted(quoted(error, 200))
+    status = response.status_code
+    answer = f"the hub answered {status}"
+    if not 400 <= status < 500 or status in (408, 429):
+        return Interrupted(answer, status, response.headers)
+    if file is None:
+        message = f"{repo} is not a local file, and {answer}.\nCheck the name and HF_TOKEN."
+        return Refused(message, source=repo, status=status)
+    advice = "Check that HF_TOKEN gives access to it." if status in (401, 403) else check_revision
+    return Refused(f"{repo}/{file}: {answer}.\n{advice}", source=f"{repo}/{file}", status=status)

@@ -10,14 +10,8 @@ from typing import Any
 
 from tokentint.config.preparing import ReadSettings
 from tokentint.errors import DataError
-from tokentint.sources.chunks.column_names import listed, quoted
-from tokentint.sources.find.cards import (
-    choose_config,
-    declared_configs,
-    declared_patterns,
-    hidden_parts,
-    matching,
-)
+from tokentint.sources.explaining import MOST_PLACES, listed, no_such, quoted, some_of, source_error
+from tokentint.sources.find import cards
 from tokentint.sources.find.peeking import columns_of
 from tokentint.sources.find.saved_to_disk import saved_data_sets
 from tokentint.sources.splits import (
@@ -30,6 +24,7 @@ from tokentint.sources.splits import (
     splits_by_name,
     without_suffix,
 )
+from tokentint.wording import option
 
 CONVERTED_REVISION = "refs/convert/parquet"
 """Where the hub keeps its Parquet copy of a data set, as `CONFIG/SPLIT/0000.parquet`."""
@@ -41,6 +36,10 @@ _HOUSEKEEPING = re.compile(
     r"|(dataset_infos?|dataset_dict|state)\.json"
 )
 _SETTINGS = re.compile(r"(\w+_)?config\.json|tokenizer\.json|special_tokens_map\.json|requirements\.txt")
+_READ_BY_SUFFIX = (
+    "A folder is read by suffix: .jsonl, .json, .csv, .tsv, .parquet, .arrow or .xlsx. "
+    "Name other files one by one."
+)
 _FAVOURITES = (".parquet", ".arrow", ".jsonl", ".json", ".csv", ".tsv", ".ndjson")
 """The suffixes that `datasets` knows, in the order in which it settles a draw."""
 _SAME_FORMAT = (JSON_SUFFIXES, (".csv", ".tsv", ".tab"), (".parquet", ".pq"), (".arrow", ".feather"))
@@ -61,16 +60,19 @@ def choose_files(
     """
     choice = _Choice(options, where, fetch, on_hub)
     files = choice.files(sorted(paths), card)
-    if partial := [path for path in files if _PARTIAL.fullmatch(path)]:
-        choice.warn(
-            f"{quoted(posixpath.dirname(partial[0]))} is partial: the hub converted only the first part of "
-            "this split. The rest is in the data set's own files."
-        )
+    if partial := [posixpath.dirname(path) for path in files if _PARTIAL.fullmatch(path)]:
+        fault = f"{quoted(partial[0])} is partial: the hub converted only the first part of this split."
+        choice.warn(f"{fault} The rest is in the data set's own files.")
     return files, choice.warnings
 
 
 @dataclass
 class _Choice:
+    """Narrows a folder's paths down, and collects a warning for all that it leaves out.
+
+    `files` picks one of three ways: `declared` by a card, the hub's `converted` copy, or `undeclared`.
+    """
+
     options: ReadSettings
     where: str
     fetch: Callable[[str], str]
@@ -86,12 +88,12 @@ class _Choice:
 
     def files(self, paths: list[str], card: Any) -> list[str]:
         asked = self.options.config
-        if configs := declared_configs(card):
-            config = choose_config(configs, asked, self.where)
+        if configs := cards.declared_configs(card):
+            config = cards.choose_config(configs, asked, self.where)
             folder = posixpath.normpath(str(config.get("data_dir") or "").strip("/"))
             folder = "" if folder == "." else folder
             if config.get("data_files"):
-                return self.declared(paths, declared_patterns(config["data_files"], folder))
+                return self.declared(paths, cards.declared_patterns(config["data_files"], folder))
             return self.undeclared(paths, folder)
         data = _data_files(paths)
         folders = sorted({path.split("/")[0] for path in data if "/" in path})
@@ -100,8 +102,7 @@ class _Choice:
         if asked in (None, "default"):
             return self.undeclared(paths, "")
         if asked not in folders:
-            way_out = f"Pass --config with one of {listed(folders)}." if folders else "Leave out --config."
-            raise DataError(f"{self.where} has no configuration {quoted(asked)}.\n{way_out}")
+            raise no_such("configuration", "config", self.where, asked, folders)
         return self.undeclared(paths, asked)
 
     def one_split(self, splits: dict[str, list[str]]) -> str:
@@ -114,21 +115,23 @@ class _Choice:
     def declared(self, paths: list[str], patterns: dict[str, list[str]]) -> list[str]:
         """The files that the card lists."""
         present = dict.fromkeys(paths)
-        matches = {pattern: matching(pattern, present) for each in patterns.values() for pattern in each}
-        splits = {name: [path for p in each for path in matches[p]] for name, each in patterns.items()}
+        matches = {
+            pattern: cards.matching(pattern, present) for each in patterns.values() for pattern in each
+        }
+        splits = {
+            name: [path for each in group for path in matches[each]] for name, group in patterns.items()
+        }
         split = self.one_split(splits)
         unmatched = [pattern for pattern in patterns[split] if not matches[pattern]]
         missing = [pattern for pattern in unmatched if not glob.has_magic(pattern)]
         if missing or not splits[split]:
-            raise DataError(
-                f"{self.where} has no file {listed(missing or unmatched)}, which its card lists for {split}."
-                "\nFetch the whole data set, or mend the card."
-            )
+            fault = f"has no file {listed(missing or unmatched)}, which its card lists for {split}."
+            way_out = "Fetch the whole data set, or mend the card."
+            raise source_error("source_incomplete", self.where, f"{fault}\n{way_out}")
         if unmatched:
             self.warn(f"no file matches {listed(unmatched)}, which its card lists for {split}.")
-        files = [
-            path for path in dict.fromkeys(splits[split]) if path in matches or not _is_housekeeping(path)
-        ]
+        matched = dict.fromkeys(splits[split])
+        files = [path for path in matched if path in matches or not _is_housekeeping(path)]
         # An archive stays, to be refused by name.
         data = [path for path in files if path in matches or _has_data_suffix(path) or path.endswith(".zip")]
         self.left_out(files, data or files, "as not data")
@@ -144,7 +147,9 @@ class _Choice:
         """The hub's converted copy, in which each top folder is a configuration."""
         asked = self.options.config
         asked = None if asked == "default" and len(configs) == 1 else asked
-        folder = choose_config([{"config_name": name} for name in configs], asked, self.where)["config_name"]
+        folder = cards.choose_config([{"config_name": name} for name in configs], asked, self.where)[
+            "config_name"
+        ]
         inside = [path for path in data if path.startswith(f"{folder}/")]
         if asked is None:
             self.left_out(data, inside, f"as not of the configuration {quoted(folder)}")
@@ -163,48 +168,46 @@ class _Choice:
         """The files in `folder`, by the index of a saved data set or else by their names."""
         prefix = f"{folder}/" if folder else ""
         paths = [path for path in paths if path.startswith(prefix)]
-        paths = [path for path in paths if not hidden_parts(path.removeprefix(prefix))]
+        paths = [path for path in paths if not cards.hidden_parts(path.removeprefix(prefix))]
         visible = [path for path in paths if not _is_housekeeping(path)]
         data = _data_files(visible, prefix)
         if not data:
             holds = f" It holds {listed(visible, 5)}." if visible else ""
-            raise DataError(
-                f"{posixpath.join(self.where, folder).rstrip('/')} has no data files.{holds}\n"
-                "A folder is read by suffix: .jsonl, .json, .csv, .tsv, .parquet, .arrow or .xlsx. "
-                "Name other files one by one."
-            )
+            source = posixpath.join(self.where, folder).rstrip("/")
+            raise source_error("no_data", source, f"has no data files.{holds}\n{_READ_BY_SUFFIX}")
         self.left_out(visible, data, "as not data")
         saved = saved_data_sets(paths, self.fetch, self.where)
-        for at, splits in saved.items():
-            inside = [path for path in data if path.startswith(f"{at}/" if at else "")]
+        for root, splits in saved.items():
+            inside = [path for path in data if path.startswith(f"{root}/" if root else "")]
             shards = [path for files in splits.values() for path in files]
             self.left_out(inside, shards, "which the saved data set does not list")
-            if at == folder or (inside == data and list(splits) != ["train"]):
+            if root == folder or (inside == data and list(splits) != ["train"]):
                 split = self.one_split(splits)
                 if not splits[split]:
-                    raise DataError(f"{self.where}: the split {quoted(split)} has no rows.")
+                    message = f"{self.where}: the split {quoted(split)} has no rows."
+                    raise DataError(message, code="no_data", source=self.where)
                 return self.present(splits[split], paths)
             stale = set(inside) - set(self.present(shards, paths))
             data = [path for path in data if path not in stale]
         files = self.named(data, prefix)
-        for at, splits in saved.items():
+        for root, splits in saved.items():
             merged = [name for name, shards in splits.items() if not set(shards).isdisjoint(files)]
             if len(merged) > 1:
-                raise DataError(
-                    f"{self.where} holds the saved data set {quoted(at)} among other data, and its splits "
-                    f"{listed(merged)} would be merged.\nName its own folder, and pass --split."
-                )
+                fault = f"holds the saved data set {quoted(root)} among other data, and its splits"
+                way_out = f"Name its own folder, and pass {option('split')}."
+                predicate = f"{fault} {listed(merged)} would be merged.\n{way_out}"
+                raise source_error("splits_merged", self.where, predicate)
         return files
 
     def present(self, shards: list[str], paths: list[str]) -> list[str]:
+        """The `shards` of a saved data set, once all are known to be among `paths`."""
         if missing := sorted(set(shards) - set(paths)):
-            raise DataError(
-                f"{self.where} is a saved data set that lacks {_listed_files(missing)}.\n"
-                "Save or copy it again."
-            )
+            fault = f"is a saved data set that lacks {_listed_files(missing)}."
+            raise source_error("source_incomplete", self.where, f"{fault}\nSave or copy it again.")
         return shards
 
     def named(self, data: list[str], prefix: str) -> list[str]:
+        """The files whose names, or whose folders' names, put them in the chosen split."""
         asked = self.options.split
         relative = splits_by_name([path.removeprefix(prefix) for path in data], asked)
         splits = {name: [prefix + path for path in relative[name]] for name in sorted(relative)}
@@ -249,8 +252,7 @@ class _Choice:
 
 
 def _listed_files(paths: Sequence[str]) -> str:
-    shown = ", ".join(quoted(path, 200) for path in paths[:8])
-    return shown if len(paths) <= 8 else f"{shown} and {len(paths) - 8} more"
+    return some_of([quoted(path, 200) for path in paths[:MOST_PLACES]], len(paths))
 
 
 def _is_housekeeping(path: str) -> bool:
@@ -266,7 +268,9 @@ def _data_files(paths: list[str], prefix: str = "") -> list[str]:
     data = [
         path
         for path in paths
-        if data_suffix(path) and not _is_housekeeping(path) and not hidden_parts(path.removeprefix(prefix))
+        if data_suffix(path)
+        and not _is_housekeeping(path)
+        and not cards.hidden_parts(path.removeprefix(prefix))
         if not _SETTINGS.fullmatch(posixpath.basename(path))
     ]
     # Beside other data, a .txt file is more often a note than records.

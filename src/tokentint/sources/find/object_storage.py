@@ -13,25 +13,24 @@ from tokentint.config.preparing import ReadSettings
 from tokentint.core.filesystems import advice_for, files_among, open_filesystem, version_of
 from tokentint.core.progress import Progress
 from tokentint.errors import DataError
-from tokentint.sources.chunks.chunk import changed, digest_of
-from tokentint.sources.chunks.column_names import quoted
-from tokentint.sources.find.cards import README, YAML_CARD, read_card
+from tokentint.sources.chunks.chunk import digest_of
+from tokentint.sources.explaining import changed, quoted, source_error
+from tokentint.sources.find.cards import read_card
 from tokentint.sources.find.copies import fetch_once, shown, target_for
 from tokentint.sources.find.download import Interrupted, with_retries
 from tokentint.sources.find.folders import without_stores
 from tokentint.sources.find.layouts import choose_files
+from tokentint.sources.find.local_files import LocalFiles
 from tokentint.sources.find.peeking import fetch_enough
 
 _BLOCK = 8 * 2**20
 
 
-def remote_files(
-    url: str, options: ReadSettings, progress: Progress | None
-) -> tuple[dict[str, str], list[str], bool]:
-    """Local copies by display name, warnings, and whether `url` is a folder."""
+def remote_files(url: str, options: ReadSettings, progress: Progress | None) -> LocalFiles:
+    """Local copies of a file, of those that a glob matches, or of one split of a folder."""
     try:
         try:
-            return _copies(url, options, progress)
+            return _copies(url, options, progress, anonymous=False)
         except Exception as error:
             if type(error).__name__ != "NoCredentialsError":
                 raise
@@ -39,29 +38,25 @@ def remote_files(
     except DataError:
         raise
     except FileNotFoundError:
-        raise DataError(f"{shown(url)} does not exist.\nCheck the address.") from None
+        raise source_error("source_not_found", shown(url), "does not exist.\nCheck the address.") from None
     except Exception as error:
-        raise DataError(
-            f"{shown(url)} cannot be read: {quoted(error, 200)}.\n{advice_for(url, error)}"
-        ) from None
+        predicate = f"cannot be read: {quoted(error, 200)}.\n{advice_for(url, error)}"
+        raise source_error("source_unreadable", shown(url), predicate) from None
 
 
-def _copies(
-    url: str, options: ReadSettings, progress: Progress | None, anonymous: bool = False
-) -> tuple[dict[str, str], list[str], bool]:
+def _copies(url: str, options: ReadSettings, progress: Progress | None, anonymous: bool) -> LocalFiles:
     system, root = open_filesystem(url, anonymous=anonymous)
     system.invalidate_cache()
 
     def copy(path: str) -> str:
         return str(_copy(system, path, url, options, progress))
 
-    if glob.has_magic(root):
-        paths = files_among(system.glob(root, detail=True))
+    if glob.has_magic(root) or not _is_folder(system, root):
+        paths = files_among(system.glob(root, detail=True)) if glob.has_magic(root) else [root]
         if not paths:
-            raise DataError(f"No file matches {url}.\nCheck the pattern.")
-        return {system.unstrip_protocol(path): copy(path) for path in paths}, [], False
-    if not _is_folder(system, root):
-        return {system.unstrip_protocol(root): copy(root)}, [], False
+            message = f"No file matches {url}.\nCheck the pattern."
+            raise DataError(message, code="source_not_found", source=shown(url))
+        return LocalFiles({system.unstrip_protocol(path): copy(path) for path in paths})
 
     root = root.rstrip("/")
     inside = {
@@ -70,18 +65,15 @@ def _copies(
     }
     inside.pop(".", None)
     names, warnings = without_stores(list(inside), lambda name: system.head(inside[name], 2**16), shown(url))
-    card = read_card(
-        *(system.cat_file(inside[name]) if name in inside else b"" for name in (README, YAML_CARD))
-    )
+    card = read_card(lambda name: system.cat_file(inside[name]) if name in inside else b"")
     names, more = choose_files(names, card, options, shown(url), lambda name: copy(inside[name]))
     by_url = {system.unstrip_protocol(inside[name]): inside[name] for name in names}
-    copies = fetch_enough(
-        list(by_url),
-        lambda name: copy(by_url[name]),
-        lambda name: _target(name, url, options).exists(),
-        options,
-    )
-    return copies, warnings + more, True
+
+    def is_here(name: str) -> bool:
+        return _target(name, url, options).exists()
+
+    copies = fetch_enough(list(by_url), lambda name: copy(by_url[name]), is_here, options)
+    return LocalFiles(copies, warnings + more, has_splits=True)
 
 
 def _is_folder(system: Any, path: str) -> bool:
@@ -135,6 +127,7 @@ def _blocks(system: Any, path: str) -> Iterator[bytes]:
             while data := stream.read(_BLOCK):
                 yield data
     except (FileNotFoundError, PermissionError) as error:
-        raise DataError(f"{path} cannot be read: {quoted(error, 200)}.\nCheck your credentials.") from None
+        predicate = f"cannot be read: {quoted(error, 200)}.\nCheck your credentials."
+        raise source_error("source_unreadable", path, predicate) from None
     except Exception as error:
         raise Interrupted(quoted(error, 200)) from None

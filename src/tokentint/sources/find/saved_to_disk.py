@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokentint.errors import DataError
-from tokentint.sources.chunks.column_names import quoted
+from tokentint.sources.explaining import quoted
 
 _STATE, _DICT = "state.json", "dataset_dict.json"
 
@@ -27,9 +27,9 @@ def saved_data_sets(
         except (KeyError, TypeError):
             return None  # Another program's file of that name.
         except (OSError, ValueError) as error:
-            raise DataError(
-                f"{where}: {path} cannot be read: {quoted(error, 200)}.\nSave or copy the data set again."
-            ) from None
+            fault = f"{where}: {path} cannot be read: {quoted(error, 200)}."
+            message = f"{fault}\nSave or copy the data set again."
+            raise DataError(message, code="source_damaged", source=where) from None
 
     shards: dict[str, list[str]] = {}
     for path in paths:
@@ -45,8 +45,5 @@ def saved_data_sets(
             if any(each in shards for each in inside.values()):
                 # A split that has lost its index lists that file, and so is found incomplete if it is chosen.
                 saved[folder] = {name: shards.get(at, [f"{at}/{_STATE}"]) for name, at in inside.items()}
-    return {
-        folder: splits
-        for folder, splits in saved.items()
-        if not (folder and posixpath.dirname(folder) in saved)
-    }
+    split_folders = {folder for folder in saved if folder and posixpath.dirname(folder) in saved}
+    return {folder: splits for folder, splits in saved.items() if folder not in split_folders}

@@ -12,12 +12,12 @@ import pyarrow as pa
 from tokentint.core import limits
 from tokentint.core.records import MISSING, Records
 from tokentint.errors import DataError
-from tokentint.sources.chunks.chunk import SAMPLE_ROWS, Chunk, Part, digest_of
+from tokentint.sources.chunks.chunk import SAMPLE_ROWS, Chunk, SourcePart, digest_of
 from tokentint.sources.chunks.class_labels import names_in_schema
-from tokentint.sources.chunks.column_names import Unusable, checked_records, find_column, first_filled, quoted
-from tokentint.sources.chunks.fingerprint import Watch, hash_file
-from tokentint.sources.chunks.scan import too_large
+from tokentint.sources.chunks.column_names import Unusable, checked_records, find_column, first_filled
+from tokentint.sources.chunks.fingerprint import hash_and_watch
 from tokentint.sources.chunks.spool import spool
+from tokentint.sources.explaining import quoted, source_error, too_large
 
 BATCH_ROWS = 256
 """Rows decoded at a time: few, since a row may be large."""
@@ -26,7 +26,8 @@ _DAMAGE = (pa.ArrowException, OSError, ValueError, OverflowError, LookupError, R
 
 
 def _damaged(name: str, error: Exception) -> DataError:
-    return DataError(f"{name} is damaged or cut off: {quoted(error, 200)}.\nCopy or download it again.")
+    predicate = f"is damaged or cut off: {quoted(error, 200)}.\nCopy or download it again."
+    return source_error("source_damaged", name, predicate)
 
 
 def _restorer(kind: Any) -> Callable[[Any], Any] | None:
@@ -48,14 +49,19 @@ def _restorer(kind: Any) -> Callable[[Any], Any] | None:
     return None
 
 
+def _unusable(error: Exception) -> Unusable:
+    if isinstance(error, UnicodeError):
+        return Unusable("invalid Unicode", "holds bytes that are not valid UTF-8.")
+    return Unusable("unusable value", f"holds a value that cannot be read: {quoted(error, 200)}.")
+
+
 def _values(column: Any, suspects: set[int]) -> list[Any]:
     """A column as Python values. Rows with one that cannot be had are added to `suspects`."""
     if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
         # Some writers do not mark their text as text.
         suspects.update(range(len(column)))
-        return [
-            data if data is None else data.decode("utf-8", "surrogateescape") for data in column.to_pylist()
-        ]
+        cells = column.to_pylist()
+        return [data if data is None else data.decode("utf-8", "surrogateescape") for data in cells]
     restore = _restorer(column.type)
 
     def convert(part: Any) -> list[Any]:
@@ -70,12 +76,7 @@ def _values(column: Any, suspects: set[int]) -> list[Any]:
             values += convert(column.slice(row, 1))
         except _DAMAGE as error:
             suspects.add(row)
-            if isinstance(error, UnicodeError):
-                values.append(Unusable("invalid Unicode", "holds bytes that are not valid UTF-8."))
-            else:
-                values.append(
-                    Unusable("unusable value", f"holds a value that cannot be read: {quoted(error, 200)}.")
-                )
+            values.append(_unusable(error))
     return values
 
 
@@ -95,30 +96,24 @@ class ArrowChunk(Chunk):
     rows: int | None = None
     """Read no more than these."""
 
-    def _table(self) -> Any:
-        return pa.ipc.open_stream(self.load()).read_all().slice(0, self.rows)
-
     def read(self, columns: Sequence[str]) -> Records:
         try:
-            table, suspects = self._table(), set[int]()
+            table = pa.ipc.open_stream(self.load()).read_all().slice(0, self.rows)
             names = table.column_names
         except _DAMAGE as error:
             raise _damaged(self.name, error) from None
-        values = {}
+        values, suspects = {}, set[int]()
         positions = {column: find_column(column, names, self.name) for column in columns}
         for column, at in positions.items():
             values[column] = [MISSING] * len(table) if at is None else _values(table.column(at), suspects)
+        unasked = [at for at in range(len(names)) if at not in positions.values()]
         return checked_records(
             len(table),
             values,
             lambda row: (self.name, f"{self.unit} {self.first + row}"),
             lambda _: list(names),
             suspects=suspects,
-            unread=lambda: first_filled(
-                (name, _lazy_values(table.column(at)))
-                for at, name in enumerate(names)
-                if at not in positions.values()
-            ),
+            unread=lambda: first_filled((names[at], _lazy_values(table.column(at))) for at in unasked),
         )
 
     def opening(self) -> Self:
@@ -189,35 +184,24 @@ def _check_layout(batch: Any) -> None:
                 raise
 
 
-def _row_count(path: str, parquet: bool) -> int:
-    if parquet:
-        import pyarrow.parquet as pq
-
-        with pa.OSFile(os.fsencode(path)) as file:
-            return int(pq.read_metadata(file).num_rows)
-    return sum(map(len, _file_batches(path, parquet)))
-
-
-def _schema(path: str, parquet: bool) -> Any:
+def _schema_and_count(path: str, parquet: bool) -> tuple[Any, int]:
     with pa.OSFile(os.fsencode(path)) as file:
         if parquet:
             import pyarrow.parquet as pq
 
-            return pq.read_schema(file)
-        return _ipc_reader(file).schema
+            return pq.read_schema(file), pq.read_metadata(file).num_rows
+        return _ipc_reader(file).schema, sum(map(len, _file_batches(path, parquet)))
 
 
-def open_arrow_file(path: str, name: str, size: int, parquet: bool) -> Part:
+def open_arrow_file(path: str, name: str, size: int, parquet: bool) -> SourcePart:
     """The file is decoded by whoever iterates over the chunks, since a row group can be of any size."""
-    watch, content = Watch(path, name), hash_file(path, name)
+    content, check = hash_and_watch(path, name)
     try:
-        total, count = os.path.getsize(path), _row_count(path, parquet)
-        class_names = names_in_schema(_schema(path, parquet))
+        schema, count = _schema_and_count(path, parquet)
+        total = os.path.getsize(path) if count else 0
+        class_names = names_in_schema(schema)
     except _DAMAGE as error:
         raise _damaged(name, error) from None
-
-    def check() -> None:
-        watch.check(lambda: hash_file(path, name) == content)
 
     def chunks() -> Iterator[Chunk]:
         done = 0
@@ -235,17 +219,11 @@ def open_arrow_file(path: str, name: str, size: int, parquet: bool) -> Part:
 
     # Where a chunk ends rests on Arrow's count of bytes, which a release may change.
     digest = digest_of("arrow", pa.__version__, content)
-    return Part(
-        name, total if count else 0, digest, chunks, count=count, check=check, class_names=class_names
-    )
+    return SourcePart(name, total, digest, chunks, count=count, check=check, class_names=class_names)
 
 
-def open_tables(name: str, tables: Iterable[Any], size: int, stack: contextlib.ExitStack) -> Part:
+def open_tables(name: str, tables: Iterable[Any], size: int, stack: contextlib.ExitStack) -> SourcePart:
     """Arrow tables that share a schema."""
     batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
-    return spool(
-        name,
-        _blocks(name, batches, size),
-        lambda data, before: ArrowChunk(name, len(data), data, before, "index"),
-        stack,
-    )
+    blocks = _blocks(name, batches, size)
+    return spool(name, blocks, lambda data, before: ArrowChunk(name, len(data), data, before, "index"), stack)

@@ -14,10 +14,10 @@ from dataclasses import replace
 import msgspec
 
 from tokentint.config.preparing import ReadSettings
-from tokentint.errors import DataError
-from tokentint.sources.chunks.chunk import Part
+from tokentint.sources.chunks.chunk import SourcePart
 from tokentint.sources.chunks.scan import TextChunk
 from tokentint.sources.chunks.text_file import TextFile, open_text
+from tokentint.sources.explaining import source_error, unreadable
 from tokentint.sources.formats.json_lines import open_json_lines
 from tokentint.sources.formats.json_values import REFUSED, decode_leniently
 from tokentint.sources.splits import JSON_SUFFIXES, TABLE_SUFFIXES, data_suffix, same_split
@@ -39,13 +39,15 @@ _NOT_DATA = {
 def _refuse_other_formats(name: str, head: bytes) -> None:
     for sign, complaint in _NOT_DATA.items():
         if re.match(sign, head):
-            raise DataError(f"{name} {complaint}")
+            raise source_error("source_format", name, complaint)
     controls = len(re.findall(rb"[\x00-\x08\x0e-\x19]", head[:4096]))
     if controls > 16 + len(head[:4096]) // 25:
-        raise DataError(f"{name} {_BINARY}")
+        raise source_error("source_format", name, _BINARY)
 
 
-def open_file(path: str, name: str, options: ReadSettings, size: int, stack: contextlib.ExitStack) -> Part:
+def open_file(
+    path: str, name: str, options: ReadSettings, size: int, stack: contextlib.ExitStack
+) -> SourcePart:
     """Hash one local file, and get ready to cut it into chunks of `size` bytes."""
     if not os.path.isfile(path):
         path = _copy_of_pipe(path, name, stack)
@@ -58,7 +60,7 @@ def open_file(path: str, name: str, options: ReadSettings, size: int, stack: con
         from tokentint.sources.tables.workbook import open_workbook
 
         if name.lower().endswith(".zip"):
-            raise DataError(f"{name} {_ARCHIVE}")
+            raise source_error("source_format", name, _ARCHIVE)
         return open_workbook(path, name, options, size, stack)
     file, suffix = open_text(path, name, options.encoding), data_suffix(name)
     head = file.head()
@@ -66,7 +68,8 @@ def open_file(path: str, name: str, options: ReadSettings, size: int, stack: con
     if not is_json:
         _refuse_other_formats(name, head)
     if head.strip() and suffix in (".parquet", ".arrow", ".feather") and not is_json:
-        raise DataError(f"{name} does not start as a {suffix[1:]} file does.\nCopy or download it again.")
+        predicate = f"does not start as a {suffix[1:]} file does.\nCopy or download it again."
+        raise source_error("source_damaged", name, predicate)
     said_table = suffix in TABLE_SUFFIXES and (options.delimiter or options.columns)
     if (is_json and not said_table) or suffix in JSON_SUFFIXES or not head.strip():
         return _open_json(file, head, options, size, stack)
@@ -83,7 +86,7 @@ def _copy_of_pipe(path: str, name: str, stack: contextlib.ExitStack) -> str:
             shutil.copyfileobj(pipe, copy)
         copy.flush()
     except OSError as error:
-        raise DataError(f"{name} cannot be read: {error.strerror}.") from None
+        raise unreadable(name, error) from None
     return copy.name
 
 
@@ -97,7 +100,7 @@ def _syntax_error(data: bytes) -> str | None:
 
 def _open_json(
     file: TextFile, head: bytes, options: ReadSettings, size: int, stack: contextlib.ExitStack
-) -> Part:
+) -> SourcePart:
     text = head.lstrip()
     first, _, rest = text.partition(b"\n")
     whole_line = _syntax_error(first) is None
@@ -107,6 +110,7 @@ def _open_json(
 
     if text.startswith(b"["):
         return open_json_items(file, size, array_at=len(head) - len(text))
+    # msgspec's errors have no codes, so only their words tell a value that goes on from one that is wrong.
     error = _syntax_error(text) or "truncated"
     spans_lines = rest.strip() and (first.strip() == b"{" or "truncated" in error or "trailing char" in error)
     lines = spans_lines and "trailing char" in (_syntax_error(first) or "")
@@ -117,7 +121,7 @@ def _open_json(
     return _unwrapped(part, options, size, stack)
 
 
-def _unwrapped(part: Part, options: ReadSettings, size: int, stack: contextlib.ExitStack) -> Part:
+def _unwrapped(part: SourcePart, options: ReadSettings, size: int, stack: contextlib.ExitStack) -> SourcePart:
     """`part`, or the records inside it if it is one object that wraps them."""
     from tokentint.sources.formats.documents import records_within
     from tokentint.sources.formats.objects import open_objects
@@ -131,14 +135,11 @@ def _unwrapped(part: Part, options: ReadSettings, size: int, stack: contextlib.E
         values = [msgspec.json.decode(data)]
     except REFUSED:
         values = decode_leniently(data)
-    found = (
-        len(values) == 1
-        and isinstance(values[0], dict)
-        and records_within(values[0], part.name, options.split)
-    )
-    if not found:
+    is_one_object = len(values) == 1 and isinstance(values[0], dict)
+    wrapped = records_within(values[0], part.name, options.split) if is_one_object else None
+    if wrapped is None:
         return part
-    rows, where = found
+    rows, where = wrapped
     return replace(
         open_objects(part.name, rows, size, stack, first=1, unit="item"),
         warnings=[*part.warnings, f"{part.name} is one JSON object. The records were taken from {where}."],

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tokentint.sources.chunks.column_names import COMMON_NAMES, column_key, listed, quoted
+from tokentint.sources.chunks.column_names import COMMON_NAMES, column_key
+from tokentint.sources.explaining import listed, quoted
 from tokentint.sources.splits import choose_split
 
 _MESSAGE_KEYS = frozenset(["role", "from", "speaker"])
@@ -21,9 +22,8 @@ def _is_records(value: Any) -> bool:
 
 def rows_from_columns(columns: dict[Any, Any]) -> list[dict[Any, Any]] | None:
     """Rows, if each value is a list and all are of one length."""
-    if not all(isinstance(values, list) for values in columns.values()):
-        return None
-    if len(set(map(len, columns.values()))) != 1:
+    are_lists = all(isinstance(values, list) for values in columns.values())
+    if not are_lists or len(set(map(len, columns.values()))) != 1:
         return None
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
@@ -49,9 +49,8 @@ def records_within(document: dict[str, Any], name: str, split: str | None) -> tu
             return None
         key = _choose_list(likely or lists, name, split)
         others = [other for other in lists if other != key]
-        return document[key], f"the list under {quoted(key)}" + (
-            f", and not {listed(others)}" if others else ""
-        )
+        passed_over = f", and not {listed(others)}" if others else ""
+        return document[key], f"the list under {quoted(key)}{passed_over}"
     if values and all(isinstance(value, dict) and value for value in values):
         if all(map(_has_common_name, values)):
             return values, "each of its values"

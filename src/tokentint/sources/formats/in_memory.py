@@ -8,7 +8,7 @@ from typing import Any
 
 from tokentint.config.preparing import ReadSettings
 from tokentint.errors import DataError
-from tokentint.sources.chunks.chunk import Part
+from tokentint.sources.chunks.chunk import SourcePart
 from tokentint.sources.chunks.class_labels import names_in_object
 from tokentint.sources.chunks.column_names import is_collection
 from tokentint.sources.formats.documents import rows_from_columns
@@ -18,17 +18,18 @@ from tokentint.sources.splits import choose_split, split_of
 _NAME = "the records"
 
 
-def open_in_memory(source: Any, options: ReadSettings, size: int, stack: contextlib.ExitStack) -> Part:
+def open_in_memory(source: Any, options: ReadSettings, size: int, stack: contextlib.ExitStack) -> SourcePart:
     if isinstance(source, Mapping):
         return _open_mapping(source, options, size, stack)
-    if isinstance(source, bytes) or hasattr(source, "read") or not _is_iterable(source):
-        raise DataError(
-            f"A {type(source).__name__} object is not a source.\nPass a path, a list of paths, or dicts."
-        )
+    is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
+    if isinstance(source, bytes) or hasattr(source, "read") or not is_iterable:
+        fault = f"A {type(source).__name__} object is not a source."
+        raise DataError(f"{fault}\nPass a path, a list of paths, or dicts.", code="not_a_source")
     return replace(_open_rows(source, options, size, stack), class_names=names_in_object(source))
 
 
-def _open_rows(source: Any, options: ReadSettings, size: int, stack: contextlib.ExitStack) -> Part:
+def _open_rows(source: Any, options: ReadSettings, size: int, stack: contextlib.ExitStack) -> SourcePart:
+    """Arrow has `to_batches`, `datasets` has `with_format`, pandas `itertuples` and Polars `iter_rows`."""
     stored = hasattr(source, "with_format") and hasattr(source, "num_rows")
     if hasattr(source, "to_batches") or (stored and source.format["type"] != "custom"):
         from tokentint.sources.formats.arrow import BATCH_ROWS, open_tables
@@ -39,18 +40,13 @@ def _open_rows(source: Any, options: ReadSettings, size: int, stack: contextlib.
         return open_tables(_NAME, tables, size, stack)
     if hasattr(source, "itertuples"):
         names = list(source.columns)
-        source = (
-            dict(zip(names, map(_nan_to_null, row), strict=True)) for row in source.itertuples(False, None)
-        )
+        tuples = source.itertuples(index=False, name=None)
+        source = (dict(zip(names, map(_nan_to_null, row), strict=True)) for row in tuples)
     elif hasattr(source, "iter_rows"):
         source = source.iter_rows(named=True)
     elif hasattr(source, "with_format") and source.features is not None:
         source = ({key: _without_nulls(value) for key, value in row.items()} for row in source)
     return open_objects(_NAME, itertools.islice(source, options.limit), size, stack)
-
-
-def _is_iterable(source: object) -> bool:
-    return isinstance(source, Iterable) or hasattr(source, "__getitem__")
 
 
 def _shown_columns(dataset: Any) -> Any:
@@ -71,7 +67,7 @@ def _without_nulls(value: Any) -> Any:
 
 def _open_mapping(
     source: Mapping[Any, Any], options: ReadSettings, size: int, stack: contextlib.ExitStack
-) -> Part:
+) -> SourcePart:
     """Named splits, as in a `DatasetDict`, or columns."""
     values = list(source.values())
     splits = {str(key): value for key, value in source.items()}
@@ -81,6 +77,5 @@ def _open_mapping(
         return replace(open_in_memory(splits[split], options, size, stack), warnings=warnings, has_split=True)
     if (rows := rows_from_columns(dict(source))) is not None:
         return open_objects(_NAME, rows, size, stack)
-    raise DataError(
-        "One dict is not a source.\nPass a list of dicts, or a dict of lists that are of one length."
-    )
+    way_out = "Pass a list of dicts, or a dict of lists that are of one length."
+    raise DataError(f"One dict is not a source.\n{way_out}", code="not_a_source")

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from tokentint.core import limits
 from tokentint.core.records import Problem, Records
 from tokentint.errors import DataError
-from tokentint.sources.chunks.chunk import SAMPLE_BYTES, Part
+from tokentint.sources.chunks.chunk import SAMPLE_BYTES, FileRange, SourcePart
 from tokentint.sources.chunks.column_names import records_from_objects
-from tokentint.sources.chunks.scan import RecordTooLarge, TextChunk, scan
+from tokentint.sources.chunks.scan import Cut, RecordTooLarge, TextChunk, scan
 from tokentint.sources.chunks.text_file import TextFile
 from tokentint.sources.formats.json_values import REFUSED, decode_leniently, read_at_once
 
@@ -45,11 +45,18 @@ class Boundaries:
     def feed(self, data: bytes) -> NDArray[np.intp]:
         """The ends within `data`, counted from the first byte that was ever fed."""
         whole = np.frombuffer(data, np.uint8)
-        found = [self._step(whole[at : at + _STEP]) for at in range(0, len(whole), _STEP) if not self.closed]
-        return np.concatenate(found) if found else np.empty(0, np.intp)
+        ends = [self._step(whole[at : at + _STEP]) for at in range(0, len(whole), _STEP) if not self.closed]
+        return np.concatenate(ends) if ends else np.empty(0, np.intp)
 
     def _step(self, block: NDArray[np.uint8]) -> NDArray[np.intp]:
-        folded = block | 0x20
+        """Find the signs that give JSON its shape, drop those in strings, and count the depth at the rest.
+
+        block      {"a":"},"},[1,2],3]
+        in string   ^^  ^^^
+        depth      1        001 1 00 -1
+        ends                 ^     ^ ^     commas at depth 0, and the bracket that goes below it
+        """
+        folded = block | 0x20  # Turns square brackets into braces.
         marks = (folded == ord("{")) | (folded == ord("}")) | (block == ord('"'))
         if self.array:
             marks |= block == ord(",")
@@ -76,6 +83,7 @@ class Boundaries:
         return np.asarray(ends + (self._offset - len(block) + 1), np.intp)
 
     def _unmark_escaped(self, block: NDArray[np.uint8], marks: NDArray[np.bool_]) -> None:
+        """In a run of backslashes the first, third and so on each escape the byte after them."""
         slashes = np.flatnonzero(block == ord("\\"))
         if self._escaped:
             slashes = np.append(-1, slashes)
@@ -83,7 +91,7 @@ class Boundaries:
         run_start = np.maximum.accumulate(np.where(np.diff(slashes, prepend=-3) > 1, index, 0))
         escaped = slashes[(index - run_start) & 1 == 0] + 1
         self._escaped = bool(len(escaped) and escaped[-1] == len(block))
-        marks[escaped[: len(escaped) - self._escaped]] = False
+        marks[escaped[:-1] if self._escaped else escaped] = False
 
 
 def _cut(stream: IO[bytes], size: int, array: bool, counts: list[int]) -> Iterator[bytes]:
@@ -153,30 +161,32 @@ class ItemsChunk(TextChunk):
         data = self.load()
         boundaries = Boundaries(self.array)
         ends = boundaries.feed(data[:SAMPLE_BYTES])
-        return (
-            replace(self, data=data[: ends[-1]], last=False) if len(ends) and not boundaries.closed else self
-        )
+        if boundaries.closed or not len(ends):
+            return self
+        return replace(self, data=data[: ends[-1]], last=False)
 
     def _items(self, data: bytes) -> list[tuple[int, bytes]]:
         """Each record's line and text."""
         boundaries = Boundaries(self.array)
         ends = boundaries.feed(data).tolist()
         items, start, line = [], 0, self.line
-        for end in [*ends, len(data) + self.array]:
-            piece = data[start : end - self.array]
+        separator = 1 if self.array else 0  # The length of the comma or `]` that ends each record.
+        for end in [*ends, len(data) + separator]:
+            piece = data[start : end - separator]
             text = piece.lstrip(_GAP)
             items.append((line + piece.count(b"\n", 0, len(piece) - len(text)), text.rstrip()))
             start, line = end, line + piece.count(b"\n")
         line, rest = items.pop()
         if boundaries.closed:
             if rest.strip(b"\x1a") or data[ends[-1] - 1] != ord("]"):
-                raise DataError(
-                    f"{self.name}, line {line}: the JSON array ends, but the file goes on.\nMend the "
-                    "brackets, so that the file is one array of objects, or has one object on each line."
-                )
+                fault = f"{self.name}, line {line}: the JSON array ends, but the file goes on.\nMend the "
+                fault += "brackets, so that the file is one array of objects, or has one object on each line."
+                raise DataError(fault, code="source_damaged", source=self.name)
             return items if items[-1][1] else items[:-1]
         # An array that never closes was cut off: what is missing counts as one broken record.
-        return [*items, (line, rest + b"\0" * self.array)] if rest or (self.array and self.last) else items
+        if rest or (self.array and self.last):
+            items.append((line, rest + b"\0" if self.array else rest))
+        return items
 
     def _decode_odd(self, text: bytes, where: str) -> Any:
         """One record that msgspec refused. A fault that blurs where records end cannot be skipped."""
@@ -188,27 +198,24 @@ class ItemsChunk(TextChunk):
         if isinstance(value, Problem) and text and value.reason in ("bad JSON", "cut-off JSON"):
             key = _FIRST_KEY.match(text)
             if text != b"{" and (not text.startswith(b"{") or (key and text.count(key[1] + b":") > 1)):
-                raise DataError(
-                    f"{where}: {value.message}\nMend it there: the records that follow cannot be told apart."
-                )
+                way_out = "Mend it there: the records that follow cannot be told apart."
+                message = f"{where}: {value.message}\n{way_out}"
+                raise DataError(message, code="source_damaged", source=self.name)
         if cut_off and not (isinstance(value, Problem) and text):
             return Problem("cut-off JSON", "the file ends before its array does, as if it was cut off.")
         return value
 
 
-def open_json_items(file: TextFile, size: int, array_at: int | None) -> Part:
+def open_json_items(file: TextFile, size: int, array_at: int | None) -> SourcePart:
     """Read the array whose `[` is at the offset `array_at`, or with None a run of objects."""
-    array, counts = array_at is not None, list[int]()
-    found = scan(
-        file,
-        lambda stream: _cut(stream, size, array, counts),
-        skip=0 if array_at is None else array_at + 1,
-        advice="Look for a quote or bracket that is not closed, or save the records as JSON Lines.",
-    )
+    array, skip = (False, 0) if array_at is None else (True, array_at + 1)
+    counts: list[int] = []
+    advice = "Look for a quote or bracket that is not closed, or save the records as JSON Lines."
+    scanned = scan(file, lambda stream: _cut(stream, size, array, counts), skip, advice)
     firsts = np.cumsum([1, *counts]).tolist()
-    return found.part(
-        lambda at, cut, data: ItemsChunk(
-            file.name, cut.size, data, cut.line, found.windows, array, firsts[at], at == len(counts) - 1
-        ),
-        "json array" if array else "json objects",
-    )
+
+    def chunk(at: int, cut: Cut, data: bytes | FileRange) -> ItemsChunk:
+        is_last = at == len(counts) - 1
+        return ItemsChunk(file.name, cut.size, data, cut.line, scanned.windows, array, firsts[at], is_last)
+
+    return scanned.part(chunk, "json array" if array else "json objects")

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from tokentint.core.records import Records
-from tokentint.sources.chunks.chunk import SAMPLE_BYTES, Part
+from tokentint.sources.chunks.chunk import SAMPLE_BYTES, SourcePart
 from tokentint.sources.chunks.scan import TextChunk, cut_lines, line_feeds, scan
 from tokentint.sources.chunks.text_file import TextFile
 from tokentint.sources.formats.json_values import read_at_once, read_one_by_one
@@ -50,8 +50,8 @@ class LinesChunk(TextChunk):
         return replace(self, data=data[: data.find(b"\n", SAMPLE_BYTES) + 1 or None])
 
 
-def open_json_lines(file: TextFile, size: int) -> Part:
-    found = scan(file, lambda stream: cut_lines(stream, size))
-    return found.part(
-        lambda _, cut, data: LinesChunk(file.name, cut.size, data, cut.line, found.windows), "json lines"
+def open_json_lines(file: TextFile, size: int) -> SourcePart:
+    scanned = scan(file, lambda stream: cut_lines(stream, size))
+    return scanned.part(
+        lambda _, cut, data: LinesChunk(file.name, cut.size, data, cut.line, scanned.windows), "json lines"
     )

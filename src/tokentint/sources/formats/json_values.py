@@ -12,21 +12,21 @@ import msgspec
 
 from tokentint.core.records import MISSING, Problem, Records
 from tokentint.sources.chunks.column_names import (
-    Place,
+    RECORD_TOO_DEEP,
+    PlaceOfRow,
     checked_records,
     column_key,
     first_filled,
-    quoted,
     records_from_objects,
-    too_deep,
 )
+from tokentint.sources.explaining import quoted
 
 REFUSED = (msgspec.MsgspecError, ValueError, RecursionError)
 """What msgspec raises for input that it does not take."""
 
 _MOST_FIELDS = 200
 _LENIENT = json.JSONDecoder(strict=False)
-_GAP = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+_NO_GAP = re.compile(r"[^\s,\ufeff\x1a\x1e]")
 _NOTHING = re.compile(rb'null|""|\[\s*\]|\{\s*\}')
 _HINTS = {
     ("'", "“"): " JSON needs straight double quotes.",
@@ -45,10 +45,10 @@ def _row_type(used: tuple[str, ...], unused: tuple[str, ...]) -> type:
     fields = [(f"f{at}", Any, MISSING) for at in range(len(used))]
     fields += [(f"f{at + len(used)}", msgspec.Raw, MISSING) for at in range(len(unused))]  # type: ignore[misc]
     rename = {f"f{at}": key for at, key in enumerate(used + unused)}
-    return msgspec.defstruct("Row", fields, rename=rename, forbid_unknown_fields=True, gc=False)
+    return msgspec.defstruct("JsonRecord", fields, rename=rename, forbid_unknown_fields=True, gc=False)
 
 
-def read_at_once(decode: Decode, first: bytes, asked: Sequence[str], place: Place) -> Records | None:
+def read_at_once(decode: Decode, first: bytes, asked: Sequence[str], place: PlaceOfRow) -> Records | None:
     """The records of a chunk of sound JSON objects, of which `first` is the first. Otherwise None."""
     with contextlib.suppress(*REFUSED):
         keys = list(msgspec.json.decode(first, type=dict[str, msgspec.Raw]))
@@ -63,7 +63,7 @@ def read_at_once(decode: Decode, first: bytes, asked: Sequence[str], place: Plac
     return None
 
 
-def _read_alike(decode: Decode, spelling: dict[str, str], asked: Sequence[str], place: Place) -> Records:
+def _read_alike(decode: Decode, spelling: dict[str, str], asked: Sequence[str], place: PlaceOfRow) -> Records:
     """The fastest way, for records that have no other keys than the values of `spelling`."""
     key_of = {name: spelling[column_key(name)] for name in asked}
     used = tuple(dict.fromkeys(key_of.values()))
@@ -80,7 +80,7 @@ def _read_alike(decode: Decode, spelling: dict[str, str], asked: Sequence[str], 
 
 
 def read_one_by_one(texts: Iterable[tuple[str, bytes]], asked: Sequence[str], name: str) -> Records:
-    """The careful way, in which a record that cannot be read spoils no other."""
+    """The careful way, in which a record that cannot be read spoils no other. Each text has its position."""
     objects: list[Any] = []
     positions: list[str] = []
     suspects: list[int] = []
@@ -103,16 +103,16 @@ def decode_leniently(data: bytes) -> list[Any]:
     """
     text = data.decode("utf-8", "surrogateescape")
     values: list[Any] = []
-    at = _skip_gap(text, 0)
+    at = _next_value(text, 0)
     try:
         while at < len(text):
             value, end = _LENIENT.raw_decode(text, at)
             if values and not (isinstance(value, dict) and isinstance(values[0], dict)):
                 raise json.JSONDecodeError("Extra data", text, at)
             values.append(value)
-            at = _skip_gap(text, end)
+            at = _next_value(text, end)
     except RecursionError:
-        return [too_deep()]
+        return [RECORD_TOO_DEEP]
     except json.JSONDecodeError as error:
         return [_syntax_problem(error)]
     except ValueError:
@@ -120,18 +120,16 @@ def decode_leniently(data: bytes) -> list[Any]:
     return values
 
 
-def _skip_gap(text: str, at: int) -> int:
-    gap = _GAP.match(text, at)
-    assert gap
-    return gap.end()
+def _next_value(text: str, at: int) -> int:
+    """Where the next value starts: past white space, commas and the marks that joining files leaves."""
+    start = _NO_GAP.search(text, at)
+    return start.start() if start else len(text)
 
 
 def _syntax_problem(error: json.JSONDecodeError) -> Problem:
     rest = error.doc[error.pos :].strip()
     if not rest or error.msg.startswith("Unterminated string"):
         return Problem("cut-off JSON", "the JSON stops before the record is complete, as if it was cut off.")
-    what = error.msg.removesuffix(" at")
+    what = error.msg[0].lower() + error.msg[1:].removesuffix(" at")
     hint = next((hint for starts, hint in _HINTS.items() if rest.startswith(starts)), "")
-    return Problem(
-        "bad JSON", f"this is not valid JSON: {what[0].lower()}{what[1:]} at {quoted(rest[:30])}.{hint}"
-    )
+    return Problem("bad JSON", f"this is not valid JSON: {what} at {quoted(rest[:30])}.{hint}")

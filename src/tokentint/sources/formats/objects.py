@@ -9,11 +9,11 @@ import msgspec
 
 from tokentint.core import limits
 from tokentint.core.records import Problem, Records
-from tokentint.sources.chunks.chunk import Chunk, Part
-from tokentint.sources.chunks.column_names import Unusable, records_from_objects, too_deep
+from tokentint.sources.chunks.chunk import Chunk, SourcePart
+from tokentint.sources.chunks.column_names import RECORD_TOO_DEEP, TOO_DEEP, Unusable, records_from_objects
 from tokentint.sources.chunks.spool import packed_blocks, spool
 
-_BIG_INTEGER, _BAD_TEXT, _FOREIGN, _TOO_DEEP = range(4)
+_BIG_INTEGER, _BAD_TEXT, _FOREIGN, _DEEP_VALUE = range(4)
 _UNPACKABLE = (ValueError, TypeError, OverflowError, RecursionError, msgspec.EncodeError)
 
 
@@ -38,7 +38,7 @@ def _mended(value: Any, above: tuple[int, ...] = ()) -> Any:
     """`value` with markers in place of all that cannot be packed, so that the other fields survive."""
     if isinstance(value, Mapping | list | tuple):
         if len(above) > limits.NESTING or id(value) in above:
-            return msgspec.msgpack.Ext(_TOO_DEEP, b"")
+            return msgspec.msgpack.Ext(_DEEP_VALUE, b"")
         above += (id(value),)
         if isinstance(value, Mapping):
             fields = {_valid(str(key)): _mended(item, above) for key, item in value.items()}
@@ -82,8 +82,8 @@ class ObjectsChunk(Chunk):
                 return int(bytes(data), 16)
             if code == _BAD_TEXT:
                 return str(data, "utf-8", "surrogatepass")
-            if code == _TOO_DEEP:
-                return Unusable(too_deep().reason, too_deep().message.removeprefix("the record "))
+            if code == _DEEP_VALUE:
+                return TOO_DEEP
             return Unusable("unusable value", f"holds a {str(data, 'utf-8', 'replace')} object, not text.")
 
         decode = msgspec.msgpack.Decoder(ext_hook=unmark).decode
@@ -91,7 +91,7 @@ class ObjectsChunk(Chunk):
             try:
                 objects.append(decode(data))
             except RecursionError:
-                objects.append(too_deep())
+                objects.append(RECORD_TOO_DEEP)
             except (msgspec.DecodeError, TypeError):
                 objects.append(Problem("unusable value", "the record has a key that is not text."))
         return records_from_objects(
@@ -106,11 +106,10 @@ def open_objects(
     stack: contextlib.ExitStack,
     first: int = 0,
     unit: str = "index",
-) -> Part:
+) -> SourcePart:
     """Read `rows` once. Messages call each a `unit`, and number them from `first`."""
-    return spool(
-        name,
-        packed_blocks(name, map(_packed, rows), size),
-        lambda data, before: ObjectsChunk(name, len(data), data, first + before, unit),
-        stack,
-    )
+
+    def chunk(data: bytes, before: int) -> ObjectsChunk:
+        return ObjectsChunk(name, len(data), data, first + before, unit)
+
+    return spool(name, packed_blocks(name, map(_packed, rows), size), chunk, stack)

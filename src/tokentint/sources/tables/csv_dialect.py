@@ -1,26 +1,39 @@
 """How a text table separates and quotes its cells: finding that out, and splitting rows by it."""
 
-import csv
 import functools
+import importlib.util
 import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from tokentint.core import limits
 from tokentint.core.records import Problem
-from tokentint.sources.tables.header import HEAD_ROWS, Header, find_header, is_blank
+from tokentint.sources.chunks.chunk import repr_for_digest
+from tokentint.sources.tables.header import HEAD_ROWS, TableHeader, find_header, is_blank
 
 WHOLE_LINE = "\ue000"
 """The delimiter of a table with one column: a private-use character, so that commas stay text."""
 
-Row = tuple[int, list[str] | Problem]
-"""The index of a row's first line, and its cells."""
+
+@functools.cache
+def _private_csv() -> Any:
+    """A second instance of the module behind `csv`, so that lifting its limit on cells affects nobody else.
+
+    `csv.field_size_limit` holds for the whole process. Rows are bounded anyway, by `limits.RECORD_BYTES`.
+    """
+    spec = importlib.util.find_spec("_csv")
+    assert spec
+    assert spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(2**31 - 1)
+    return module
 
 
 @dataclass(frozen=True)
-class Dialect:
+class CsvDialect:
     delimiter: str
     quoted: bool = True
     """A cell that starts with a quote runs to the closing one. Otherwise quotes are plain text."""
@@ -29,15 +42,21 @@ class Dialect:
     backslashes: bool = False
     r"""A quote inside a quoted cell is written `\"`, as Spark and MySQL do."""
 
-    def rows(self, lines: Iterable[str], first_line: int = 1) -> Iterator[Row]:
-        """Every row, blank ones too. The lines keep their ends. `first_line` is for messages."""
+    def __repr__(self) -> str:
+        return repr_for_digest("Dialect", self)
+
+    def rows(self, lines: Iterable[str], first_line: int = 1) -> Iterator[tuple[int, list[str] | Problem]]:
+        r"""Every row, blank ones too, with the index of its first line. `first_line` is for messages.
+
+        >>> list(CsvDialect(",").rows(['a,"b\n', 'c"\n', "d,e\n"]))
+        [(0, ['a', 'b\nc']), (2, ['d', 'e'])]
+        """
         if not self.quoted:
             for at, line in enumerate(lines):
                 line = line.rstrip("\r\n")
                 yield at, line.split(self.delimiter) if line else []
             return
-        # The limit is the process's, so it is only ever raised.
-        csv.field_size_limit(max(csv.field_size_limit(), limits.RECORD_BYTES))
+        csv = _private_csv()
         reader = csv.reader(
             lines,
             delimiter=self.delimiter,
@@ -60,7 +79,7 @@ class Dialect:
     def whole_rows(self, data: bytes) -> int:
         r"""The length of `data`, which is whole lines, less a last row that leaves a quoted cell open.
 
-        >>> Dialect(",").whole_rows(b'5" disk,"a ""b"" c"\n'), Dialect(",").whole_rows(b'a,b\nc,"d\n')
+        >>> CsvDialect(",").whole_rows(b'5" disk,"a ""b"" c"\n'), CsvDialect(",").whole_rows(b'a,b\nc,"d\n')
         (20, 4)
         """
         if not self.quoted:
@@ -80,7 +99,7 @@ def _reach(pattern: re.Pattern[bytes], data: bytes) -> int:
 
 
 @functools.cache
-def _patterns(dialect: Dialect) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+def _patterns(dialect: CsvDialect) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
     """Patterns for text in which every quoted cell is closed, and for whole rows of it."""
     delimiter = "" if dialect.delimiter == WHOLE_LINE else re.escape(dialect.delimiter)
     opens = f'(?<![^\\n{delimiter}]")' + (f'|(?<=[\\n{delimiter}] ")' if dialect.spaced else "")
@@ -91,18 +110,17 @@ def _patterns(dialect: Dialect) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
 
 
 def _quoting_problem(error: str, first: int, last: int) -> Problem:
+    """`csv.Error` has no codes, so only its words tell the kinds apart."""
     if "new-line" in error:
         return Problem("bad quoting", "a cell holds a carriage return, and has no quotes around it.")
     reach = f" It takes in lines {first} to {last}." if last > first else ""
     if "end of data" in error:
         return Problem("bad quoting", f"a quoted cell is never closed, as if the file was cut off.{reach}")
-    return Problem(
-        "bad quoting",
-        f'a quoted cell goes on after its closing quote. Write a quote inside one as "".{reach}',
-    )
+    advice = f'Write a quote inside one as "".{reach}'
+    return Problem("bad quoting", f"a quoted cell goes on after its closing quote. {advice}")
 
 
-def head_rows(dialect: Dialect, text: str) -> tuple[list[int], list[list[str]], int]:
+def head_rows(dialect: CsvDialect, text: str) -> tuple[list[int], list[list[str]], int]:
     """Where a table's first rows start, their cells, and how many are broken and so count as blank."""
     rows = list(itertools.islice(dialect.rows(io.StringIO(text, newline="\n")), HEAD_ROWS))
     cells = [[] if isinstance(row, Problem) else row for _, row in rows]
@@ -124,7 +142,7 @@ def tabs_are_quoted(text: str) -> bool | None:
     return None if needed == stray == 0 else needed >= stray
 
 
-def _refined(dialect: Dialect, text: str) -> Dialect:
+def _refined(dialect: CsvDialect, text: str) -> CsvDialect:
     """`dialect`, with the habits that `text` shows."""
     if dialect.delimiter == "\t":
         return replace(dialect, quoted=tabs_are_quoted(text) is not False)
@@ -135,11 +153,13 @@ def _refined(dialect: Dialect, text: str) -> Dialect:
     return dialect
 
 
-def _is_spaced(header: Header) -> bool:
+def _is_spaced(header: TableHeader) -> bool:
     return {cell[0] for cell in header.cells[1:] if cell} == {" "}
 
 
-def _with_header(dialect: Dialect, text: str, given: Sequence[str] | None) -> tuple[Dialect, Header, float]:
+def _with_header(
+    dialect: CsvDialect, text: str, given: Sequence[str] | None
+) -> tuple[CsvDialect, TableHeader, float]:
     """The refined dialect, the header that it finds, and the share of rows that are as wide as that."""
     dialect = _refined(dialect, text)
     _, rows, broken = head_rows(dialect, text)
@@ -152,25 +172,26 @@ def _with_header(dialect: Dialect, text: str, given: Sequence[str] | None) -> tu
             dialect, rows, broken, header = spaced, spaced_rows, spaced_broken, spaced_header
     body = [row for row in rows[header.body :] if not is_blank(row)]
     fitting = sum(header.fewest <= len(row) <= len(header.names) for row in body)
-    return dialect, header, (fitting + bool(header.cells)) / max(len(body) + broken + bool(header.cells), 1)
+    header_rows = 1 if header.cells else 0
+    return dialect, header, (fitting + header_rows) / max(len(body) + broken + header_rows, 1)
 
 
-def find_dialect(text: str, delimiters: str, given: Sequence[str] | None) -> tuple[Dialect, Header]:
+def find_dialect(text: str, delimiters: str, given: Sequence[str] | None) -> tuple[CsvDialect, TableHeader]:
     """The one of `delimiters` under which `text` is most like a table. The earlier wins a tie.
 
     >>> find_dialect("text;label\\nOne, two, three;1\\n", ",;", None)[0].delimiter
     ';'
     """
 
-    def merit(trial: tuple[Dialect, Header, float]) -> tuple[int, bool, bool, float]:
+    def merit(trial: tuple[CsvDialect, TableHeader, float]) -> tuple[int, bool, bool, float]:
         dialect, header, share = trial
         table = len(header.names) > 1 and share >= 0.6
-        fit = share + 0.1 * bool(header.cells) - 0.04 * min(max(header.body - 1, 0), 2)
+        fit = share + (0.1 if header.cells else 0) - 0.04 * min(max(header.body - 1, 0), 2)
         # Prose has commas by chance, and hardly ever the same number of tabs on every line.
         tabbed = dialect.delimiter == "\t" and table and share == 1
         return header.common, tabbed, table, fit if table else len(header.names) > 1
 
-    dialect, header, _ = max((_with_header(Dialect(each), text, given) for each in delimiters), key=merit)
+    dialect, header, _ = max((_with_header(CsvDialect(each), text, given) for each in delimiters), key=merit)
     if len(header.names) == 1 and len(delimiters) > 1:
         dialect = replace(dialect, delimiter=WHOLE_LINE)
     return dialect, header

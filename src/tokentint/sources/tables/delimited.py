@@ -1,6 +1,7 @@
 """CSV, TSV and their kin, and plain text with a record on each line."""
 
 import contextlib
+import functools
 import io
 import math
 import re
@@ -11,17 +12,23 @@ from typing import IO, Self
 from tokentint.config.preparing import ReadSettings
 from tokentint.core import limits
 from tokentint.core.records import Records
-from tokentint.sources.chunks.chunk import SAMPLE_BYTES, FileRange, Part
+from tokentint.sources.chunks.chunk import SAMPLE_BYTES, FileRange, SourcePart
 from tokentint.sources.chunks.scan import Cut, RecordTooLarge, TextChunk, cut_lines, finish_line, scan
 from tokentint.sources.chunks.text_file import HEAD_BYTES, TextFile, from_windows
-from tokentint.sources.tables.csv_dialect import WHOLE_LINE, Dialect, find_dialect, head_rows, tabs_are_quoted
-from tokentint.sources.tables.header import Header, find_header, header_warnings
+from tokentint.sources.tables.csv_dialect import (
+    WHOLE_LINE,
+    CsvDialect,
+    find_dialect,
+    head_rows,
+    tabs_are_quoted,
+)
+from tokentint.sources.tables.header import TableHeader, find_header, header_warnings
 from tokentint.sources.tables.joined import LaterHeaders, NumberedHeaders
 from tokentint.sources.tables.table_rows import table_records
 from tokentint.sources.tables.table_search import TableSearch
 
 
-def _cut_rows(stream: IO[bytes], size: int, dialect: Dialect) -> Iterator[bytes]:
+def _cut_rows(stream: IO[bytes], size: int, dialect: CsvDialect) -> Iterator[bytes]:
     """Blocks of whole rows. A row that a block leaves open is carried into the next."""
     rest = b""
     # Reading as much again as is carried keeps the scanning of one huge cell linear.
@@ -39,8 +46,8 @@ def _cut_rows(stream: IO[bytes], size: int, dialect: Dialect) -> Iterator[bytes]
 
 @dataclass(frozen=True, repr=False)
 class TableChunk(TextChunk):
-    dialect: Dialect
-    header: Header
+    dialect: CsvDialect
+    header: TableHeader
     later: NumberedHeaders
 
     def read(self, columns: Sequence[str]) -> Records:
@@ -68,7 +75,7 @@ def _head_text(file: TextFile) -> str:
     return head.decode("utf-8", "surrogateescape")
 
 
-def _settle_quoting(file: TextFile, dialect: Dialect, head: str) -> tuple[Dialect, list[str]]:
+def _settle_quoting(file: TextFile, dialect: CsvDialect, head: str) -> tuple[CsvDialect, list[str]]:
     """Tab-separated text may or may not be quoted. Read on until something shows which."""
     if dialect.delimiter != "\t" or tabs_are_quoted(head) is not None:
         return dialect, []
@@ -84,63 +91,48 @@ def _settle_quoting(file: TextFile, dialect: Dialect, head: str) -> tuple[Dialec
     return dialect, [warning] if wrapped and bare else []
 
 
-def open_table(file: TextFile, size: int, options: ReadSettings, suffix: str) -> Part:
-    head, given, above = _head_text(file), options.columns, 0
+def open_table(file: TextFile, size: int, options: ReadSettings, suffix: str) -> SourcePart:
+    """Judge the dialect and the header by the file's start, then cut the rest into chunks of whole rows."""
+    head, given, lines_above = _head_text(file), options.columns, 0
     delimiters = options.delimiter or ("\t,;|" if suffix in (".tsv", ".tab", ".txt") else ",\t;|")
     if hint := re.match(r'"?sep=([\t -!#-~])"?\r?\n', head):
-        delimiters, head, above = options.delimiter or hint[1], head[hint.end() :], 1
+        delimiters, head, lines_above = options.delimiter or hint[1], head[hint.end() :], 1
     dialect, header = find_dialect(head, delimiters, given)
     tabular = len(header.names) > 1 and (header.common or dialect.delimiter == "\t")
-    if suffix == ".txt" and not (tabular or options.delimiter or above or (given and len(given) > 1)):
-        dialect, header = Dialect(WHOLE_LINE, quoted=False), Header(tuple(given or ["text"]), (), 0, 1, 1)
-        return _open_rows(
-            file, size, dialect, header, None, 0, [f"{file.name}: each line was taken as one record."]
-        )
-    dialect, warnings = _settle_quoting(file, dialect, head)
-    lines, rows, _ = head_rows(dialect, head)
-    header = find_header(rows, given)
-    warnings += header_warnings(file.name, rows, header, given, doubt=dialect.delimiter == "\t")
+    if suffix == ".txt" and not (tabular or options.delimiter or lines_above or (given and len(given) > 1)):
+        dialect = CsvDialect(WHOLE_LINE, quoted=False)
+        header = TableHeader(tuple(given or ["text"]), cells=(), body=0, fewest=1, padded=1)
+        warnings, given = [f"{file.name}: each line was taken as one record."], None
+    else:
+        dialect, warnings = _settle_quoting(file, dialect, head)
+        lines, rows, _ = head_rows(dialect, head)
+        header = find_header(rows, given)
+        warnings += header_warnings(file.name, rows, header, given, doubt=dialect.delimiter == "\t")
+        lines_above += lines[header.body] if header.body < len(lines) else head.count("\n") + 1
     if dialect.backslashes:
         warnings.append(f'{file.name}: \\" was taken as a quote inside a cell, and \\\\ as one backslash.')
-    above += lines[header.body] if header.body < len(lines) else head.count("\n") + 1
-    return _open_rows(file, size, dialect, header, given, above, warnings)
 
-
-def _open_rows(
-    file: TextFile,
-    size: int,
-    dialect: Dialect,
-    header: Header,
-    given: Sequence[str] | None,
-    above: int,
-    notes: list[str],
-) -> Part:
-    """The part whose records start below the first `above` lines."""
     with file.open() as stream:
-        skip = sum(len(stream.readline(16 * HEAD_BYTES)) for _ in range(above))
+        skip = sum(len(stream.readline(16 * HEAD_BYTES)) for _ in range(lines_above))
     later = LaterHeaders(header, given)
     search = TableSearch(dialect, later)
-    found = scan(
-        file,
-        lambda stream: _cut_rows(stream, size, dialect) if dialect.quoted else cut_lines(stream, size),
-        skip,
-        advice="Look for a quote that is not closed, or split it into smaller records.",
-        see=search.see,
-    )
-    if found.windows:
-        later.first = _from_windows(header)
+    cutter = functools.partial(_cut_rows, dialect=dialect) if dialect.quoted else cut_lines
+    advice = "Look for a quote that is not closed, or split it into smaller records."
+    scanned = scan(file, lambda stream: cutter(stream, size), skip, advice, search.see)
+    if scanned.windows:
+        later.first = _from_windows(later.first)
         later.headers = [(line, _from_windows(each)) for line, each in later.headers]
-    ends = [*(cut.line for cut in found.cuts[1:]), math.inf]
+    ends = [*(cut.line for cut in scanned.cuts[1:]), math.inf]
 
     def chunk(at: int, cut: Cut, data: bytes | FileRange) -> TableChunk:
         headers = later.between(cut.line, ends[at])
-        return TableChunk(file.name, cut.size, data, cut.line, found.windows, dialect, *headers)
+        return TableChunk(file.name, cut.size, data, cut.line, scanned.windows, dialect, *headers)
 
-    part = found.part(chunk, dialect, later.first, *later.headers)
-    return replace(part, warnings=[*part.warnings, *notes, *search.warnings(file.name)])
+    part = scanned.part(chunk, dialect, later.first, *later.headers)
+    return replace(part, warnings=[*part.warnings, *warnings, *search.warnings(file.name)])
 
 
-def _from_windows(header: Header) -> Header:
+def _from_windows(header: TableHeader) -> TableHeader:
     def recoded(cell: str) -> str:
         return from_windows(cell.encode("utf-8", "surrogateescape")).decode("utf-8", "surrogateescape")
 

@@ -1,16 +1,15 @@
 """Finding the header among a table's first rows. For text and workbooks."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tokentint.sources.chunks.column_names import (
-    COMMON_NAMES,
-    column_key,
-    listed,
-    quoted,
-)
+from tokentint.sources.chunks.chunk import repr_for_digest
+from tokentint.sources.chunks.column_names import COMMON_NAMES, column_key
+from tokentint.sources.explaining import counted, listed, quoted
+from tokentint.wording import option
 
 HEAD_ROWS = 200
 """The rows from which a table's shape is judged."""
@@ -20,7 +19,7 @@ _NOT_A_NAME = re.compile(r"(?s).{65,}|[-+]?[\d.,:/ -]+|.*\s.*[.?!]|.*[。？！]
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     names: tuple[str, ...]
     """One for each column. A column that has none is named by its position from 0."""
     cells: tuple[str, ...]
@@ -34,18 +33,24 @@ class Header:
 
     @property
     def common(self) -> int:
-        return _common(self.cells)
+        """How many of its cells are among `COMMON_NAMES`."""
+        return _count_common(self.cells)
+
+    def __repr__(self) -> str:
+        return repr_for_digest("Header", self)
 
 
 def is_blank(row: Sequence[str]) -> bool:
     return not any(map(str.strip, row))
 
 
-def _common(row: Sequence[str]) -> int:
+def _count_common(row: Sequence[str]) -> int:
+    """The cells that are common names of columns, such as `prompt`."""
     return sum(len(cell) < 40 and column_key(cell) in COMMON_NAMES for cell in row[:1000])
 
 
 def _like_names(row: Sequence[str]) -> bool:
+    """No cell is a number, a sentence or long, unless the cells count from 0 as pandas' names do."""
     cells = [cell.strip() for cell in row if cell.strip()]
     positions = len(cells) > 1 and cells == [str(at) for at in range(len(cells))]
     return positions or not any(_NOT_A_NAME.fullmatch(cell[:66]) for cell in cells)
@@ -69,12 +74,21 @@ def is_header_of(row: Sequence[str], known: frozenset[str]) -> bool:
     if len(shared) < 2 or len(set(keys)) < len(keys):
         return False
     new = [cell for cell, key in zip(cells, keys, strict=True) if key not in shared]
-    convincing = shared == known or len(shared & COMMON_NAMES) > 1 or len(shared) > len(new) - _common(new)
+    convincing = (
+        shared == known or len(shared & COMMON_NAMES) > 1 or len(shared) > len(new) - _count_common(new)
+    )
     return convincing and _like_names(new)
 
 
 def _header_row(rows: list[list[str]], filled: list[int]) -> int | None:
-    """The index of the header, or None. `filled` are the rows that are not blank."""
+    """The index of the header, or None. `filled` are the rows that are not blank.
+
+    Two rows compete: `wide`, the first with a cell in each column that most rows fill, and `named`, the one
+    with the most common names. Either may be wrong: a title can be "Summary", and data can be wide.
+
+    >>> _header_row([["Summary"], [], ["q", "a"], ["Is it?", "Yes."], ["Why?", "So."]], [0, 2, 3, 4])
+    2
+    """
     uses = Counter(at for row in filled for at, cell in enumerate(rows[row]) if cell.strip())
     busy = {at for at, count in uses.items() if count * 2 > len(filled)}
     # The first of several columns may be an index, which pandas leaves without a name.
@@ -86,7 +100,7 @@ def _header_row(rows: list[list[str]], filled: list[int]) -> int | None:
     def common(row: int) -> int:
         """Common names in the row, unless they come again below as a label would."""
         below = [rows[other] for other in filled if other > row and rows[other] != rows[row]]
-        cells = [(at, cell) for at, cell in enumerate(rows[row][:1000]) if _common([cell])]
+        cells = [(at, cell) for at, cell in enumerate(rows[row][:1000]) if _count_common([cell])]
         return sum(sum(other[at : at + 1] == [cell] for other in below) < 2 for at, cell in cells)
 
     top = filled[:_MOST_TITLE_ROWS]
@@ -107,7 +121,7 @@ def _header_row(rows: list[list[str]], filled: list[int]) -> int | None:
     return top[0] if partial else None
 
 
-def find_header(rows: list[list[str]], given: Sequence[str] | None) -> Header:
+def find_header(rows: list[list[str]], given: Sequence[str] | None) -> TableHeader:
     """Judge a table by its first `rows`. `given` names the columns of one that has no header.
 
     >>> find_header([["My export"], [], ["", "Text "], ["0", "Moss grows."]], None).names
@@ -125,29 +139,31 @@ def _first_of_joined(rows: list[list[str]]) -> Iterator[tuple[int, int]]:
     """Where tables were joined, the first is judged alone. These are the rows where it may start and end."""
     filled = [at for at, row in enumerate(rows) if not is_blank(row)]
     like_names = [at for at in filled if _like_names(rows[at])]
-    for start in [at for at in like_names if at in filled[:_MOST_TITLE_ROWS]]:
+    lowered = {at: {cell.strip().lower() for cell in rows[at]} for at in like_names}
+    for start, first_record in itertools.pairwise(filled[: _MOST_TITLE_ROWS + 1]):
+        if start not in lowered:
+            continue
         cells = [cell.lstrip("\ufeff") for cell in rows[start]]
         known = name_keys(cells)
-        lowered = {cell.strip().lower() for cell in cells} | known
+        spellings = {cell.strip().lower() for cell in cells} | known
         for end in like_names:
-            has_rows = filled.index(end) > filled.index(start) + 1
-            if not has_rows or lowered.isdisjoint(cell.strip().lower() for cell in rows[end]):
+            if end <= first_record or spellings.isdisjoint(lowered[end]):
                 continue
             if [cell.lstrip("\ufeff") for cell in rows[end]] != cells and is_header_of(rows[end], known):
                 yield start, end
                 break
 
 
-def _find_header(rows: list[list[str]], given: Sequence[str] | None) -> Header:
+def _find_header(rows: list[list[str]], given: Sequence[str] | None) -> TableHeader:
     filled = [at for at, row in enumerate(rows) if not is_blank(row)]
     if not filled:
-        return Header(tuple(given or ()), (), 0, 0, 0)
+        return TableHeader(tuple(given or ()), (), 0, 0, 0)
     if given is None:
         at = _header_row(rows, filled)
     else:
         first = rows[filled[0]]
         same = [*map(column_key, first)] == [*map(column_key, given)]
-        at = filled[0] if same or _common(first) == len(first) > 1 else None
+        at = filled[0] if same or _count_common(first) == len(first) > 1 else None
     cells = () if at is None else tuple(rows[at])
     body = [rows[row] for row in filled if at is None or row > at]
     usual = Counter(map(len, body)).most_common(1)[0][0] if body else len(cells)
@@ -156,7 +172,7 @@ def _find_header(rows: list[list[str]], given: Sequence[str] | None) -> Header:
         names.insert(0, "")  # R writes row numbers, and no header cell for them.
     uses = Counter(at for row in body for at, cell in enumerate(row[: len(names)]) if cell.strip())
     fewest = max((at + 1 for at, count in uses.items() if count * 2 >= len(body)), default=1)
-    return Header(
+    return TableHeader(
         names=tuple(name if name.strip() else str(at) for at, name in enumerate(names)),
         cells=cells,
         body=0 if at is None else at + 1,
@@ -166,32 +182,29 @@ def _find_header(rows: list[list[str]], given: Sequence[str] | None) -> Header:
 
 
 def header_warnings(
-    name: str, rows: list[list[str]], header: Header, given: Sequence[str] | None, doubt: bool = False
+    name: str, rows: list[list[str]], header: TableHeader, given: Sequence[str] | None, doubt: bool = False
 ) -> list[str]:
     """What was guessed. With `doubt`, as for tab-separated text, an unfamiliar header is a guess too."""
     warnings = []
     if titles := [row for row in rows[: max(header.body - 1, 0)] if not is_blank(row)]:
         first = next(cell for cell in titles[0] if cell.strip())
-        count = "1 row" if len(titles) == 1 else f"{len(titles)} rows"
+        count = counted(len(titles), "row")
         warnings.append(f"{name}: passed over {count} above the header, from {quoted(first)} on.")
+    naming, names, cells = option("columns", "a,b,c"), listed(header.names), listed(header.cells)
     if given is None and header.names and not header.cells:
-        warnings.append(
-            f"{name} seems to have no header, so its columns are called {listed(header.names)}. "
-            "Pass --columns a,b,c to name them."
-        )
+        guess = f"{name} seems to have no header, so its columns are called {names}."
+        warnings.append(f"{guess} Pass {naming} to name them.")
     elif given is not None and header.cells and [*map(column_key, header.cells)] != [*map(column_key, given)]:
-        warnings.append(f"{name}: --columns replaces the header {listed(header.cells)}.")
+        warnings.append(f"{name}: {option('columns')} replaces the header {cells}.")
     elif given is None and doubt and header.cells and not header.common:
-        warnings.append(
-            f"{name}: {listed(header.cells)} was taken as the header. If it is data, pass --columns a,b,c."
-        )
+        warnings.append(f"{name}: {cells} was taken as the header. If it is data, pass {naming}.")
     longest = max((len(row) for row in rows[header.body :] if not is_blank(row)), default=len(header.names))
-    if _common(unreached := header.names[longest:]):
+    if _count_common(unreached := header.names[longest:]):
         warnings.append(f"{name}: the first rows all end before the header's {listed(unreached)}.")
     return warnings
 
 
-def is_record(row: list[str], header: Header) -> bool:
+def is_record(row: list[str], header: TableHeader) -> bool:
     """Blank rows are not records, nor is the header where files were joined. A lone `""` is one."""
     if len(header.names) == 1:
         return row == [""] or not is_blank(row)

@@ -5,15 +5,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tokentint.sources.chunks.column_names import COMMON_NAMES, MOST_PLACES, column_key, listed, some_of
-from tokentint.sources.tables.header import Header, is_header_of, is_record, name_keys
+from tokentint.sources.chunks.column_names import COMMON_NAMES, column_key
+from tokentint.sources.explaining import MOST_PLACES, listed, some_of
+from tokentint.sources.tables.header import TableHeader, is_header_of, is_record, name_keys
 
-NumberedHeaders = tuple[tuple[int, Header], ...]
+NumberedHeaders = tuple[tuple[int, TableHeader], ...]
 """Headers, each with the number of its line or row."""
 
 
 class LaterHeaders:
-    """Is shown the rows below a table's header in order, and keeps those that are headers too.
+    """Finds the headers below a table's first. Call `see` with the rows that could be one, in order.
 
     >>> from tokentint.sources.tables.header import find_header
     >>> later = LaterHeaders(find_header([["q", "a"], ["Is it?", "It is."]], None), None)
@@ -22,9 +23,9 @@ class LaterHeaders:
     [(3, ('a', 'id', 'q'))]
     """
 
-    def __init__(self, first: Header, given: Sequence[str] | None) -> None:
+    def __init__(self, first: TableHeader, given: Sequence[str] | None) -> None:
         self.first = self.current = first
-        self.headers: list[tuple[int, Header]] = []
+        self.headers: list[tuple[int, TableHeader]] = []
         self._doubtful: list[int] = []
         # R's row numbers have a column, and no cell in the header.
         self._unnamed = len(first.names) - len(given or first.cells or first.names)
@@ -51,21 +52,19 @@ class LaterHeaders:
             self.current = self._header(row)
             self.headers.append((number, self.current))
 
-    def _header(self, row: list[str]) -> Header:
+    def _header(self, row: list[str]) -> TableHeader:
         first = self.first
         cells = (row[0].lstrip("\ufeff"), *row[1:])
         if cells[0].startswith('"'):  # A byte-order mark hid the quoting.
             cells = (cells[0].strip('"'), *cells[1:])
-        names = [
-            self._names.get(column_key(cell), cell.strip() or str(at))
-            for at, cell in enumerate([""] * self._unnamed + [*cells])
-        ]
+        numbered = enumerate([""] * self._unnamed + [*cells])
+        names = [self._names.get(column_key(cell), cell.strip() or str(at)) for at, cell in numbered]
         optional = first.names[first.fewest :]
         fewest = max((at + 1 for at, name in enumerate(names) if name not in optional), default=1)
         padded = len(names) + max(first.padded - len(first.names), 0)
         return replace(first, names=tuple(names), cells=cells, fewest=fewest, padded=padded)
 
-    def between(self, start: int, end: float) -> tuple[Header, NumberedHeaders]:
+    def between(self, start: int, end: float) -> tuple[TableHeader, NumberedHeaders]:
         """The header in force at `start`, and those from there to before `end`."""
         low, high = (bisect.bisect_left(self.headers, at, key=lambda pair: pair[0]) for at in (start, end))
         return self.headers[low - 1][1] if low else self.first, tuple(self.headers[low:high])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tokentint.core import limits
 from tokentint.errors import DataError
-from tokentint.sources.chunks.column_names import MOST_PLACES, some_of
+from tokentint.sources.explaining import MOST_PLACES, counted, some_of, source_error
 
 _SAVE_AS_CSV = "Save the sheet as CSV, which is read as a stream."
 
@@ -39,8 +39,7 @@ class CellList:
             self.addresses.append(cell_address(row, column))
 
     def __str__(self) -> str:
-        cells = "1 cell" if self.count == 1 else f"{self.count:,} cells"
-        return f"{cells} ({some_of(self.addresses, self.count)})"
+        return f"{counted(self.count, 'cell')} ({some_of(self.addresses, self.count)})"
 
 
 @dataclass
@@ -68,26 +67,24 @@ class SheetSurvey:
         return self.height * self.width - self.filled
 
     def too_far(self, excess: str) -> DataError:
-        return DataError(
-            f"{self.file} has a sheet that reaches row {self.height:,} and column {self.width:,}: "
-            f"{excess}.\nDelete stray cells far from the table. Or: {_SAVE_AS_CSV}"
-        )
+        fault = f"has a sheet that reaches row {self.height:,} and column {self.width:,}: {excess}."
+        way_out = f"Delete stray cells far from the table. Or: {_SAVE_AS_CSV}"
+        return source_error("source_too_large", self.file, f"{fault}\n{way_out}")
 
     def warnings(self, where: str) -> list[str]:
         warnings = []
         if self.errors.count:
             warnings.append(f"{where}: an error such as #N/A was read as empty in {self.errors}.")
         if self.unsaved.count:
-            warnings.append(
-                f"{where}: a formula with no saved result was read as empty in {self.unsaved}. "
-                "Open the workbook in a spreadsheet program, and save it again."
-            )
+            fault = f"{where}: a formula with no saved result was read as empty in {self.unsaved}."
+            warnings.append(f"{fault} Open the workbook in a spreadsheet program, and save it again.")
         return warnings
 
 
 def check_unpacked_size(name: str, size: int) -> None:
     if size > limits.WORKBOOK_BYTES:
-        raise DataError(f"{name} unpacks to more than {limits.WORKBOOK_BYTES / 2**20:g} MiB.\n{_SAVE_AS_CSV}")
+        fault = f"unpacks to more than {limits.WORKBOOK_BYTES / 2**20:g} MiB."
+        raise source_error("source_too_large", name, f"{fault}\n{_SAVE_AS_CSV}")
 
 
 def check_together(sheets: list[SheetSurvey]) -> None:

@@ -39,10 +39,8 @@ def survey_zipped(path: str, name: str) -> list[SheetSurvey]:
     """Each sheet in the workbook's order. One that is too large to read is refused."""
     with zipfile.ZipFile(path) as archive:
         members = {member.filename.replace("\\", "/").lower(): member for member in archive.infolist()}
-        sizes = [
-            member.file_size for key, member in members.items() if key.endswith((".xml", ".bin", ".rels"))
-        ]
-        check_unpacked_size(name, sum(sizes))
+        sheet_parts = [member for key, member in members.items() if key.endswith((".xml", ".bin", ".rels"))]
+        check_unpacked_size(name, sum(member.file_size for member in sheet_parts))
         book = next((key for key in members if re.fullmatch(r"(\w+/)?workbook\d*\.(xml|bin)", key)), None)
         if book is None:
             if "content.xml" not in members:

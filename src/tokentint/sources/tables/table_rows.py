@@ -6,29 +6,26 @@ from operator import itemgetter
 from typing import Any
 
 from tokentint.core.records import MISSING, Problem, Records
-from tokentint.sources.chunks.column_names import checked_records, find_column, first_filled, quoted
-from tokentint.sources.tables.header import Header, is_blank, is_record
+from tokentint.sources.chunks.column_names import checked_records, find_column, first_filled
+from tokentint.sources.explaining import counted, quoted
+from tokentint.sources.tables.header import TableHeader, is_blank, is_record
 
 
-def _width_problem(row: list[str], header: Header) -> Problem | None:
+def _width_problem(row: list[str], header: TableHeader) -> Problem | None:
     count, width = len(row), len(header.names)
     if header.fewest <= count <= width or (width < count == header.padded and is_blank(row[width:])):
         return None
-    cause = (
-        "A cell that holds the delimiter needs quotes around it."
-        if count > width
-        else f"{quoted(header.names[count])} is missing, or a cell with a line break lacks its quotes."
-    )
-    cells = "1 cell" if count == 1 else f"{count} cells"
-    return Problem(
-        "wrong number of cells", f"the row has {cells}, and the table has {width} columns. {cause}"
-    )
+    cause = "A cell that holds the delimiter needs quotes around it."
+    if count < width:
+        cause = f"{quoted(header.names[count])} is missing, or a cell with a line break lacks its quotes."
+    fault = f"the row has {counted(count, 'cell')}, and the table has {width} columns."
+    return Problem("wrong number of cells", f"{fault} {cause}")
 
 
 def table_records(
     numbered: Sequence[tuple[int, list[str] | Problem]],
-    header: Header,
-    later: Sequence[tuple[int, Header]],
+    header: TableHeader,
+    later: Sequence[tuple[int, TableHeader]],
     asked: Sequence[str],
     name: str,
     unit: str,
@@ -42,7 +39,7 @@ def table_records(
     numbers: list[int] = []
     rows: list[list[Any]] = []
     problems: dict[int, Problem] = {}
-    tables: list[tuple[Header, slice]] = []
+    tables: list[tuple[TableHeader, slice]] = []
     starts = [0, *(bisect.bisect_right(numbered, number, key=itemgetter(0)) for number, _ in later)]
     ends = [*(bisect.bisect_left(numbered, number, key=itemgetter(0)) for number, _ in later), len(numbered)]
     headers = [header, *(each for _, each in later)]
@@ -65,13 +62,15 @@ def table_records(
         tables.append((above, slice(first, len(rows))))
 
     columns: dict[str, list[Any]] = {column: [] for column in asked}
-    others = []
+    unasked_by_table = []
     for above, span in tables:
         table = rows[span]
         positions = {column: find_column(column, above.names, name) for column in columns}
         for column, at in positions.items():
             columns[column] += [MISSING] * len(table) if at is None else [row[at] for row in table]
-        others.append([(at, each) for at, each in enumerate(above.names) if at not in positions.values()])
+        unasked_by_table.append(
+            [(at, each) for at, each in enumerate(above.names) if at not in positions.values()]
+        )
 
     def names(row: int) -> list[str]:
         above = tables[bisect.bisect_right(tables, row, key=lambda table: table[1].stop)][0]
@@ -79,20 +78,15 @@ def table_records(
 
     def unread() -> dict[str, int]:
         firsts: dict[str, int] = {}
-        for (_, span), unasked in zip(tables, others, strict=True):
+        for (_, span), unasked in zip(tables, unasked_by_table, strict=True):
             table = rows[span]
-            for column, row in first_filled(
-                (each, map(itemgetter(at), table)) for at, each in unasked
-            ).items():
+            cells = ((column, map(itemgetter(at), table)) for at, column in unasked)
+            for column, row in first_filled(cells).items():
                 firsts.setdefault(column, span.start + row)
         return firsts
 
-    return checked_records(
-        len(rows),
-        columns,
-        lambda row: (name, f"{unit} {numbers[row]}"),
-        names,
-        problems,
-        range(len(rows)) if suspect else (),
-        unread=unread,
-    )
+    def place(row: int) -> tuple[str, str]:
+        return name, f"{unit} {numbers[row]}"
+
+    suspects = range(len(rows)) if suspect else ()
+    return checked_records(len(rows), columns, place, names, problems, suspects, unread=unread)

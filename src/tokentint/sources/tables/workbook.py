@@ -11,23 +11,25 @@ import msgspec
 
 from tokentint.config.preparing import ReadSettings
 from tokentint.core.records import Records
-from tokentint.errors import DataError, TokentintError
-from tokentint.sources.chunks.chunk import Chunk, Part, digest_of
-from tokentint.sources.chunks.column_names import candidates, listed, quoted
-from tokentint.sources.chunks.fingerprint import Watch, hash_file
+from tokentint.errors import TokentintError
+from tokentint.sources.chunks.chunk import Chunk, SourcePart, digest_of
+from tokentint.sources.chunks.column_names import candidates
+from tokentint.sources.chunks.fingerprint import hash_and_watch
 from tokentint.sources.chunks.spool import packed_blocks, spool
-from tokentint.sources.tables.header import HEAD_ROWS, Header, find_header, header_warnings, is_record
+from tokentint.sources.explaining import listed, no_such, quoted, source_error
+from tokentint.sources.tables.header import HEAD_ROWS, TableHeader, find_header, header_warnings, is_record
 from tokentint.sources.tables.joined import LaterHeaders, NumberedHeaders
 from tokentint.sources.tables.sheet_survey import SheetSurvey
 from tokentint.sources.tables.sheets_xls import survey_xls
 from tokentint.sources.tables.sheets_zipped import survey_zipped
 from tokentint.sources.tables.table_rows import table_records
+from tokentint.wording import option
 
 
 @dataclass(frozen=True, repr=False)
 class SheetChunk(Chunk):
     sheet: str
-    header: Header
+    header: TableHeader
     later: NumberedHeaders
 
     def read(self, columns: Sequence[str]) -> Records:
@@ -86,15 +88,13 @@ def _choose_sheet(book: Any, name: str, options: ReadSettings) -> tuple[str, lis
     sheets = [sheet for sheet in book.sheets_metadata if str(sheet.typ).endswith("WorkSheet")]
     names = [sheet.name for sheet in sheets]
     if options.sheet is not None:
-        if found := candidates(str(options.sheet), names):
-            return names[found[0]], []
+        if matches := candidates(str(options.sheet), names):
+            return names[matches[0]], []
         if str(options.sheet) in map(str, range(1, len(names) + 1)):
             return names[int(options.sheet) - 1], []
-        raise DataError(
-            f"{name} has no sheet {quoted(options.sheet)}.\nPass --sheet with one of {listed(names)}."
-        )
-    if options.split and (found := candidates(options.split, names)):
-        return names[found[0]], []
+        raise no_such("sheet", "sheet", name, options.sheet, names)
+    if options.split and (matches := candidates(options.split, names)):
+        return names[matches[0]], []
     if len(names) == 1:
         return names[0], []
     merits = {}
@@ -102,29 +102,21 @@ def _choose_sheet(book: Any, name: str, options: ReadSettings) -> tuple[str, lis
         head = list(itertools.islice(_rows(book.get_sheet_by_name(sheet.name)), HEAD_ROWS))
         header = find_header(head, options.columns)
         if header.names:
-            visible, records = str(sheet.visible).endswith(".Visible"), len(head) > header.body
-            common = min(header.common, 2)
-            merits[sheet.name] = (
-                visible,
-                records,
-                common,
-                len(header.names) > 1,
-                sheet.name.lower() == "train",
-            )
+            is_visible, has_records = str(sheet.visible).endswith(".Visible"), len(head) > header.body
+            is_wide, is_train = len(header.names) > 1, sheet.name.lower() == "train"
+            merits[sheet.name] = (is_visible, has_records, min(header.common, 2), is_wide, is_train)
     chosen = max(merits, key=merits.__getitem__, default=names[0])
     others = [other for other in merits if other != chosen]
-    warning = (
-        f"{name}: read the sheet {quoted(chosen)}, and left out {listed(others)}. Pass --sheet for another."
-    )
-    return chosen, [warning] if others else []
+    choice = f"read the sheet {quoted(chosen)}, and left out {listed(others)}"
+    return chosen, [f"{name}: {choice}. Pass {option('sheet')} for another."] if others else []
 
 
 def open_workbook(
     path: str, name: str, options: ReadSettings, size: int, stack: contextlib.ExitStack
-) -> Part:
+) -> SourcePart:
     from python_calamine import CalamineWorkbook
 
-    watch, content = Watch(path, name), hash_file(path, name)
+    _, check = hash_and_watch(path, name)
     try:
         surveys = _survey(path, name)
         with open(path, "rb") as file, CalamineWorkbook.from_filelike(file) as book:
@@ -134,27 +126,22 @@ def open_workbook(
         head = list(itertools.islice(_rows(sheet), HEAD_ROWS))
         header = find_header(head, options.columns)
         later = LaterHeaders(header, options.columns)
-        part = spool(
-            name,
-            packed_blocks(name, _packed_rows(sheet, later), size),
-            lambda data, _: _chunk(name, data, title, later),
-            stack,
-        )
+        blocks = packed_blocks(name, _packed_rows(sheet, later), size)
+        part = spool(name, blocks, lambda data, _: _chunk(name, data, title, later), stack)
     except BaseException as error:
         # A panic in the Rust reader is not an `Exception`.
         foreign = isinstance(error, Exception) or type(error).__name__ == "PanicException"
         if isinstance(error, TokentintError) or not foreign:
             raise
-        raise DataError(
-            f"{name} is not a workbook that can be read: {quoted(error, 200)}.\n"
-            "Save it again with no password, or save the sheet as CSV."
-        ) from None
+        fault = f"is not a workbook that can be read: {quoted(error, 200)}."
+        way_out = "Save it again with no password, or save the sheet as CSV."
+        raise source_error("source_damaged", name, f"{fault}\n{way_out}") from None
     where = f"{name}, sheet {quoted(title)}"
     warnings += header_warnings(name, head, header, options.columns)
     return replace(
         part,
         digest=digest_of(part.digest, header, title, *later.headers),
         warnings=[*warnings, *later.warnings(where, "row"), *survey.warnings(where)],
-        check=lambda: watch.check(lambda: hash_file(path, name) == content),
+        check=check,
         has_split=bool(options.split and candidates(options.split, [title])),
     )
