@@ -43,11 +43,11 @@ def enlarge(store: tt.Store, examples: int, path: Path) -> None:
     """Write a store of at least so many examples, in which the shards of `store` recur as links."""
     manifest = store._manifest
     entries = manifest.shards * -(-examples // len(store))
-    own = build_folder(store.path, manifest.key).resolve()
+    original = build_folder(store.path, manifest.key).resolve()
     with writing.claim(path):
         folder = writing.start_build(path, manifest.key)
         for number in range(len(entries)):
-            os.symlink(own / shard_name(number % len(manifest.shards)), folder / shard_name(number))
+            os.symlink(original / shard_name(number % len(manifest.shards)), folder / shard_name(number))
         totals = writing.add_up(entries)
         writing.publish(path, msgspec.structs.replace(manifest, shards=entries, totals=totals, files={}))
 

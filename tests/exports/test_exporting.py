@@ -112,7 +112,7 @@ def test_mistakes_write_nothing(name, options, error, said, data, tmp_path):
 
 
 def test_megatron_refuses_what_it_cannot_hold(tmp_path):
-    with pytest.raises(SettingError, match="--to parquet"):
+    with pytest.raises(SettingError, match='to="parquet"'):
         export(list(stores(tmp_path))[1], tmp_path / "out.bin")
 
 

@@ -45,7 +45,7 @@ def keep_only_content(folder):
         (folder / name).write_bytes(content)
 
 
-def assert_refused(store, path, *flags, said="--force"):
+def assert_refused(store, path, *flags, said="force=True"):
     before = contents(path.parent)
     with pytest.raises(SettingError, match=said):
         write(store, path, *flags)

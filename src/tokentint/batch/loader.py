@@ -17,7 +17,7 @@ from tokentint.errors import SettingError
 from tokentint.plan import Mix, Pool, describe, ordering
 from tokentint.plan.pool import Shares
 from tokentint.store import Store
-from tokentint.wording import warn
+from tokentint.wording import option, warn
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,10 @@ class _Arguments(LoaderSettings, _Data):
 class Loader:
     """Batches of a store or a mix. Each pass over it gives one epoch, and the next pass the next.
 
-    docs/loader.md describes every key of a batch.
+    docs/loader.md describes every key of a batch. For example::
+
+        for batch in tokentint.Loader(store, batch_size=8, max_length=512, tensors="pt"):
+            loss = model(batch["input_ids"], batch["attention_mask"], labels=batch["labels"]).loss
     """
 
     @method_keywords_of(_Arguments)
@@ -58,7 +61,7 @@ class Loader:
         if not len(self):
             raise SettingError(
                 f"drop_last leaves no step: a step takes {self._step_rows:,} rows, and an epoch has "
-                f"{len(self.rows()):,}.\nLower batch_size, or leave out drop_last."
+                f"{len(self.rows()):,}.\nLower {option('batch_size')}, or leave out drop_last."
             )
         self._warn()
 
@@ -71,7 +74,10 @@ class Loader:
         epoch, steps = self._epoch, len(self)
         for step in range(self._start // self._step_rows, steps):
             batch = self.batch(step, epoch)
-            self._latest = self.trained_tokens(step, epoch), self.trained_tokens(step, epoch, all_ranks=True)
+            in_this_rank = in_all_ranks = self.trained_tokens(step, epoch)
+            if self.world_size > 1:
+                in_all_ranks = self.trained_tokens(step, epoch, all_ranks=True)
+            self._latest = in_this_rank, in_all_ranks
             # Moved before the batch is given, so that a checkpoint taken in the loop counts it.
             if step + 1 == steps:
                 self.set_epoch(epoch + 1)
@@ -96,12 +102,12 @@ class Loader:
     @property
     def cut(self) -> dict[str, int]:
         """How many examples fitting changed, by reason."""
-        return _counts([own.cut for own in self.pool.fits])
+        return _counts([fitted.cut for fitted in self.pool.fits])
 
     @property
     def dropped(self) -> dict[str, int]:
         """How many examples fitting left out, by reason, and how many `drop_last` does in this epoch."""
-        counts = _counts([own.dropped for own in self.pool.fits])
+        counts = _counts([fitted.dropped for fitted in self.pool.fits])
         if unused := self._in_dropped_step():
             counts["drop_last"] = unused
         return counts
@@ -132,7 +138,10 @@ class Loader:
     def trained_tokens(
         self, step: int | None = None, epoch: int | None = None, *, all_ranks: bool = False
     ) -> int:
-        """The targets in this rank's batch or in every rank's, by default for the batch that came last."""
+        """The targets in this rank's batch or in every rank's, by default for the batch that came last.
+
+        For example: `loss = summed_loss / loader.trained_tokens(all_ranks=True)`.
+        """
         if step is not None:
             return int(self.pool.trained[self._dealt(step, epoch, all_ranks)[0]].sum(dtype=np.int64))
         if self._latest is None:
@@ -140,7 +149,10 @@ class Loader:
         return self._latest[all_ranks]
 
     def examples(self, items: Sequence[int] | Ints) -> list[dict[str, Any]]:
-        """Fitted examples, unpadded, numbered in source order up to `len(loader.pool)`."""
+        """Fitted examples, unpadded, numbered in source order up to `len(loader.pool)`.
+
+        For example, a batch of your own choice: `loader.collate(loader.examples([4, 0, 7]))`.
+        """
         return examples(self.pool, items)
 
     def rows(self, epoch: int | None = None) -> ordering.Rows:
@@ -153,8 +165,11 @@ class Loader:
         return self._plan[1]
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the batch that came last, as small JSON. It is the same on every rank."""
-        place = checkpoint.Place(self._epoch, self._consumed, self.pool.whole_characters)
+        """The place after the batch that came last, as small JSON. It is the same on every rank.
+
+        For example: `resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))`.
+        """
+        place = checkpoint.SavedPlace(self._epoch, self._consumed, self.pool.whole_characters)
         return checkpoint.write_state(self.pool.mix, self._order, place)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -166,7 +181,10 @@ class Loader:
             )
             self._plan = None
         if consumed > len(self.rows(epoch)):
-            raise SettingError(f"The checkpoint is damaged: it is at row {consumed:,}, past its epoch's end.")
+            raise SettingError(
+                f"The checkpoint is damaged: it is at row {consumed:,}, past its epoch's end.",
+                code="checkpoint_damaged",
+            )
         self._epoch, self._start, self._consumed = epoch, consumed, consumed
         if self.step >= len(self):
             self.set_epoch(epoch + 1)
@@ -201,6 +219,7 @@ class Loader:
         return start, min(start + self._step_rows, len(self.rows(epoch)))
 
     def _dealt(self, step: int, epoch: int | None, all_ranks: bool = False) -> tuple[Ints, Ints]:
+        """The items that this rank, or every rank, gets in a step, and how many are in each row."""
         epoch = self._epoch if epoch is None else epoch
         start, stop = self._bounds(step, epoch)
         first, last = (
@@ -221,7 +240,7 @@ class Loader:
         if widths.max() > self.max_tokens:
             raise SettingError(
                 f"max_tokens is {self.max_tokens:,}, and one example takes {widths.max():,}.\n"
-                "Raise max_tokens, or lower max_length."
+                f"Raise max_tokens, or lower {option('max_length')}."
             )
         return ordering.budgeted(items, widths, self.max_tokens, seeds)
 
@@ -238,15 +257,15 @@ class Loader:
                 f"and {which} in each later epoch.",
                 stacklevel=4,
             )
-        if said := describe(self.pool.fits):
-            warn(f"{said} `tokentint stats` with the same settings tells more.", stacklevel=4)
+        if losses := describe(self.pool.fits):
+            warn(f"{losses} `tokentint stats` with the same settings tells more.", stacklevel=4)
         info = self.data.tokenizer_info
         if self.max_length is None and info.max_length and not self.pool.fitting.beyond_model:
             over = int((self.pool.lengths.max(axis=1) > info.max_length).sum())
             if over:
                 warn(
                     f"{over:,} examples are over the {info.max_length:,} tokens that {info.name} takes. "
-                    f"Pass max_length={info.max_length} to fit them.",
+                    f"Pass {option('max_length', info.max_length)} to fit them.",
                     stacklevel=4,
                 )
 

@@ -7,6 +7,7 @@ from tokentint.batch.unpadded import read_columns
 from tokentint.core.columns import LABEL, declared
 from tokentint.errors import SettingError
 from tokentint.plan import Pool
+from tokentint.wording import option
 
 _WHY_NOT_PACKED = {
     "preference": "a pair's two views must stay in step",
@@ -47,20 +48,21 @@ def _check_packing(collator: Collator, pool: Pool, width: int) -> None:
         why = f"a packed row has no place for each example's {' and '.join(names)}"
     if why is not None:
         raise SettingError(
-            f"These examples cannot be packed: {why}.\nUse group_by_length or max_tokens to save padding."
+            f"These examples cannot be packed: {why}.\nUse group_by_length or max_tokens to save padding.",
+            code="cannot_pack",
         )
     if collator.padding_side == "left" or collator.settings.sort or collator.encoder_eos is not None:
         raise SettingError("pack does not go with left padding, sort or encoder_decoder. Leave one out.")
     if width % collator.pad_to_multiple_of:
         raise SettingError(
-            f"Packed rows are max_length ({width:,}) wide, which is no multiple of "
-            f"{collator.pad_to_multiple_of}. Choose a max_length that is."
+            f"Packed rows are {option('max_length')} ({width:,}) wide, which is no multiple of "
+            f"{collator.pad_to_multiple_of}. Choose a {option('max_length')} that is."
         )
 
 
 def _check_encoder_decoder(collator: Collator, pool: Pool) -> None:
     layout, train_on = collator.layout, pool.fitting.train_on
-    if any(own.layout.task not in ("generate", "prompt") for own in pool.fits) or len(layout.views) > 1:
+    if any(fitted.layout.task not in ("generate", "prompt") for fitted in pool.fits) or len(layout.views) > 1:
         raise SettingError(
             "encoder_decoder needs examples that are one prompt and one answer.\n"
             "Prepare with a recipe such as flan, alpaca or completion."
@@ -70,7 +72,9 @@ def _check_encoder_decoder(collator: Collator, pool: Pool) -> None:
     if train_on not in (None, "last"):
         raise SettingError(
             "With encoder_decoder the decoder learns the answer and the encoder reads the rest.\n"
-            "Leave out train_on."
+            f"Leave out {option('train_on')}."
         )
     if "assistant" in layout.roles and layout.task == "generate" and train_on != "last":
-        raise SettingError('A decoder learns one answer, and a chat can have several. Pass train_on="last".')
+        raise SettingError(
+            f"A decoder learns one answer, and a chat can have several. Pass {option('train_on', 'last')}."
+        )

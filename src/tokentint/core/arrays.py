@@ -1,4 +1,4 @@
-"""Index arithmetic on ragged arrays: a flat array, plus the offsets at which its rows start."""
+"""Arithmetic on arrays of indices. Most is for ragged ones: a flat array, and where its rows start."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 
 
-def offsets_of(lengths: Ints) -> NDArray[np.int64]:
+def offsets_of(lengths: Ints | Bools) -> NDArray[np.int64]:
     """Where each row starts, and where the last one ends.
 
     >>> offsets_of(np.array([2, 0, 3])).tolist()
     [0, 2, 2, 5]
     """
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
@@ -26,9 +26,8 @@ def row_sums(values: Ints | Bools, offsets: Ints) -> NDArray[np.int64]:
     >>> row_sums(np.array([1, 2, 3]), np.array([0, 2, 2, 3])).tolist()
     [3, 0, 3]
     """
-    running = np.zeros(len(values) + 1, np.int64)
-    np.cumsum(values, dtype=np.int64, out=running[1:])
-    return np.diff(running[offsets])
+    running = offsets_of(values)[offsets]
+    return running[1:] - running[:-1]
 
 
 def ranges(starts: Ints, lengths: Ints) -> NDArray[np.int64]:
@@ -40,3 +39,15 @@ def ranges(starts: Ints, lengths: Ints) -> NDArray[np.int64]:
     offsets = offsets_of(lengths)
     shifts = starts.astype(np.int64) - offsets[:-1]
     return np.repeat(shifts, lengths) + np.arange(offsets[-1], dtype=np.int64)
+
+
+def splitmix(steps: NDArray[np.uint64], state: int) -> NDArray[np.uint64]:
+    """SplitMix64's output after so many steps from `state`. No two steps give the same.
+
+    >>> hex(splitmix(np.array([1], np.uint64), 0)[0])
+    '0xe220a8397b1dcdaf'
+    """
+    mixed = steps * np.uint64(0x9E3779B97F4A7C15) + np.uint64(state)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(mixed ^ (mixed >> np.uint64(31)), np.uint64)

@@ -54,7 +54,9 @@ class Column:
         given = np.asarray(values)
         if given.shape != (count,):
             raise ValueError(f"{self.name} needs a value for each of {count} {self.level}s: {given.shape}.")
-        typed = given.astype(self.dtype, copy=False)
+        if given.dtype == self.dtype:
+            return given
+        typed = given.astype(self.dtype)
         may_differ = typed.dtype.kind != "f" and not np.can_cast(given.dtype, typed.dtype)
         if may_differ and (typed != given).any():
             raise ValueError(f"{self.name} is declared as {self.dtype}, which cannot hold its values.")

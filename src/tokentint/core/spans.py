@@ -102,7 +102,9 @@ class Sequences:
 
     def count(self, level: ColumnLevel) -> int:
         """How many values a column of this level has."""
-        return len({"token": self.ids, "span": self.spans, "example": self.record}[level])
+        if level == "token":
+            return len(self.ids)
+        return len(self.spans if level == "span" else self.record)
 
     def per_token(self, per_span: NDArray[Any]) -> NDArray[Any]:
         """Each span's value, repeated for each of its tokens."""

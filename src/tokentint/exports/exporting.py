@@ -22,7 +22,7 @@ from tokentint.exports.output_files import STANDARD_OUTPUT, standard_output, who
 from tokentint.exports.targets import check_target
 from tokentint.plan import Mix, Pool, describe
 from tokentint.store import Store
-from tokentint.wording import warn
+from tokentint.wording import option, warn
 
 Format = Literal["jsonl", "parquet", "megatron"]
 
@@ -64,7 +64,10 @@ def export(given: _Arguments) -> Export:
     `to` is by default what the suffix of `out` says. A mix gives each store its quota, one after
     another. The other settings are `Loader`'s. A file gets its name only once it is whole.
     An existing file is replaced only if it is an earlier export, or with `force`.
-    `out="-"` is standard output.
+    `out="-"` is standard output. For example::
+
+        written = tokentint.export(store, "tokens.parquet", max_length=1024)
+        print(written.examples, written.files)
     """
     to = format_of(given.out, given.to)
     if given.out == STANDARD_OUTPUT:
@@ -80,8 +83,8 @@ def export_together(parts: Mapping[Path, Store | Mix], to: Format, settings: Exp
     for pool, paths in zip(pools, path_sets, strict=True):
         _check(pool, paths, to, settings.force)
     for pool in pools:
-        if said := describe(pool.fits):
-            warn(said, stacklevel=4)
+        if losses := describe(pool.fits):
+            warn(losses, stacklevel=4)
 
     labelled = any(map(has_label_column, pools))  # The parts get the same columns, so they load together.
     exports = []
@@ -94,7 +97,9 @@ def export_together(parts: Mapping[Path, Store | Mix], to: Format, settings: Exp
     except OSError as error:
         raise StoreError(
             f"{targets[0]} cannot be written: {error.strerror or error}.\n"
-            "Free some space, or choose another place."
+            "Free some space, or choose another place.",
+            code="cannot_write",
+            path=str(targets[0]),
         ) from error
     return exports
 
@@ -105,8 +110,8 @@ def _export_to_standard_output(data: Store | Mix, to: Format, fitting: Fitting) 
             "Megatron's format is six files, so it cannot go to standard output. Name a prefix."
         )
     pool = Pool(data, fitting)
-    if said := describe(pool.fits):
-        warn(said, stacklevel=4)
+    if losses := describe(pool.fits):
+        warn(losses, stacklevel=4)
     try:
         with standard_output() as files:
             if to == "parquet" and sys.stdout.isatty():
@@ -114,7 +119,9 @@ def _export_to_standard_output(data: Store | Mix, to: Format, fitting: Fitting) 
             return _write(pool, to, (), files, has_label_column(pool))
     except OSError as error:
         raise StoreError(
-            f"Standard output cannot be written: {error.strerror or error}. The export is incomplete."
+            f"Standard output cannot be written: {error.strerror or error}. The export is incomplete.",
+            code="cannot_write",
+            path=STANDARD_OUTPUT,
         ) from error
 
 
@@ -153,7 +160,7 @@ def format_of(out: str | os.PathLike[str], to: Format | None) -> Format:
     if Path(out).suffix.lower() in (".gz", ".zst", ".bz2", ".xz", ".zip"):
         raise SettingError(
             f"{out} is named as a compressed file, which an export is not.\n"
-            "Compress it afterwards, or export --to parquet, which is compressed inside."
+            f"Compress it afterwards, or pass {option('to', 'parquet')}, which is compressed inside."
         )
     if out == STANDARD_OUTPUT and to is None:
         return "jsonl"
@@ -162,12 +169,12 @@ def format_of(out: str | os.PathLike[str], to: Format | None) -> Format:
         if implied is None:
             raise SettingError(
                 f"The name {out} does not tell the format.\n"
-                "End it in .jsonl, .parquet or .bin, or pass --to jsonl, parquet or megatron."
+                f"End it in .jsonl, .parquet or .bin, or pass {option('to', 'jsonl')}, parquet or megatron."
             )
         return implied
     one_of("to", to, get_args(Format))
     if implied not in (None, to):
-        raise SettingError(f"{out} is named as {implied}, and --to is {to}. Change one of them.")
+        raise SettingError(f"{out} is named as {implied}, and {option('to')} is {to}. Change one of them.")
     return to
 
 

@@ -12,6 +12,7 @@ from tokentint.core.spans import Layout
 from tokentint.core.trained import token_trained
 from tokentint.errors import SettingError
 from tokentint.plan import Pool
+from tokentint.wording import option
 
 NOTE = (
     "Megatron's format holds no loss mask, and its GPTDataset trains on every token. To train on fewer, "
@@ -24,7 +25,8 @@ _MAGIC = b"MMIDIDX\0\0"
 
 
 def paths(out: Path) -> tuple[Path, ...]:
-    """
+    """The six files, from a prefix or the name of one of them.
+
     >>> [path.name for path in paths(Path("v1.2.bin"))][:4]
     ['v1.2.bin', 'v1.2.idx', 'v1.2_loss_mask.bin', 'v1.2_loss_mask.idx']
     """
@@ -40,7 +42,8 @@ def check(layout: Layout) -> None:
     if len(layout.views) > 1 or layout.label == "class" or layout.task not in ("generate", "text"):
         raise SettingError(
             "Megatron's format holds one sequence for each example, and has no place for these examples' "
-            "linked views, classes or references.\nExport --to parquet or jsonl."
+            "linked views, classes or references.\n"
+            f"Pass {option('to', 'parquet')} or {option('to', 'jsonl')}."
         )
 
 

@@ -11,6 +11,7 @@ from tokentint.errors import SettingError
 from tokentint.store import Store
 from tokentint.store.format.disk import checksum
 from tokentint.store.format.manifest import BUILDS, MANIFEST, MARKER, TOKENIZER
+from tokentint.wording import option
 
 _STORE_ENTRIES = (MANIFEST, MARKER, f"{MARKER}.lock", BUILDS, TOKENIZER)
 _CHECKSUM_ATTRIBUTE = "user.tokentint.checksum"
@@ -22,15 +23,19 @@ def check_target(
 ) -> None:
     """Refuse a path where writing would destroy something. `kind` is "export" or "report"."""
     if _is_part_of_a_store(path, stores):
-        raise SettingError(f"{path} is part of the store. Choose another name.")
+        raise SettingError(
+            f"{path} is part of the store. Choose another name.", code="bad_target", path=str(path)
+        )
     if not os.path.exists(path) or is_stream(path):
         return
     if not path.is_file():
-        raise SettingError(f"{path} is a folder or a device. Name a file.")
+        raise SettingError(f"{path} is a folder or a device. Name a file.", code="bad_target", path=str(path))
     if not force and (reason := _reason_to_keep(path, stores, kind, has_our_form)):
         raise SettingError(
             f"{path} {reason}, so nothing was written.\n"
-            "Choose another name, or pass --force (in Python, force=True) to replace it."
+            f"Choose another name, or pass {option('force', True)} to replace it.",
+            code="would_overwrite",
+            path=str(path),
         )
 
 

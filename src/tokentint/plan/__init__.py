@@ -1,4 +1,9 @@
-"""Which examples, cut how, fill which row of which step. All of it comes from lengths and spans."""
+"""Which examples, cut how, fill which row of which step. All of it comes from lengths and spans.
+
+`fitted` fits one store to a length: `truncate` decides where to cut, and `sequences` carries that out.
+`pool` numbers the fitted examples of one store or of several, whose shares `mixing` works out. `ordering`
+arranges an epoch's rows, by `shuffling` and `packing`.
+"""
 
 from tokentint.plan.fitted import Fit, describe, fit
 from tokentint.plan.mixing import Mix, mix

@@ -16,6 +16,7 @@ from tokentint.errors import DataError, SettingError
 from tokentint.plan.sequences import select, shorten, windows
 from tokentint.plan.truncate import Cuts, plan_chunks, plan_cuts
 from tokentint.store import Store
+from tokentint.store.internals import character_edges, unread_ids
 from tokentint.wording import option, warn
 
 CHUNKED = "split into chunks"
@@ -27,6 +28,7 @@ IDENTICAL = "pair identical once cut"
 TOO_LITTLE_KEPT = "too little of a field left"
 
 _LITTLE = 0.1
+"""An example that keeps less than this share of a field is counted in the warning."""
 
 _BLOCK = 1 << 14
 """Examples fitted at a time: their spans stay in the processor's cache."""
@@ -98,23 +100,23 @@ def fit(
     """Fit a store from its spans, without tokenizing. In a mix, `roles` are those of all its stores."""
     fitting = within_model(fitting or Fitting(), store)
     _check_roles(fitting, roles or store.layout.roles)
-    found, edges = _Found(), store._edges if whole_characters else None
+    parts, edges = _FitParts(), character_edges(store) if whole_characters else None
     for first in range(0, max(len(store), 1), _BLOCK):
         examples = np.arange(first, min(first + _BLOCK, len(store)), dtype=np.uint32)
-        _fit_block(store, fitting, edges, examples, found)
+        _fit_block(store, fitting, edges, examples, parts)
         store.release()  # Or the spans of the whole store would stay resident.
     return Fit(
         store,
         fitting,
-        index=np.concatenate(found.index),
-        lengths=np.concatenate(found.lengths, dtype=np.int32),
-        trained=np.concatenate(found.trained, dtype=np.int32),
-        starts=np.concatenate(found.starts, dtype=np.int32) if CHUNKED in found.cut else None,
-        cut={reason: np.concatenate(parts) for reason, parts in found.cut.items()},
-        dropped={reason: np.concatenate(parts) for reason, parts in found.dropped.items()},
-        little_kept=np.concatenate([np.zeros(0, np.uint32), *found.little_kept]),
-        tokens_cut=found.tokens_cut,
-        tokens_dropped=found.tokens_dropped,
+        index=np.concatenate(parts.index),
+        lengths=np.concatenate(parts.lengths, dtype=np.int32),
+        trained=np.concatenate(parts.trained, dtype=np.int32),
+        starts=np.concatenate(parts.starts, dtype=np.int32) if CHUNKED in parts.cut else None,
+        cut={reason: np.concatenate(blocks) for reason, blocks in parts.cut.items()},
+        dropped={reason: np.concatenate(blocks) for reason, blocks in parts.dropped.items()},
+        little_kept=np.concatenate([np.zeros(0, np.uint32), *parts.little_kept]),
+        tokens_cut=parts.tokens_cut,
+        tokens_dropped=parts.tokens_dropped,
         edges=edges,
     )
 
@@ -124,7 +126,9 @@ def _check_roles(fitting: Fitting, known: Sequence[str]) -> None:
         if role not in known:
             raise SettingError(
                 f'There is no role "{role}" to train on. The roles are: {", ".join(known)}.\n'
-                'Name some of those, or give only "all" or "last".'
+                'Name some of those, or give only "all" or "last".',
+                code="unknown_role",
+                name=role,
             )
 
 
@@ -152,14 +156,14 @@ def describe(fits: Sequence[Fit]) -> str:
         if total:
             clauses.append(f"{verb} {total:,} ({'; '.join(counts)})")
     examples = sum(len(fit.store) for fit in fits)
-    said = f"Of {examples:,} examples, fitting {' and '.join(clauses)}." if clauses else ""
+    sentence = f"Of {examples:,} examples, fitting {' and '.join(clauses)}." if clauses else ""
     if little := sum(len(fit.little_kept) for fit in fits):
-        said += f" {little:,} kept under a tenth of a field: {option('min_kept', _LITTLE)} drops those."
-    return said
+        sentence += f" {little:,} kept under a tenth of a field: {option('min_kept', _LITTLE)} drops those."
+    return sentence
 
 
 @dataclass
-class _Found:
+class _FitParts:
     """The parts of a `Fit`, block by block."""
 
     index: list[Ints] = field(default_factory=list)
@@ -183,8 +187,9 @@ class _Found:
 
 
 def _fit_block(
-    store: Store, fitting: Fitting, edges: CharacterEdges | None, examples: Ints, found: _Found
+    store: Store, fitting: Fitting, edges: CharacterEdges | None, examples: Ints, parts: _FitParts
 ) -> None:
+    """Drop, chunk or cut some examples, and add what comes of them to `parts`."""
     layout, views, limit = store.layout, len(store.layout.views), fitting.max_length
     batch = store.take(examples, ids=False)
     whole = np.diff(batch.token_offsets).reshape(-1, views)
@@ -195,8 +200,8 @@ def _fit_block(
         which = which & stays
         if which.any():
             stays[which] = False
-            found.dropped[reason].append(examples[which])
-            found.tokens_dropped += int(whole[which].sum())
+            parts.dropped[reason].append(examples[which])
+            parts.tokens_dropped += int(whole[which].sum())
 
     def untrained() -> Bools:
         return np.asarray((trained == 0).any(axis=1) & (layout.task not in ("classify", "prompt")))
@@ -210,16 +215,19 @@ def _fit_block(
         raise DataError(
             f"Record {batch.record[over[0]]} (example {examples[over[0]]} of {store.path}) has "
             f"{whole[over[0]].max():,} tokens, and the maximum length is {limit:,}.\n"
-            "Raise the maximum length, or set overflow to cut or drop."
+            f"Raise {option('max_length')}, "
+            f"or pass {option('overflow', 'cut')} or {option('overflow', 'drop')}.",
+            code="example_too_long",
+            example=int(examples[over[0]]),
         )
     if fitting.overflow == "drop":
         drop(TOO_LONG, long)
     elif limit and layout.task == "text" and views == 1:
-        found.add_cut(CHUNKED, examples[over])
+        parts.add_cut(CHUNKED, examples[over])
         texts = select(batch, np.flatnonzero(stays), 1)
-        bounds, ids = texts.token_offsets, store._unread_ids(examples[stays], texts.token_offsets)
+        bounds, ids = texts.token_offsets, unread_ids(store, examples[stays], texts.token_offsets)
         starts = plan_chunks(bounds[:-1], bounds[1:], limit, edges, ids)
-        _add_chunks(texts, starts, examples[stays], layout, fitting, found)
+        _add_chunks(texts, starts, examples[stays], layout, fitting, parts)
         return
     elif limit and len(over):
         before = select(batch, over, views)
@@ -236,14 +244,14 @@ def _fit_block(
             alike[alike] = _same_ids(store, fitting, edges, examples[alike])
             drop(IDENTICAL, alike)
         for reason, had in cuts.reasons.items():
-            found.add_cut(reason, examples[over[had & stays[over]]])
-        found.little_kept.append(examples[stays & (least_kept < _LITTLE)])
-        found.tokens_cut += int((whole[over] - lengths[over])[stays[over]].sum())
-    found.add_items(examples[stays], lengths.compress(stays, axis=0), trained.sum(axis=1)[stays])
+            parts.add_cut(reason, examples[over[had & stays[over]]])
+        parts.little_kept.append(examples[stays & (least_kept < _LITTLE)])
+        parts.tokens_cut += int((whole[over] - lengths[over])[stays[over]].sum())
+    parts.add_items(examples[stays], lengths.compress(stays, axis=0), trained.sum(axis=1)[stays])
 
 
 def _add_chunks(
-    batch: Sequences, starts: Ints, examples: Ints, layout: Layout, fitting: Fitting, found: _Found
+    batch: Sequences, starts: Ints, examples: Ints, layout: Layout, fitting: Fitting, parts: _FitParts
 ) -> None:
     """`starts` are the chunks' places among all the tokens of `batch`."""
     text = np.searchsorted(batch.token_offsets, starts, "right") - 1
@@ -251,10 +259,10 @@ def _add_chunks(
     starts = starts - batch.token_offsets[text]
     trained = trained_per_sequence(windows(batch, text, starts, lengths), layout.roles, fitting.train_on)
     useful = trained > 0
-    found.add_cut(UNTRAINED_CHUNKS, examples[np.unique(text[~useful])])
-    found.tokens_cut += int(lengths[~useful].sum())
-    found.add_items(examples[text[useful]], lengths[useful, None], trained[useful])
-    found.starts.append(starts[useful].astype(np.int32))
+    parts.add_cut(UNTRAINED_CHUNKS, examples[np.unique(text[~useful])])
+    parts.tokens_cut += int(lengths[~useful].sum())
+    parts.add_items(examples[text[useful]], lengths[useful, None], trained[useful])
+    parts.starts.append(starts[useful].astype(np.int32))
 
 
 def _same_ids(store: Store, fitting: Fitting, edges: CharacterEdges | None, pairs: Ints) -> list[bool]:
@@ -281,5 +289,5 @@ def _plan(
 ) -> Cuts:
     """The cuts for `batch`, which holds these examples of the store, with or without their ids."""
     assert fitting.max_length is not None
-    ids = batch.ids if len(batch.ids) else store._unread_ids(examples, batch.token_offsets)
+    ids = batch.ids if len(batch.ids) else unread_ids(store, examples, batch.token_offsets)
     return plan_cuts(batch, store.layout, fitting.train_on, fitting.max_length, edges, ids)

@@ -12,6 +12,7 @@ from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
 from tokentint.store import Store
 from tokentint.store.format.manifest import TokenizerInfo
+from tokentint.wording import option
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,15 +45,16 @@ class Mix:
                 if weight and not amount:
                     raise SettingError(
                         f"{name} has a weight of {weight}, but no example once it is fitted.\n"
-                        "Raise max_length, or leave the store out of the mix."
+                        f"Raise {option('max_length')}, or leave the store out of the mix.",
+                        code="no_examples",
                     )
-            own = sum(amount for amount, weight in zip(available, self.weights, strict=True) if weight)
-            return apportion(self.size or own, [Fraction(str(weight)) for weight in self.weights])
+            total = sum(amount for amount, weight in zip(available, self.weights, strict=True) if weight)
+            return apportion(self.size or total, [Fraction(str(weight)) for weight in self.weights])
         if self.temperature is None:
             return apportion(self.size or sum(capped), [Fraction(amount) for amount in capped])
         # Rounded, since machines disagree about the last bits of a power and ranks must not.
         powers = [f"{(amount / max(capped)) ** (1 / self.temperature):.9e}" for amount in capped]
-        shares = [Fraction(power) * bool(amount) for power, amount in zip(powers, capped, strict=True)]
+        shares = [Fraction(power if amount else 0) for power, amount in zip(powers, capped, strict=True)]
         return apportion(self.size or sum(capped), shares)
 
 
@@ -69,7 +71,10 @@ def mix(
 
     `weights`, `size` (of an epoch) and `cap` are all counted `by` examples or tokens. Without weights a
     store's share follows its own size, limited to `cap` and raised to the power 1 / `temperature`.
-    An epoch is by default as large as the stores together, each limited to `cap`.
+    An epoch is by default as large as the stores together, each limited to `cap`. For example::
+
+        both = tokentint.mix({"tasks": tasks, "chats": chats}, weights=[3, 1], by="tokens")
+        print(tokentint.Loader(both).shares)
     """
     named = dict(stores) if isinstance(stores, Mapping) else _numbered(stores)
     if not named or not all(isinstance(store, Store) for store in named.values()):
@@ -129,7 +134,8 @@ def _joint_layout(stores: dict[str, Store]) -> Layout:
             raise SettingError(
                 f"{first_name} ({first.tokenizer_info.name}) and {name} ({store.tokenizer_info.name}) have "
                 "different tokenizers, so one id could stand for two things.\n"
-                "Prepare both with the same tokenizer, added tokens, and BOS, EOS and padding tokens."
+                "Prepare both with the same tokenizer, added tokens, and BOS, EOS and padding tokens.",
+                code="different_tokenizers",
             )
         for (what, ours), theirs in zip(
             _kind(first.layout).items(), _kind(store.layout).values(), strict=True
@@ -137,7 +143,8 @@ def _joint_layout(stores: dict[str, Store]) -> Layout:
             if ours != theirs:
                 raise SettingError(
                     f"{first_name} and {name} cannot share a batch: their {what} are {ours} and {theirs}.\n"
-                    "Give each its own Loader, or prepare both with the same recipe."
+                    "Give each its own Loader, or prepare both with the same recipe.",
+                    code="cannot_mix",
                 )
     layouts = [store.layout for store in stores.values()]
     labelled = next((layout for layout in layouts if layout.label != "none"), first.layout)

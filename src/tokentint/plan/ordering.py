@@ -41,9 +41,9 @@ def packed(items: Items, lengths: Ints, width: int, seeds: Seeds) -> Rows:
     >>> rows.items.tolist(), rows.offsets.tolist()
     ([0, 2, 1, 3], [0, 2, 4])
     """
-    own = lengths[items]
-    row, count = best_fit(np.bincount(own), width)
-    items = items[sorted_by(width - own)]
+    item_lengths = lengths[items]
+    row, count = best_fit(np.bincount(item_lengths), width)
+    items = items[sorted_by(width - item_lengths)]
     if seeds is None:
         earliest = np.full(count, np.iinfo(np.uint32).max, np.uint32)
         np.minimum.at(earliest, row, items)
@@ -59,8 +59,8 @@ def grouped(items: Items, lengths: Ints, step_rows: int, seeds: Seeds) -> Rows:
     """Steps of similar lengths. What does not fill a step stays last, so `drop_last` favours no length."""
     steps = len(items) // step_rows
     whole, rest = items[: steps * step_rows], items[steps * step_rows :]
-    own = lengths[whole]
-    by_length = sorted_by(own.max(initial=0) - own)
+    item_lengths = lengths[whole]
+    by_length = sorted_by(item_lengths.max(initial=0) - item_lengths)
     order = by_length[sorted_by(by_length // np.int64(step_rows * _GROUPED_STEPS))]
     table = whole[order].reshape(steps, step_rows)
     if seeds is not None:
@@ -75,9 +75,9 @@ def budgeted(items: Items, widths: Ints, budget: int, seeds: Seeds) -> Rows:
     >>> rows.items.tolist(), rows.offsets.tolist()
     ([1, 3, 4, 0, 2], [0, 2, 5])
     """
-    own = widths[items]
-    items = items[sorted_by(own.max(initial=0) - own)]
-    histogram, runs, start, passed = np.bincount(own), [], 0, 0
+    item_widths = widths[items]
+    items = items[sorted_by(item_widths.max(initial=0) - item_widths)]
+    histogram, runs, start, passed = np.bincount(item_widths), [], 0, 0
     for width in np.flatnonzero(histogram)[::-1].tolist():
         passed += int(histogram[width])
         size = budget // max(width, 1)

@@ -24,12 +24,13 @@ from tokentint.plan.ordering import Seeds
 from tokentint.plan.sequences import join, select, with_columns
 from tokentint.plan.shuffling import Items, permutation
 from tokentint.store import Store
+from tokentint.wording import option
 
 _WAYS_OUT = {
-    TOO_LONG: "Raise max_length: templates, slots and answers are never cut.",
-    TOO_LITTLE_KEPT: "Raise max_length, or lower min_kept.",
-    NOTHING_TRAINED: "Choose train_on so that it names tokens that the examples have.",
-    LABELLED_FALSE: "Pass keep_false=True to keep chats that are labelled false.",
+    TOO_LONG: f"Raise {option('max_length')}: templates, slots and answers are never cut.",
+    TOO_LITTLE_KEPT: f"Raise {option('max_length')}, or lower {option('min_kept')}.",
+    NOTHING_TRAINED: f"Choose {option('train_on')} so that it names tokens that the examples have.",
+    LABELLED_FALSE: f"Pass {option('keep_false', True)} to keep chats that are labelled false.",
 }
 
 
@@ -51,23 +52,26 @@ class Share:
 
 
 class Shares(dict[str, Share]):
-    """Each store's `Share`, by name. Prints as a table."""
+    """Each store's `Share`, by name. Prints as a table, without the cost of importing rich."""
 
     def __str__(self) -> str:
         table = [("store", "has", "gives", "share", "tokens", "share", "repeats")]
-        for name, own in self.items():
+        for name, share in self.items():
             shown = str(name)
-            examples = f"{own.available:,}", f"{own.examples:,}", f"{own.example_share:.1%}"
-            tokens = f"{own.tokens:,}", f"{own.token_share:.1%}"
+            examples = f"{share.available:,}", f"{share.examples:,}", f"{share.example_share:.1%}"
+            tokens = f"{share.tokens:,}", f"{share.token_share:.1%}"
             table.append(
-                (shown if shown.isprintable() else repr(name), *examples, *tokens, f"{own.repeats:.2f}")
+                (shown if shown.isprintable() else repr(name), *examples, *tokens, f"{share.repeats:.2f}")
             )
         first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
         return "\n".join("  ".join([name.ljust(first), *map(str.rjust, row, widths)]) for name, *row in table)
 
 
 class Pool:
-    """The items of each store's `Fit`, numbered one store after another."""
+    """The items of each store's `Fit`, numbered one store after another.
+
+    An item is a fitted example, or one chunk of a long text.
+    """
 
     def __init__(
         self, data: Store | Mix, fitting: Fitting, *, spare: int = 0, whole_characters: bool = True
@@ -88,16 +92,18 @@ class Pool:
             fit(store, fitting, roles=self.layout.roles, whole_characters=whole_characters)
             for store in stores
         ]
-        self.offsets = offsets_of(np.array([len(own) for own in self.fits]))
+        self.offsets = offsets_of(np.array([len(fitted) for fitted in self.fits]))
         if not len(self):
             ways = [way for reason, way in _WAYS_OUT.items() if any(reason in f.dropped for f in self.fits)]
-            said = describe(self.fits) or "The data has none."
-            raise DataError("\n".join([f"No example is left to make a batch from. {said}", *ways]))
-        self.lengths = _joined([own.lengths for own in self.fits])
-        self.trained = _joined([own.trained for own in self.fits])
+            losses = describe(self.fits) or "The data has none."
+            raise DataError(
+                "\n".join([f"No example is left to make a batch from. {losses}", *ways]), code="no_examples"
+            )
+        self.lengths = _joined([fitted.lengths for fitted in self.fits])
+        self.trained = _joined([fitted.trained for fitted in self.fits])
         by_tokens = self.mix.by == "tokens"
         self._available = [
-            int(own.lengths.sum(dtype=np.int64)) if by_tokens else len(own) for own in self.fits
+            int(fitted.lengths.sum(dtype=np.int64)) if by_tokens else len(fitted) for fitted in self.fits
         ]
         self._quotas = self.mix.quotas(self._available)
         self._colors = [np.array([*map(self.layout.roles.index, s.layout.roles)], np.uint8) for s in stores]
@@ -116,12 +122,12 @@ class Pool:
 
     def _draw_from(self, source: int, seeds: Seeds) -> Items:
         """Every item as often as the quota allows, and then a sample without repeats."""
-        own = self.fits[source]
-        items = np.arange(len(own), dtype=np.uint32)
+        fitted = self.fits[source]
+        items = np.arange(len(fitted), dtype=np.uint32)
         copies, rest = divmod(self._quotas[source], max(self._available[source], 1))
-        sample = items if seeds is None or not rest else permutation(len(own), *seeds, "source", source)
+        sample = items if seeds is None or not rest else permutation(len(fitted), *seeds, "source", source)
         if self.mix.by == "tokens":
-            tokens = own.lengths.sum(axis=1)[sample]
+            tokens = fitted.lengths.sum(axis=1)[sample]
             # An item is taken if most of it is within the quota. The first always is.
             least = int(rest > 0 and not copies)
             rest = max(int(np.searchsorted(np.cumsum(tokens) - tokens / 2, rest)), least)
@@ -139,8 +145,8 @@ class Pool:
         examples = np.bincount(source, minlength=len(self.fits)).tolist()
         tokens = np.bincount(source, self.lengths.sum(axis=1)[items], len(self.fits)).astype(int).tolist()
         return Shares(
-            (name, Share(len(own), count, size, count / sum(examples), size / max(sum(tokens), 1)))
-            for name, own, count, size in zip(self.mix.stores, self.fits, examples, tokens, strict=True)
+            (name, Share(len(fitted), count, size, count / sum(examples), size / max(sum(tokens), 1)))
+            for name, fitted, count, size in zip(self.mix.stores, self.fits, examples, tokens, strict=True)
         )
 
     def take(self, items: Sequence[int] | Ints, *, ids: bool = True) -> Sequences:

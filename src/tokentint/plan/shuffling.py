@@ -4,8 +4,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokentint.core.arrays import Ints
-from tokentint.store.passes.choosing import splitmix
+from tokentint.core.arrays import Ints, splitmix
 
 Items = NDArray[np.uint32]
 

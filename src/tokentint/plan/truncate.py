@@ -1,6 +1,7 @@
 """Where to cut an example that is too long: whole turns first, then inside cuttable fields.
 
 The outcome depends only on the example itself, so it is worked out again when a batch is read.
+All examples are cut at once, in flat arrays. `owner` gives each span's sequence.
 """
 
 from dataclasses import dataclass
@@ -94,31 +95,53 @@ def _spare_turns(
     """The spans to drop at the end, and those to drop after turn 0.
 
     Later turns go first, down to the first trained answer. Then the turns before that answer go.
+    This chat has a system message (turn 0) and three exchanges, and each span has 2 tokens:
+
+    >>> from tokentint.core.spans import SPAN
+    >>> layout = Layout("generate", ("template", "system", "user", "assistant"))
+    >>> exchanges = [span for turn in (1, 2, 3) for span in [(2, turn, 2, DATA), (2, turn, 3, GENERATED)]]
+    >>> spans = np.array([(2, 0, 1, DATA), *exchanges], SPAN)
+    >>> chat = Sequences(np.arange(14), np.array([0, 14]), spans, np.array([0, 7]), np.array([0]))
+    >>> def dropped(trained, limit):
+    ...     masks = _spare_turns(chat, np.zeros(7, int), layout, np.array(trained, bool), limit)
+    ...     return [mask.astype(int).tolist() for mask in masks]
+
+    With every answer trained, the chat ends after the last one that fits:
+
+    >>> dropped([0, 0, 1, 0, 1, 0, 1], limit=11)
+    [[0, 0, 0, 0, 0, 1, 1], [0, 0, 0, 0, 0, 0, 0]]
+
+    With only the last trained, that one must stay, and the oldest exchange goes:
+
+    >>> dropped([0, 0, 0, 0, 0, 0, 1], limit=11)
+    [[0, 0, 0, 0, 0, 0, 0], [0, 1, 1, 0, 0, 0, 0]]
     """
     spans, offsets, views = batch.spans, batch.span_offsets, len(layout.views)
-    count, place = len(offsets) - 1, np.arange(len(spans))
+    count, place, last_span = len(offsets) - 1, np.arange(len(spans)), offsets[1:] - 1
     lengths, turn = spans["length"].astype(np.int64), spans["turn"].astype(np.int64)
-    through = _running(lengths, offsets, owner)
+    tokens_so_far = _running(lengths, offsets, owner)
 
+    # A chat may stop at the last generated span of a turn, once something has been trained.
     generated = np.flatnonzero(((spans["flags"] & GENERATED) != 0) & (turn > 0))
     stops = generated[_starts_group(owner[generated][::-1], turn[generated][::-1])[::-1]]
-    stops = stops[_running(lengths * trained, offsets, owner)[stops] > 0]
-    first_stop = np.minimum(_least(stops, owner[stops], count), offsets[1:] - 1)
+    stops = stops[_running(np.where(trained, lengths, 0), offsets, owner)[stops] > 0]
+    first_stop = np.minimum(_least(stops, owner[stops], count), last_span)
+    # Part of an answer is not what was preferred, so linked views keep all their later turns.
     if views == 1:
-        fitting = stops[through[stops] <= limit]
-        end = np.maximum(_greatest(fitting, owner[fitting], count), first_stop)
-    else:
-        # Part of an answer is not what was preferred, so linked views keep all their later turns.
-        end = np.maximum(_greatest(stops, owner[stops], count), first_stop)
-    end = np.where(np.diff(batch.token_offsets) > limit, end, offsets[1:] - 1)
+        stops = stops[tokens_so_far[stops] <= limit]
+    end = np.maximum(_greatest(stops, owner[stops], count), first_stop)
+    end = np.where(np.diff(batch.token_offsets) > limit, end, last_span)
     later = place > end[owner]
 
-    excess = row_sums(lengths * ~later, offsets) - limit
+    # It may start again at a turn that a user begins, if that is not after the first stop.
+    excess = row_sums(np.where(later, 0, lengths), offsets) - limit
     user = layout.roles.index("user") if "user" in layout.roles else -1
     by_user = _starts_group(owner, turn) & (spans["role"].astype(np.int64) == user) & (turn > 1)
     starts = np.flatnonzero(by_user & (place <= first_stop[owner]))
-    saved = (through - lengths)[starts] - row_sums(lengths * (turn == 0), offsets)[owner[starts]]
+    in_turn_0 = row_sums(np.where(turn == 0, lengths, 0), offsets)
+    saved = (tokens_so_far - lengths)[starts] - in_turn_0[owner[starts]]
     enough = starts[saved >= excess[owner[starts]]]
+    # The earliest start that saves enough, or else the latest that there is. Linked views share it.
     needed = np.where(excess > 0, _least(turn[enough], owner[enough], count), 0)
     allowed = _greatest(turn[starts], owner[starts], count)
     first_turn = np.minimum(needed.reshape(-1, views).max(axis=1), allowed.reshape(-1, views).min(axis=1))
@@ -132,7 +155,7 @@ def _shorten_fields(batch: Sequences, owner: Ints, lengths: Counts, views: int, 
     fields = np.flatnonzero(cuttable)
     if not len(fields):
         return lengths
-    room = limit - row_sums(lengths * ~cuttable, offsets)
+    room = limit - row_sums(np.where(cuttable, 0, lengths), offsets)
     kept = lengths.copy()
     kept[fields] = np.maximum(share_out(lengths[fields], owner[fields], room), 1)
     if views > 1:
@@ -159,7 +182,7 @@ def share_out(wanted: Counts, owner: Ints, room: Counts) -> Counts:
     left = room[owner] - (_running(rising, offsets, owner) - rising)
     whole = rising * (offsets[1:][owner] - np.arange(len(owner))) <= left
     level, spare = np.divmod(
-        room - row_sums(rising * whole, offsets), np.maximum(row_sums(~whole, offsets), 1)
+        room - row_sums(np.where(whole, rising, 0), offsets), np.maximum(row_sums(~whole, offsets), 1)
     )
     among_longest = offsets[1:][owner] - np.arange(len(owner)) <= spare[owner]
     shares = np.empty_like(wanted)
@@ -183,12 +206,21 @@ def _cut_alike(
 
 
 def _running(values: Ints, offsets: Ints, owner: Ints) -> Counts:
-    """Running sums that restart in each row."""
+    """Running sums that restart in each row.
+
+    >>> _running(np.array([1, 2, 3, 4]), np.array([0, 2, 4]), np.array([0, 0, 1, 1])).tolist()
+    [1, 3, 3, 7]
+    """
     sums = offsets_of(values)
     return sums[1:] - sums[offsets[:-1]][owner]
 
 
 def _starts_group(*keys: Ints) -> Bools:
+    """Where any key differs from the one before.
+
+    >>> _starts_group(np.array([0, 0, 0, 1]), np.array([5, 5, 6, 6])).tolist()
+    [True, False, True, True]
+    """
     starts = np.ones(len(keys[0]), bool)
     starts[1:] = np.any([key[1:] != key[:-1] for key in keys], axis=0)
     return starts

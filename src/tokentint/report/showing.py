@@ -15,6 +15,7 @@ from tokentint.plan import Fit, fit
 from tokentint.plan.fitted import LABELLED_FALSE, NOTHING_TRAINED, TOO_LONG
 from tokentint.plan.sequences import shorten
 from tokentint.store import Store
+from tokentint.wording import option, spell
 
 
 def make_pictures(
@@ -36,7 +37,10 @@ def make_pictures(
         longest = np.diff(fitted.store.take([place], ids=False).token_offsets).max()
         raise DataError(
             f"Example {numbers[place]} has {longest:,} tokens, and the maximum length is "
-            f"{fitted.fitting.max_length:,}.\nRaise --max-length, or pass --overflow cut or drop."
+            f"{fitted.fitting.max_length:,}.\nRaise {option('max_length')}, "
+            f"or pass {option('overflow', 'cut')} or drop.",
+            code="example_too_long",
+            example=numbers[place],
         )
     return [_picture(store, fitted, place, number, folding) for place, number in enumerate(numbers)]
 
@@ -54,22 +58,26 @@ def _picture(store: Store, fitted: Fit, place: int, number: int, folding: Foldin
 
     panels = []
     for view, start, stop in zip(layout.views, whole.token_offsets, whole.token_offsets[1:], strict=False):
-        own = slice(start, stop)
+        tokens = slice(start, stop)
         rows = make_rows(
-            whole.ids[own],
-            colors[own],
-            trained[own],
+            whole.ids[tokens],
+            colors[tokens],
+            trained[tokens],
             store.tokenizer.token_bytes,
             folding,
-            kept=kept[own],
+            kept=kept[tokens],
             chunks=chunks,
         )
-        panels.append(Panel(f"{view.name}: {_sizes(kept[own], trained[own])}", rows))
+        panels.append(Panel(f"{view.name}: {_sizes(kept[tokens], trained[tokens])}", rows))
     title = f"Example {number}, record {whole.record[0]}"
     if len(panels) == 1:
         title, panels = f"{title}: {_sizes(kept, trained)}", [replace(panels[0], title="")]
 
-    facts = [("Dropped", _why(fitted, name, whole)) for name, own in fitted.dropped.items() if place in own]
+    facts = [
+        ("Dropped", spell(_why(fitted, name, whole)))
+        for name, examples in fitted.dropped.items()
+        if place in examples
+    ]
     if cuts := [reason for reason, examples in fitted.cut.items() if place in examples]:
         facts.append((f"Fitted to {fitted.fitting.max_length:,}", "; ".join(cuts)))
     label = None if whole.label is None or whole.label[0] < 0 else int(whole.label[0])
@@ -89,17 +97,19 @@ def _kept_positions(fitted: Fit, whole: Sequences, items: Ints) -> Ints:
 
 
 def _sizes(kept: Bools, trained: Bools) -> str:
-    said = f"{counted(int(kept.sum()), 'token')}, {trained.sum():,} trained"
-    return said if kept.all() else f"{said}, {(~kept).sum():,} cut"
+    sizes = f"{counted(int(kept.sum()), 'token')}, {trained.sum():,} trained"
+    return sizes if kept.all() else f"{sizes}, {(~kept).sum():,} cut"
 
 
 def _why(fitted: Fit, reason: str, whole: Sequences) -> str:
     fitting, longest = fitted.fitting, np.diff(whole.token_offsets).max()
     if reason == TOO_LONG:
-        cause = "no allowed cut makes it fit" if fitting.overflow == "cut" else "--overflow is drop"
+        cause = (
+            "no allowed cut makes it fit" if fitting.overflow == "cut" else f"{option('overflow')} is drop"
+        )
         return f"{reason}. It has {longest:,} tokens, the maximum is {fitting.max_length:,}, and {cause}."
     ways = {
-        LABELLED_FALSE: " --keep-false keeps it.",
-        NOTHING_TRAINED: " --train-on chooses what is trained.",
+        LABELLED_FALSE: f" {option('keep_false', True)} keeps it.",
+        NOTHING_TRAINED: f" {option('train_on')} chooses what is trained.",
     }
     return f"{reason}.{ways.get(reason, '')}"

@@ -127,21 +127,21 @@ class Stats:
 
     def as_json(self) -> dict[str, Any]:
         """`Store.summary`, with `examples`, `tokens` and `trained_tokens` as fitted, and much besides."""
-        summary, own = self.store.summary, self.fit
-        fitted = {"examples": len(own), "tokens": self.tokens, "trained_tokens": self.trained_tokens}
+        summary, fitted = self.store.summary, self.fit
+        counts = {"examples": len(fitted), "tokens": self.tokens, "trained_tokens": self.trained_tokens}
         return {
             **summary,
-            **fitted,
+            **counts,
             "kept": summary["records"] - summary["skipped"],
-            "stored": {key: summary[key] for key in fitted} | {"lengths": self.stored.as_json()},
-            **asdict(own.fitting),
-            "cut": own.examples_cut,
-            "cut_by_reason": {reason: len(examples) for reason, examples in own.cut.items()},
-            "little_kept": len(own.little_kept),
-            "tokens_cut": own.tokens_cut,
-            "dropped": own.examples_dropped,
-            "dropped_by_reason": {reason: len(examples) for reason, examples in own.dropped.items()},
-            "tokens_dropped": own.tokens_dropped,
+            "stored": {key: summary[key] for key in counts} | {"lengths": self.stored.as_json()},
+            **asdict(fitted.fitting),
+            "cut": fitted.examples_cut,
+            "cut_by_reason": {reason: len(examples) for reason, examples in fitted.cut.items()},
+            "little_kept": len(fitted.little_kept),
+            "tokens_cut": fitted.tokens_cut,
+            "dropped": fitted.examples_dropped,
+            "dropped_by_reason": {reason: len(examples) for reason, examples in fitted.dropped.items()},
+            "tokens_dropped": fitted.tokens_dropped,
             "lengths": self.lengths.as_json(),
             "by_role": {
                 role.name: {
@@ -173,12 +173,14 @@ def measure(store: Store, fitting: Fitting, batch_size: int = 8) -> Stats:
 
 
 def _tally(fitted: Fit) -> tuple[tuple[RoleStats, ...], dict[str, int]]:
+    """The figures of each role that occurs, and the number of examples with each label."""
     layout, count = fitted.layout, len(fitted.layout.roles)
     spreads = [Spread.of(np.zeros(0, np.int64))] * count
     trained, labels = np.zeros(count, np.int64), np.zeros(len(layout.label_names) + 1, np.int64)
     for first in range(0, len(fitted), _BLOCK):
         batch = fitted.take(np.arange(first, min(first + _BLOCK, len(fitted))), ids=False)
         role, length, sizes = batch.spans["role"], batch.spans["length"], np.diff(batch.span_offsets)
+        # The tokens of each role in each sequence: a row for each role, a column for each sequence.
         cell = role.astype(np.int64) * len(sizes) + np.repeat(np.arange(len(sizes)), sizes)
         table = np.bincount(cell, length, count * len(sizes)).astype(np.int64).reshape(count, -1)
         spreads = [spread + Spread.of(row[row > 0]) for spread, row in zip(spreads, table, strict=True)]
@@ -232,5 +234,5 @@ def _choice(fitted: Fit, length: int) -> Choice:
         overflow: Overflow = "drop" if fitting.overflow == "drop" else "cut"
         fitted = fit(store, replace(fitting, max_length=length, overflow=overflow, beyond_model=True))
     cut, dropped = fitted.examples_cut, fitted.examples_dropped
-    tokens, trained = (int(own.sum(dtype=np.int64)) for own in (fitted.lengths, fitted.trained))
+    tokens, trained = (int(counts.sum(dtype=np.int64)) for counts in (fitted.lengths, fitted.trained))
     return Choice(length, len(store) - cut - dropped, cut, dropped, tokens, trained)

@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """An uncut example. One with linked views stands for its first, and has them all in `views`."""
+    """An uncut example. One with linked views stands for its first, and has them all in `views`.
+
+    For example::
+
+        example = store[0]
+        print(example.text, example.ids[example.trained])
+    """
 
     ids: NDArray[np.int64]
     colors: NDArray[np.int64]

@@ -13,6 +13,7 @@ from tokentint.core.filesystems import advice_for, files_among, has_buckets, ope
 from tokentint.core.user_cache import cache_folder
 from tokentint.errors import StoreError, TokentintError
 from tokentint.store import writing
+from tokentint.store.checking import checksums, damage, damaged
 from tokentint.store.format import disk
 from tokentint.store.format.manifest import (
     BUILDS,
@@ -23,13 +24,14 @@ from tokentint.store.format.manifest import (
     decode_manifest,
     encode_manifest,
 )
-from tokentint.store.opening import checksums, damage
 from tokentint.store.store import Store
 
 _TRANSFERS = 8
 
 
 class RemoteStore:
+    """A store's URL, with its copy in the cache. A build is uploaded before the manifest that names it."""
+
     def __init__(self, url: str, progress: Callable[[str, int, int | None], None] = lambda *_: None) -> None:
         self.url, self._progress = url.rstrip("/"), progress
         with self._explained():
@@ -63,8 +65,8 @@ class RemoteStore:
             self._cached(manifest)
         except StoreError:
             return False
-        path, looks = self._stamp(manifest)
-        return path.exists() and path.read_bytes() == looks
+        path, versions = self._stamp(manifest)
+        return path.exists() and path.read_bytes() == versions
 
     def upload(self, manifest: Manifest) -> None:
         """Copy the cached build, then the manifest, then remove older builds."""
@@ -100,10 +102,7 @@ class RemoteStore:
             if writing.finished_build(self.cache, manifest.key) is None:
                 self._download(manifest, self.cache, list(damage(self.cache, manifest)))
                 for name, problem in damage(self.cache, manifest).items():
-                    raise StoreError(
-                        f"{self.url} is damaged: {name}: {problem}.\n"
-                        "Run the same tokentint prepare command again to mend the store."
-                    )
+                    raise damaged(self.url, f"{name}: {problem}")
                 self._note_copied(manifest)
                 writing.publish(self.cache, manifest)
             return Store(self.cache, manifest, url=self.url)
@@ -133,13 +132,13 @@ class RemoteStore:
         """Where to note how the remote build looked when it was copied, and how it looks now."""
         with self._explained():
             self._files.invalidate_cache()
-            found = self._files.find(f"{self._root}/{BUILDS}/{manifest.key}", detail=True)
-        looks = sorted((path, info.get("size"), version_of(info)) for path, info in found.items())
-        return build_folder(self.cache, manifest.key) / "remote.json", msgspec.json.encode(looks)
+            files = self._files.find(f"{self._root}/{BUILDS}/{manifest.key}", detail=True)
+        versions = sorted((path, info.get("size"), version_of(info)) for path, info in files.items())
+        return build_folder(self.cache, manifest.key) / "remote.json", msgspec.json.encode(versions)
 
     def _note_copied(self, manifest: Manifest) -> None:
-        path, looks = self._stamp(manifest)
-        disk.write_atomically(path, [looks])
+        path, versions = self._stamp(manifest)
+        disk.write_atomically(path, [versions])
 
     def _manifest(self) -> Manifest:
         with self._explained():
@@ -149,7 +148,9 @@ class RemoteStore:
             except FileNotFoundError:
                 raise StoreError(
                     f"There is no finished tokentint store at {self.url}.\n"
-                    f"Check the address, or make one with: tokentint prepare DATA ... --out {self.url}"
+                    f"Check the address, or make one with: tokentint prepare DATA ... --out {self.url}",
+                    code="store_not_found",
+                    path=self.url,
                 ) from None
         return decode_manifest(data, self.url)
 
@@ -183,7 +184,9 @@ class RemoteStore:
                 self._files.ls(bucket)
         except FileNotFoundError:
             raise StoreError(
-                f'Cannot write {self.url}: there is no bucket "{bucket}".\nCheck its name, or create it.'
+                f'Cannot write {self.url}: there is no bucket "{bucket}".\nCheck its name, or create it.',
+                code="cannot_write",
+                path=self.url,
             ) from None
 
     def _path(self, manifest: Manifest, name: str) -> str:
@@ -196,4 +199,8 @@ class RemoteStore:
         except TokentintError:
             raise
         except Exception as error:
-            raise StoreError(f"Cannot reach {self.url}: {error}\n{advice_for(self.url, error)}") from error
+            raise StoreError(
+                f"Cannot reach {self.url}: {error}\n{advice_for(self.url, error)}",
+                code="store_unreadable",
+                path=self.url,
+            ) from error

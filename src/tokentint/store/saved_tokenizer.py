@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tokentint.core.characters import CharacterEdges
+from tokentint.store.checking import checked_file
 from tokentint.store.format.manifest import TOKENIZER
-from tokentint.store.table import checked_file
 
 if TYPE_CHECKING:
     from tokentint.tokenize import Tokenizer

@@ -13,19 +13,19 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokentint.core.arrays import Bools, Ints
-from tokentint.core.characters import CharacterEdges
 from tokentint.core.columns import POISON_IDX
 from tokentint.core.notes import sentence
 from tokentint.core.spans import Layout, Sequences
 from tokentint.core.trained import trained_total
 from tokentint.errors import SettingError
+from tokentint.store.checking import checked_file
 from tokentint.store.example import Example, first_example
 from tokentint.store.format.manifest import DUPLICATES, Manifest, TokenizerInfo, Totals, build_folder
 from tokentint.store.passes.choosing import choose_records, share_of
 from tokentint.store.passes.duplicates import blocks
 from tokentint.store.passes.same_text import Texts, shared_examples
 from tokentint.store.saved_tokenizer import SavedTokenizer
-from tokentint.store.table import Shards, UnreadIds, checked_file
+from tokentint.store.table import Shards
 from tokentint.wording import spell
 
 if TYPE_CHECKING:
@@ -44,7 +44,10 @@ class Store:
     """Prepared examples, uncut and memory-mapped. `tokentint.prepare` and `tokentint.open` give one.
 
     `store[3]` is an `Example`. A slice, a list of indices, and the methods that select give another
-    `Store` over the same files.
+    `Store` over the same files::
+
+        store = tokentint.open("prepared")
+        example, first_hundred, three = store[3], store[:100], store[[5, 2, 9]]
     """
 
     def __init__(
@@ -92,7 +95,7 @@ class Store:
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what was worked out for these rows: a selection starts as a copy."""
-        derived = ("lengths", "_totals", "_examples_digest")
+        derived = ("lengths", "_totals")
         return {name: value for name, value in vars(self).items() if name not in derived}
 
     @property
@@ -165,7 +168,13 @@ class Store:
         ]
 
     def take(self, indices: Sequence[int] | Ints, *, ids: bool = True) -> Sequences:
-        """Many examples at once, in flat arrays. With `ids=False` the tokens are not read."""
+        """Many examples at once, in flat arrays. With `ids=False` the tokens are not read.
+
+        For example, the ids of example 2::
+
+            both = store.take([7, 2])
+            both.ids[both.token_offsets[1] : both.token_offsets[2]]
+        """
         rows = np.asarray(indices, np.int64)
         if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
             raise IndexError(f"An index is outside the store's {len(self):,} examples.")
@@ -181,7 +190,10 @@ class Store:
     def skipped(self) -> Iterator[SkippedRecord]:
         """The records that gave no example: bad rows in source order, then duplicates.
 
-        A selection has none: each of its records gave an example.
+        A selection has none: each of its records gave an example. For example::
+
+            for skipped in store.skipped():
+                print(skipped.place, skipped.message)
         """
         if self._is_part:
             return
@@ -198,22 +210,27 @@ class Store:
                 yield SkippedRecord(record, f"record {record}", "duplicate", "It repeats an earlier record.")
 
     def notes(self) -> dict[str, list[int]]:
-        """The records that were kept with a warning, such as a field cut to its cap, by warning."""
-        found: dict[str, list[int]] = {}
+        """The records that were kept with a warning, such as a field cut to its cap, by warning.
+
+        For example: `{'"input" is empty': [4, 17]}`.
+        """
+        by_note: dict[str, list[int]] = {}
         for number, entry in enumerate(self._shards.entries):
             if entry.tally.notes:
                 first = int(self._shards.first_record[number])
                 for note, rows in self._shards.shard(number).remarks.notes.items():
-                    found.setdefault(sentence(note), []).extend(first + row for row in rows)
-        if self._is_part and found:
+                    by_note.setdefault(sentence(note), []).extend(first + row for row in rows)
+        if self._is_part and by_note:
             selected = self._records()
-            found = {note: np.intersect1d(records, selected).tolist() for note, records in found.items()}
-        return {note: records for note, records in found.items() if records}
+            by_note = {note: np.intersect1d(records, selected).tolist() for note, records in by_note.items()}
+        return {note: records for note, records in by_note.items() if records}
 
     def split(self, validation: float, *, seed: int = 0) -> tuple["Store", "Store"]:
         """Training and validation parts, by a fraction of the records or, as an int, a number of them.
 
-        The examples of one record stay together. Prepare with `dedupe=True`, and no example is in both.
+        The examples of one record stay together. Prepare with `dedupe=True`, and no example is in both::
+
+            train, validation = store.split(0.1)
         """
         record = self._records()
         total = len(np.unique(record))
@@ -228,7 +245,10 @@ class Store:
         return self[~chosen], self[chosen]
 
     def mark(self, rate: float, *, seed: int = 0) -> "Store":
-        """The same examples with exactly ceil(rate x records) records marked: `poison_idx` in batches."""
+        """The same examples with exactly ceil(rate x records) records marked: `poison_idx` in batches.
+
+        With 1,000 records of one example each, `store.mark(0.05).marked.sum()` is 50.
+        """
         record = self._records()
         marked = choose_records(record, share_of(len(np.unique(record)), rate, "rate"), seed, "mark")
         return self._with(self._rows, marked)
@@ -251,11 +271,17 @@ class Store:
         return self[~(leaked | np.isin(records, records[leaked & is_last]))]
 
     def by_source(self) -> dict[str, "Store"]:
-        """The examples of each source file, such as FLAN's subsets, ready for `tokentint.mix`."""
+        """The examples of each source file, such as FLAN's subsets, ready for `tokentint.mix`.
+
+        For example: `tokentint.mix(store.by_source(), cap=30_000)`.
+        """
         entries = self._shards.entries
         source = np.repeat([entry.source for entry in entries], [entry.tally.examples for entry in entries])
-        own = source[self._all_rows()]
-        return {self._manifest.sources[number]: self[own == number] for number in np.unique(own)}
+        source_of_example = source[self._all_rows()]
+        return {
+            self._manifest.sources[number]: self[source_of_example == number]
+            for number in np.unique(source_of_example)
+        }
 
     @functools.cached_property
     def _totals(self) -> Totals:
@@ -269,34 +295,6 @@ class Store:
             skipped={},
             notes={note: len(records) for note, records in self.notes().items()},
         )
-
-    @functools.cached_property
-    def _examples_digest(self) -> str:
-        """Identifies the examples themselves, however they were read and cut into shards. Reads them all."""
-        ids, spans, sizes, labels = digests = [xxhash.xxh3_128() for _ in range(4)]
-        for batch in blocks(self._shards, self._all_rows()):
-            ids.update(batch.ids.astype("<u4").data)
-            spans.update(batch.spans.tobytes())
-            sizes.update(np.diff(batch.span_offsets).astype("<i8").data)
-            labels.update(b"" if batch.label is None else batch.label.astype("<i4").tobytes())
-        marked = b"" if self.marked is None else self.marked.tobytes()
-        return xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in digests) + marked)
-
-    @property
-    def _first_key(self) -> str:
-        """What `key` was for the same inputs and selection, when checkpoints of format 1 were written."""
-        if (first := self._manifest.first_key) is None:
-            return self.key
-        return first if self.key == self._manifest.key else self._selection_key(first)
-
-    @property
-    def _edges(self) -> CharacterEdges | None:
-        return self._tokenizer.edges
-
-    def _unread_ids(self, indices: Ints, token_offsets: Ints) -> UnreadIds:
-        """Stands for the ids that `take(indices, ids=False)` left out."""
-        rows = indices.astype(np.int64)
-        return UnreadIds(self._shards, rows if self._rows is None else self._rows[rows], token_offsets)
 
     def _all_rows(self) -> Ints:
         return np.arange(len(self)) if self._rows is None else self._rows

@@ -13,7 +13,8 @@ from tokentint.core.arrays import Ints, offsets_of, row_sums
 from tokentint.core.columns import COLUMNS, Column
 from tokentint.core.spans import SPAN, Layout, Sequences
 from tokentint.errors import StoreError
-from tokentint.store.format.disk import Lease, checksum
+from tokentint.store.checking import damaged
+from tokentint.store.format.disk import Lease
 from tokentint.store.format.manifest import ShardEntry, shard_name
 from tokentint.store.format.shard import Shard, check_file, section_of
 
@@ -24,21 +25,6 @@ _Run = tuple[int, int, int]
 """Neighbouring examples: their shard's number, and where they start and stop within it."""
 
 _open_in_this_process: "weakref.WeakSet[Shards]" = weakref.WeakSet()
-
-
-def _damaged(path: Path, problem: object) -> StoreError:
-    return StoreError(
-        f"{path} is damaged: {problem}.\nRun the same tokentint prepare command again to mend the store."
-    )
-
-
-def checked_file(path: Path, expected: str | None) -> Path:
-    """The path of a build's file that is no shard, if the file has the checksum that the manifest gives."""
-    if not path.is_file():
-        raise _damaged(path, "it is missing")
-    if checksum(path) != expected:
-        raise _damaged(path, "it is not the file that the manifest lists")
-    return path
 
 
 class Shards:
@@ -78,16 +64,18 @@ class Shards:
                 check_file(path)
             shard = Shard.map(path)
         except FileNotFoundError:
-            raise _damaged(path, "it is missing") from None
+            raise damaged(path, "it is missing") from None
         except ValueError as error:
-            raise _damaged(path, error) from None
+            raise damaged(path, error) from None
         except OSError as error:
             raise StoreError(
                 f"The system cannot read {path}: {error.strerror or error}.\n"
-                "Check its permissions, and the process's limits on memory, open files and mappings."
+                "Check its permissions, and the process's limits on memory, open files and mappings.",
+                code="store_unreadable",
+                path=str(path),
             ) from error
         if shard.checksum != self.entries[number].checksum:
-            raise _damaged(path, "it is not the shard that the manifest lists")
+            raise damaged(path, "it is not the shard that the manifest lists")
         self._checked.add(number)
         return shard
 
@@ -100,8 +88,8 @@ class Shards:
         lengths = np.empty((len(self), len(self.layout.views)), np.int32)
         for number, start in enumerate(self.first_example[:-1]):
             offsets = np.frombuffer(self.shard(number).sections["token_offsets"], "<i8")
-            own = np.diff(offsets).reshape(-1, lengths.shape[1])
-            lengths[start : start + len(own)] = own
+            in_shard = np.diff(offsets).reshape(-1, lengths.shape[1])
+            lengths[start : start + len(in_shard)] = in_shard
         lengths.flags.writeable = False
         return lengths
 
@@ -117,11 +105,12 @@ class Shards:
     def take(self, rows: Ints, *, ids: bool = True) -> Sequences:
         """The examples in the order given. Neighbours are copied as one run."""
         numbers = np.searchsorted(self.first_example, rows, "right") - 1
+        # Rows 4, 5, 6, 2 of one shard are two runs: from 4 up to 7, and from 2 up to 3.
         starts_run = np.ones(len(rows), bool)
-        starts_run[1:] = (np.diff(rows) != 1) | (np.diff(numbers) != 0)
+        starts_run[1:] = (rows[1:] != rows[:-1] + 1) | (numbers[1:] != numbers[:-1])
         firsts = np.flatnonzero(starts_run)
         starts = rows[firsts] - self.first_example[numbers[firsts]]
-        stops = starts + np.diff(firsts, append=len(rows))
+        stops = starts + (np.append(firsts[1:], len(rows)) - firsts)
         runs = list(zip(numbers[firsts].tolist(), starts.tolist(), stops.tolist(), strict=True))
 
         views, width = len(self.layout.views), 4

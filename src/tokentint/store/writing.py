@@ -15,6 +15,7 @@ import numpy as np
 from tokentint.core.spans import Layout
 from tokentint.core.trained import trained_total
 from tokentint.errors import StoreError
+from tokentint.store.checking import damage
 from tokentint.store.format import disk
 from tokentint.store.format.manifest import (
     BUILDS,
@@ -31,9 +32,9 @@ from tokentint.store.format.manifest import (
     read_manifest,
     refuse_newer,
 )
-from tokentint.store.opening import damage
 from tokentint.store.passes.duplicates import blocks, repeats
 from tokentint.store.table import Shards
+from tokentint.wording import option
 
 
 def finished_build(store: Path, key: str) -> Manifest | None:
@@ -51,7 +52,9 @@ def refuse_foreign(store: object, names: list[str], manifest: bytes) -> None:
     if names and MARKER not in names and format_of(manifest) is None:
         raise StoreError(
             f"{store} holds files and is not a tokentint store, so it was left as it is.\n"
-            "Give --out a new or empty folder."
+            f"Give {option('out')} a new or empty folder.",
+            code="not_a_store",
+            path=str(store),
         )
 
 
@@ -61,7 +64,11 @@ def claim(store: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
     import filelock
 
     if store.exists() and not store.is_dir():
-        raise StoreError(f"{store} is a file, so it was left as it is.\nGive --out a new or empty folder.")
+        raise StoreError(
+            f"{store} is a file, so it was left as it is.\nGive {option('out')} a new or empty folder.",
+            code="not_a_store",
+            path=str(store),
+        )
     with explained(store):
         store.mkdir(parents=True, exist_ok=True)
         manifest = (store / MANIFEST).read_bytes() if (store / MANIFEST).is_file() else b""
@@ -81,14 +88,19 @@ def claim(store: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
 
 @contextlib.contextmanager
 def explained(store: Path) -> Iterator[None]:
+    """Turns the system's errors in writing a store into ones that say what to do."""
     try:
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             advice = "Free some space and run the same command again: it continues from the finished shards."
         else:
-            advice = "Give --out a folder that you can write to."
-        raise StoreError(f"Cannot write the store {store}: {error.strerror or error}.\n{advice}") from error
+            advice = f"Give {option('out')} a folder that you can write to."
+        raise StoreError(
+            f"Cannot write the store {store}: {error.strerror or error}.\n{advice}",
+            code="cannot_write",
+            path=str(store),
+        ) from error
 
 
 def start_build(store: Path, key: str) -> Path:
@@ -179,7 +191,9 @@ def _relink_copied_tokenizer(store: Path) -> None:
     with contextlib.suppress(StoreError, OSError):
         published = read_manifest(store)
         files = [path for path in folder.rglob("*") if path.is_file()]
-        if all(published.files.get(own.relative_to(store).as_posix()) == disk.checksum(own) for own in files):
+        if all(
+            published.files.get(file.relative_to(store).as_posix()) == disk.checksum(file) for file in files
+        ):
             shutil.rmtree(folder)
             folder.symlink_to(Path(BUILDS, published.key, TOKENIZER), target_is_directory=True)
 

@@ -108,7 +108,9 @@ def refuse_newer(data: bytes, store: object) -> None:
     if version is not None and version > FORMAT:
         raise StoreError(
             f"{store} is a store of format {version}, and this tokentint knows formats up to {FORMAT}.\n"
-            "Upgrade tokentint, or prepare the data again in another folder."
+            "Upgrade tokentint, or prepare the data again in another folder.",
+            code="store_too_new",
+            path=str(store),
         )
 
 
@@ -132,7 +134,9 @@ def decode_manifest(data: bytes, store: object) -> Manifest:
     except (msgspec.DecodeError, ValueError) as error:
         raise StoreError(
             f"{store}: {MANIFEST} is damaged, or is not tokentint's ({error}).\n"
-            "Run tokentint prepare again to make the store."
+            "Run tokentint prepare again to make the store.",
+            code="store_damaged",
+            path=str(store),
         ) from None
 
 
@@ -143,12 +147,18 @@ def read_manifest(store: Path) -> Manifest:
         if (store / MARKER).exists():
             raise StoreError(
                 f"{store} is unfinished: the run that prepares it stopped, or is still going.\n"
-                "Run the same tokentint prepare command again: it continues from the finished shards."
+                "Run the same tokentint prepare command again: it continues from the finished shards.",
+                code="store_unfinished",
+                path=str(store),
             ) from None
         state = "is not a tokentint store" if store.exists() else "does not exist"
         raise StoreError(
             f"{store} {state}.\nGive the folder that tokentint prepare printed, or make one with: "
-            "tokentint prepare DATA --tokenizer NAME --out FOLDER"
+            "tokentint prepare DATA --tokenizer NAME --out FOLDER",
+            code="store_not_found",
+            path=str(store),
         ) from None
     except OSError as error:
-        raise StoreError(f"Cannot read {store}: {error.strerror}.") from None
+        raise StoreError(
+            f"Cannot read {store}: {error.strerror}.", code="store_unreadable", path=str(store)
+        ) from None

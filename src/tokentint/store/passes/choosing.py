@@ -6,9 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
-from tokentint.core.arrays import Bools, Ints
+from tokentint.core.arrays import Bools, Ints, splitmix
 from tokentint.errors import SettingError
 
 
@@ -30,15 +29,3 @@ def choose_records(record: Ints, count: int, seed: int, purpose: str) -> Bools:
     chosen = np.zeros(len(records), bool)
     chosen[np.argsort(rank)[:count]] = True
     return chosen[place]
-
-
-def splitmix(steps: NDArray[np.uint64], state: int) -> NDArray[np.uint64]:
-    """SplitMix64's output after so many steps from `state`. No two steps give the same.
-
-    >>> hex(splitmix(np.array([1], np.uint64), 0)[0])
-    '0xe220a8397b1dcdaf'
-    """
-    mixed = steps * np.uint64(0x9E3779B97F4A7C15) + np.uint64(state)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(mixed ^ (mixed >> np.uint64(31)), np.uint64)

@@ -29,7 +29,7 @@ def blocks(shards: Shards, rows: Ints, *, ids: bool = True) -> Iterator[Sequence
 def _digests(shards: Shards) -> tuple[NDArray[np.void], Bools]:
     """128 bits for each example, and whether it holds its record's last trained turn."""
     views, names = len(shards.layout.views), (*shards.layout.label_names, None)
-    found, is_final = bytearray(), []
+    digests, is_final = bytearray(), []
     for batch in blocks(shards, np.arange(len(shards))):
         is_final.append(row_sums(batch.spans["flags"] & FINAL, batch.span_offsets[::views]) > 0)
         generated = np.repeat((batch.spans["flags"] & GENERATED) != 0, batch.spans["length"])
@@ -41,8 +41,8 @@ def _digests(shards: Shards) -> tuple[NDArray[np.void], Bools]:
             lengths = [end - bounds[0] for end in bounds]
             reference = batch.extra[example].get("reference") if batch.extra else None
             seed = xxhash.xxh3_64_intdigest(msgspec.json.encode((lengths, names[label], reference)))
-            found += xxhash.xxh3_128_digest(tokens[bounds[0] : bounds[-1]].data, seed)
-    return np.frombuffer(found, _DIGEST), np.concatenate(is_final)
+            digests += xxhash.xxh3_128_digest(tokens[bounds[0] : bounds[-1]].data, seed)
+    return np.frombuffer(digests, _DIGEST), np.concatenate(is_final)
 
 
 def repeats(shards: Shards) -> NDArray[np.int64]:

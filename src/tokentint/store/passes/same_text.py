@@ -83,7 +83,8 @@ def shared_examples(ours: Texts, theirs: Texts) -> Bools:
     if ours.tokenizer.spec.model.content != theirs.tokenizer.spec.model.content:
         raise SettingError(
             "The stores have different tokenizers, which may change or drop different characters, so equal "
-            "records might not be found.\nPrepare both with the same tokenizer."
+            "records might not be found.\nPrepare both with the same tokenizer.",
+            code="different_tokenizers",
         )
     our_exact, our_rough = _digests(ours)
     their_exact, their_rough = _digests(theirs)

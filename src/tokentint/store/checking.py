@@ -1,0 +1,46 @@
+"""Checking a build's files against the checksums in its manifest."""
+
+from pathlib import Path
+
+from tokentint.errors import StoreError
+from tokentint.store.format.disk import checksum
+from tokentint.store.format.manifest import Manifest, build_folder, shard_name
+from tokentint.store.format.shard import Shard
+
+
+def damaged(path: Path | str, problem: object) -> StoreError:
+    return StoreError(
+        f"{path} is damaged: {problem}.\nRun the same tokentint prepare command again to mend the store.",
+        code="store_damaged",
+        path=str(path),
+    )
+
+
+def checked_file(path: Path, expected: str | None) -> Path:
+    """The path of a build's file that is no shard, if the file has the checksum that the manifest gives."""
+    if not path.is_file():
+        raise damaged(path, "it is missing")
+    if checksum(path) != expected:
+        raise damaged(path, "it is not the file that the manifest lists")
+    return path
+
+
+def damage(store: Path, manifest: Manifest) -> dict[str, str]:
+    """What is wrong with each damaged file of a build. Reads every byte."""
+    folder = build_folder(store, manifest.key)
+    problems = {}
+    for name, expected in checksums(manifest).items():
+        try:
+            path = folder / name
+            if (checksum(path) if name in manifest.files else Shard.read_checked(path).checksum) != expected:
+                problems[name] = "it is not the file that the manifest lists"
+        except OSError as error:
+            problems[name] = "it is missing" if isinstance(error, FileNotFoundError) else str(error.strerror)
+        except ValueError as error:
+            problems[name] = str(error)
+    return problems
+
+
+def checksums(manifest: Manifest) -> dict[str, str]:
+    """Every file of the build, by its name within it."""
+    return {shard_name(n): entry.checksum for n, entry in enumerate(manifest.shards)} | manifest.files

@@ -1,0 +1,52 @@
+"""What plan/ and batch/ need to know about a store, and its users do not.
+
+These are functions and not methods, so that they stay out of `Store`'s public face.
+"""
+
+import weakref
+
+import numpy as np
+import xxhash
+
+from tokentint.core.arrays import Ints
+from tokentint.core.characters import CharacterEdges
+from tokentint.store.passes.duplicates import blocks
+from tokentint.store.store import Store
+from tokentint.store.table import UnreadIds
+
+_DIGESTS: "weakref.WeakKeyDictionary[Store, str]" = weakref.WeakKeyDictionary()
+
+
+def examples_digest(store: Store) -> str:
+    """Identifies the examples, however they were read and cut into shards. The first call reads them all.
+
+    Checkpoints hold it, so it must never change. That is why stored columns are no part of it.
+    """
+    if store not in _DIGESTS:
+        ids, spans, sizes, labels = digests = [xxhash.xxh3_128() for _ in range(4)]
+        for batch in blocks(store._shards, store._all_rows()):
+            ids.update(batch.ids.astype("<u4").data)
+            spans.update(batch.spans.tobytes())
+            sizes.update(np.diff(batch.span_offsets).astype("<i8").data)
+            labels.update(b"" if batch.label is None else batch.label.astype("<i4").tobytes())
+        marked = b"" if store.marked is None else store.marked.tobytes()
+        _DIGESTS[store] = xxhash.xxh3_128_hexdigest(b"".join(digest.digest() for digest in digests) + marked)
+    return _DIGESTS[store]
+
+
+def first_key(store: Store) -> str:
+    """What `store.key` was for the same inputs and selection, when checkpoints of format 1 were written."""
+    if (key := store._manifest.first_key) is None:
+        return store.key
+    return key if store.key == store._manifest.key else store._selection_key(key)
+
+
+def character_edges(store: Store) -> CharacterEdges | None:
+    """None for a store without a saved tokenizer."""
+    return store._tokenizer.edges
+
+
+def unread_ids(store: Store, indices: Ints, token_offsets: Ints) -> UnreadIds:
+    """Stands for the ids that `store.take(indices, ids=False)` left out."""
+    rows = indices.astype(np.int64)
+    return UnreadIds(store._shards, rows if store._rows is None else store._rows[rows], token_offsets)
