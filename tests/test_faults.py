@@ -49,10 +49,10 @@ def test_a_good_store_is_reused_after_everything_has_moved(gpt2_folder, tmp_path
 
 def test_a_template_that_reads_the_clock_is_rebuilt_on_another_day(tmp_path):
     rows, tokenizer = [{"messages": [user("Day?"), assistant("This one.")]}], tt.load_tokenizer(SMOLLM2)
-    dated, found = '{{ strftime_now("%d %b") }}' + CHATML, []
+    dated, runs = '{{ strftime_now("%d %b") }}' + CHATML, []
     for day in (2, 2, 3):
         data = tt.prepare(
             rows, tokenizer, out=tmp_path, chat_template=dated, date=datetime.date(2030, 1, day)
         )
-        found.append((data.summary["reused"], data[0].text[:6]))
-    assert found == [(False, "02 Jan"), (True, "02 Jan"), (False, "03 Jan")]
+        runs.append((data.summary["reused"], data[0].text[:6]))
+    assert runs == [(False, "02 Jan"), (True, "02 Jan"), (False, "03 Jan")]

@@ -23,7 +23,12 @@ from tokentint.wording import warn
 
 
 class PreparationWarning(UserWarning):
-    """Something was guessed, skipped or changed. `Store.warnings` has the same sentences."""
+    """Something was guessed, skipped or changed. `Store.warnings` has the same sentences.
+
+    To silence it:
+
+        warnings.simplefilter("ignore", PreparationWarning)
+    """
 
 
 @dataclass(frozen=True)
@@ -33,12 +38,12 @@ class _Inputs:
 
 
 @dataclass(frozen=True)
-class _Arguments(PrepareSettings, _Inputs):
+class _PrepareArguments(PrepareSettings, _Inputs):
     """What `prepare` takes: the inputs, and then the settings."""
 
 
-@keywords_of(_Arguments)
-def prepare(given: _Arguments) -> Store:
+@keywords_of(_PrepareArguments)
+def prepare(given: _PrepareArguments) -> Store:
     """Render and tokenize a source into a store, or reuse the store if nothing has changed.
 
     `source` is files, folders, globs, URLs, `flan:` or a hub data set; or any iterable of dicts.

@@ -20,21 +20,21 @@ def smollm2_folder(smollm2, tmp_path_factory):
 
 def test_a_template_that_ignores_tools(cli):
     result = cli("check", "--tokenizer", SMOLLM2)
-    found = lines(result)
-    assert found["System messages"] == "kept"
-    assert found["Tool calls"].startswith("not kept")
-    assert found["History"] == "not rewritten"
-    assert found["A turn stops at"] == "<|im_end|> (id 2)"
-    assert found["Encoder"].startswith("fastokens")
+    printed = lines(result)
+    assert printed["System messages"] == "kept"
+    assert printed["Tool calls"].startswith("not kept")
+    assert printed["History"] == "not rewritten"
+    assert printed["A turn stops at"] == "<|im_end|> (id 2)"
+    assert printed["Encoder"].startswith("fastokens")
     assert re.search(r"trained +assistant .*<\|im_end\|>", result.stdout)
 
 
 def test_a_template_that_rewrites_history(cli, smollm2_folder):
     template = distribution("trl").locate_file("trl/chat_templates/qwen3.jinja")
     result = cli("check", "--tokenizer", smollm2_folder, "--chat-template", template)
-    found = lines(result)
-    assert {found[name] for name in ("Tools", "Tool calls", "Tool results", "Reasoning")} == {"kept"}
-    assert found["History"].startswith("rewritten")
+    printed = lines(result)
+    assert {printed[name] for name in ("Tools", "Tool calls", "Tool results", "Reasoning")} == {"kept"}
+    assert printed["History"].startswith("rewritten")
     assert re.search(r"trained +tool_call", result.stdout)
     assert re.search(r"\n {11}tool ", result.stdout)
 

@@ -75,19 +75,19 @@ def awkward(gpt2, tmp_path_factory):
 @pytest.mark.parametrize("kind", ["alpaca", "chat", "preference", "cloze", "text", "prompts"])
 def test_the_page_is_self_contained(cli, stores, kind, tmp_path):
     done = cli("stats", stores[kind].path, "--max-length", 56, "--json", "--html", tmp_path / "page.html")
-    found, source = json.loads(done.stdout), (tmp_path / "page.html").read_text(encoding="utf-8")
+    numbers, source = json.loads(done.stdout), (tmp_path / "page.html").read_text(encoding="utf-8")
     text = inert_text(source)
-    assert f"Tokens in an epoch{found['tokens']:,}" in text
+    assert f"Tokens in an epoch{numbers['tokens']:,}" in text
     for name in [
-        *found["by_role"],
-        *found["cut_by_reason"],
-        *found["dropped_by_reason"],
+        *numbers["by_role"],
+        *numbers["cut_by_reason"],
+        *numbers["dropped_by_reason"],
         "Example 0, record 0",
     ]:
         assert name in text
     style = re.search(r"(?s)<style>(.*)</style>", source)[1]
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
-    (policy,) = (own["content"] for _, own in Page(source).tags if "http-equiv" in own)
+    (policy,) = (attributes["content"] for _, attributes in Page(source).tags if "http-equiv" in attributes)
     assert policy.startswith(f"default-src 'none'; style-src 'sha256-{digest}';")
 
 
@@ -150,9 +150,11 @@ def test_data_cannot_forge_a_row(cli, gpt2, tmp_path):
 def test_a_notebook_shows_every_token_and_view(stores):
     example = stores["preference"][0]
     page = Page(example._repr_html_())
-    ids = [int(id_) for tag, own in page.tags if tag == "span" for id_ in own["title"].split(" + ")]
+    ids = [
+        int(id_) for tag, attributes in page.tags if tag == "span" for id_ in attributes["title"].split(" + ")
+    ]
     assert ids == [*example.views["chosen"].ids, *example.views["rejected"].ids]
-    assert sum("tt-trained" in own.get("class", "") for _, own in page.tags) == 2
+    assert sum("tt-trained" in attributes.get("class", "") for _, attributes in page.tags) == 2
     assert "Green" not in Page(example.views["rejected"]._repr_html_()).text
     assert "Label: positive (1)" in Page(stores["cloze"][0]._repr_html_()).text
 

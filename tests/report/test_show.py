@@ -34,12 +34,15 @@ def read_rows(output):
     """What a reader can tell from the plain text: each row's state, role, count and tokens."""
     rows = []
     for line in output.splitlines():
-        if found := ROW.fullmatch(line):
-            rows.append([found[1], found[2], int(found[3].replace(",", "")), found[4]])
-        elif found := re.fullmatch(r" +[│┃] (.*)", line):
-            rows[-1][3] += found[1]
+        if match := ROW.fullmatch(line):
+            rows.append([match[1], match[2], int(match[3].replace(",", "")), match[4]])
+        elif match := re.fullmatch(r" +[│┃] (.*)", line):
+            rows[-1][3] += match[1]
     return [
-        (*row[:3], [own.replace("·", " ").replace("↵", "\n") for own in re.split("¦|(?= )", row[3]) if own])
+        (
+            *row[:3],
+            [token.replace("·", " ").replace("↵", "\n") for token in re.split("¦|(?= )", row[3]) if token],
+        )
         for row in rows
     ]
 
@@ -62,7 +65,9 @@ def test_what_is_shown_as_kept_is_what_the_loader_gives(stores, kind, fitting):
             for id_ in unit.ids
         ]
         keys = [view.prefix + key for key in ("input_ids", "colors", "labels")]
-        assert shown == [own for e in examples for own in zip(*(list(e[key]) for key in keys), strict=True)]
+        assert shown == [
+            token for e in examples for token in zip(*(list(e[key]) for key in keys), strict=True)
+        ]
 
 
 def test_plain_text_gives_tokens_roles_and_training(cli, gpt2, tmp_path):
@@ -157,18 +162,18 @@ def test_mistakes_name_the_way_out(cli, stores):
 
 def test_characters_that_span_tokens_stay_whole(gpt2):
     wholes = ["雨", "👨‍👩‍👧", "👍🏽", "🇯🇵", "🇫🇷", "e\u0301", "❤️"]
-    found = units(gpt2.encode("".join(wholes)), gpt2.token_bytes)
-    assert [unit.text for unit in found] == wholes
-    assert all(len(unit.ids) > 1 for unit in found)
+    drawn = units(gpt2.encode("".join(wholes)), gpt2.token_bytes)
+    assert [unit.text for unit in drawn] == wholes
+    assert all(len(unit.ids) > 1 for unit in drawn)
 
 
 @settings(max_examples=150)
 @given(st.text(max_size=40))
 def test_units_lose_no_token_and_no_character(gpt2, text):
     ids = gpt2.encode(text)
-    found = units(ids, gpt2.token_bytes)
-    assert [id_ for unit in found for id_ in unit.ids] == ids
-    assert "".join(unit.text for unit in found) == printable(text)
+    drawn = units(ids, gpt2.token_bytes)
+    assert [id_ for unit in drawn for id_ in unit.ids] == ids
+    assert "".join(unit.text for unit in drawn) == printable(text)
 
 
 def test_a_huge_example_is_folded_between_characters(cli, gpt2, tmp_path):

@@ -27,7 +27,7 @@ KINDS = ["alpaca", "chat", "preference", "cloze", "text", "prompts"]
 def test_counts_equal_those_of_the_loaders_tokens(stores, kind, fitting, monkeypatch):
     monkeypatch.setattr(stats, "_BLOCK", 7)
     store, loader = stores[kind], tt.Loader(stores[kind], **fitting)
-    found = measure(store, Fitting(**fitting)).as_json()
+    numbers = measure(store, Fitting(**fitting)).as_json()
     lengths, trained, longest = {}, Counter(), []
     for example in loader.examples(range(len(loader.pool))):
         longest.append(max(len(example[view.prefix + "input_ids"]) for view in store.layout.views))
@@ -38,25 +38,27 @@ def test_counts_equal_those_of_the_loaders_tokens(stores, kind, fitting, monkeyp
             for role, count in Counter(roles).items():
                 lengths.setdefault(role, []).append(count)
     assert {
-        role: (own["tokens"], own["trained_tokens"], own["lengths"]["max"])
-        for role, own in found["by_role"].items()
-    } == {role: (sum(own), trained[role], max(own)) for role, own in lengths.items()}
-    assert found["examples"] == len(longest)
-    assert found["trained_tokens"] == trained.total()
-    assert found["lengths"]["p90"] == np.percentile(longest, 90, method="inverted_cdf")
-    assert (found["cut_by_reason"], found["dropped_by_reason"]) == (loader.cut, loader.dropped)
-    assert found["tokens"] + found["tokens_cut"] + found["tokens_dropped"] == found["stored"]["tokens"]
+        role: (entry["tokens"], entry["trained_tokens"], entry["lengths"]["max"])
+        for role, entry in numbers["by_role"].items()
+    } == {role: (sum(entry), trained[role], max(entry)) for role, entry in lengths.items()}
+    assert numbers["examples"] == len(longest)
+    assert numbers["trained_tokens"] == trained.total()
+    assert numbers["lengths"]["p90"] == np.percentile(longest, 90, method="inverted_cdf")
+    assert (numbers["cut_by_reason"], numbers["dropped_by_reason"]) == (loader.cut, loader.dropped)
+    assert (
+        numbers["tokens"] + numbers["tokens_cut"] + numbers["tokens_dropped"] == numbers["stored"]["tokens"]
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_padding_equals_that_of_the_loaders_batches(stores, kind):
     store, ways = stores[kind], {"padded": {}, "grouped": {"group_by_length": True}, "packed": {"pack": True}}
-    found = measure(store, Fitting(96), batch_size=3).as_json()
-    assert ("packed" in found["batching"]) == (kind in ("alpaca", "chat", "text"))
-    for name, own in found["batching"].items():
+    numbers = measure(store, Fitting(96), batch_size=3).as_json()
+    assert ("packed" in numbers["batching"]) == (kind in ("alpaca", "chat", "text"))
+    for name, entry in numbers["batching"].items():
         batches = list(tt.Loader(store, 3, 96, **ways[name]))
         cells = sum(batch[view.prefix + "input_ids"].size for batch in batches for view in store.layout.views)
-        assert own == {"steps": len(batches), "padding": cells - found["tokens"]}
+        assert entry == {"steps": len(batches), "padding": cells - numbers["tokens"]}
 
 
 @pytest.mark.parametrize("kind", ["alpaca", "chat", "preference"])
@@ -66,8 +68,12 @@ def test_each_maximum_length_does_what_the_table_says(stores, kind):
     assert choices[0].whole < len(store) == choices[-1].whole
     for choice in choices:
         assert choice.whole == (store.lengths.max(axis=1) <= choice.max_length).sum()
-        own = measure(store, Fitting(choice.max_length)).as_json()
-        assert (choice.cut, choice.dropped, choice.tokens) == (own["cut"], own["dropped"], own["tokens"])
+        entry = measure(store, Fitting(choice.max_length)).as_json()
+        assert (choice.cut, choice.dropped, choice.tokens) == (
+            entry["cut"],
+            entry["dropped"],
+            entry["tokens"],
+        )
 
 
 @given(st.lists(st.integers(0, 10**6), min_size=1, max_size=200), st.integers(0, 200))
@@ -80,12 +86,12 @@ def test_percentiles_of_blocks_equal_those_of_the_whole(lengths, split):
 
 def test_json_is_the_summary_and_more(cli, stores):
     store = tt.open(stores["alpaca"].path)
-    found = json.loads(cli("stats", store.path, "--json").stdout)
-    assert {key: found[key] for key in store.summary} == store.summary
-    assert (found["records"], found["kept"], found["skipped"]) == (120, 118, 2)
+    numbers = json.loads(cli("stats", store.path, "--json").stdout)
+    assert {key: numbers[key] for key in store.summary} == store.summary
+    assert (numbers["records"], numbers["kept"], numbers["skipped"]) == (120, 118, 2)
     everything = json.loads(cli("stats", store.path, "--json", "--train-on", "all").stdout)
-    assert everything["trained_tokens"] == found["tokens"] - 118
-    assert everything["stored"]["trained_tokens"] == found["trained_tokens"]
+    assert everything["trained_tokens"] == numbers["tokens"] - 118
+    assert everything["stored"]["trained_tokens"] == numbers["trained_tokens"]
 
 
 def test_text_adds_up(cli, stores):
@@ -112,7 +118,7 @@ def test_skipped_lists_every_record_behind_the_counts(cli, stores):
     }
     assert "rows.jsonl, line 6" in lines[0][3]
     listed = json.loads(cli(*flags, "--json").stdout)["listed"]
-    assert [f"record {own['record']}" for own in listed] == [line[2] for line in lines]
+    assert [f"record {entry['record']}" for entry in listed] == [line[2] for line in lines]
     clean = cli("stats", stores["chat"].path, "--skipped")
     assert (clean.stdout, clean.stderr) == ("", "No record was skipped, warned of, cut or dropped.\n")
 
@@ -151,9 +157,9 @@ def test_findings(tmp_path, gpt2):
     even = make_store(tmp_path / "even", [example(7)] * 16, max_length=50)
     assert find(measure(even, Fitting())) == []
     uneven = make_store(tmp_path / "uneven", [example(30)] * 15 + [example(250)], max_length=50)
-    found = find(measure(uneven, Fitting()))
-    assert [finding.level for finding in found] == ["problem", "tip"]
-    assert found[0].text == "1 example over the 50 tokens that made takes."
+    numbers = find(measure(uneven, Fitting()))
+    assert [finding.level for finding in numbers] == ["problem", "tip"]
+    assert numbers[0].text == "1 example over the 50 tokens that made takes."
     # Rows that are wider than the model takes are no advice, unless the user says that it takes them.
     assert "pack=True, max_length=256" in find(measure(uneven, Fitting(beyond_model=True)))[-1].advice
     dropping = find(measure(uneven, Fitting(16)))[0]

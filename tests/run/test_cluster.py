@@ -12,7 +12,7 @@ import pytest
 import tokentint as tt
 from tests.support import made_up_rows, run_command, shard_bytes, write_jsonl
 from tokentint.errors import DataError, StoreError
-from tokentint.run.cluster import private_ray
+from tokentint.run.local_ray import private_ray
 from tokentint.store.opening import verify_store
 
 
@@ -56,13 +56,13 @@ def s3(environment):
 
 
 def descendants():
-    found = []
+    processes = []
     for process in psutil.Process().children(recursive=True):
         try:
-            found.append((process, " ".join(process.cmdline()), process.net_connections("tcp")))
+            processes.append((process, " ".join(process.cmdline()), process.net_connections("tcp")))
         except psutil.Error:
             continue
-    return found
+    return processes
 
 
 def is_loopback(address):

@@ -3,18 +3,18 @@
 import json
 import os
 import re
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import transformers
 
 from tokentint.plan import Mix
 from tokentint.store import Store
+from tokentint.wording import warn
 
 if TYPE_CHECKING:
-    from transformers import Trainer as _Base
+    from transformers import Trainer as _TrainerBase
 else:
-    _Base = object
+    _TrainerBase = object
 
 _DEFAULT_LINE = re.compile(
     r'\{% if (\w+ is not defined|messages\[0\]\["role"\] not in \("system", "developer"\)) %\}'
@@ -31,7 +31,7 @@ def _trained_stores(data: Store | Mix) -> dict[str, Store]:
 
 
 def saved_tokenizer(data: Store | Mix) -> Any:
-    """The stores' own, so that checkpoints get their added tokens and the chat template that they share."""
+    """The tokenizer to save in checkpoints: the stores', with added tokens and their shared chat template."""
     stores = {name: store for name, store in _trained_stores(data).items() if store.tokenizer_path.is_dir()}
     # Plain text has no prompts, so it goes with any template.
     stores = {name: store for name, store in stores.items() if store.layout.task != "text"} or stores
@@ -40,16 +40,19 @@ def saved_tokenizer(data: Store | Mix) -> Any:
     first_name, first = next(iter(stores.items()))
     tokenizer = transformers.AutoTokenizer.from_pretrained(first.tokenizer_path)
     templates = {name: _templates_of(store) for name, store in stores.items()}
-    ours = templates[first_name]
-    if others := [name for name, theirs in templates.items() if _bodies(theirs) != _bodies(ours)]:
-        warnings.warn(
+    first_templates = templates[first_name]
+    if others := [name for name in templates if _bodies(templates[name]) != _bodies(first_templates)]:
+        warn(
             f"The mix's stores have different chat templates. Checkpoints get that of {first_name}, which "
             f"does not give the prompts of {', '.join(map(str, others))}. To choose, pass the trainer "
             "processing_class=AutoTokenizer.from_pretrained(store.tokenizer_path) for one of the stores.",
             stacklevel=4,
         )
-    elif any(theirs != ours for theirs in templates.values()):
-        shared = {kind: _with_shared_defaults([each[kind] for each in templates.values()]) for kind in ours}
+    elif any(each != first_templates for each in templates.values()):
+        shared = {
+            kind: _with_shared_defaults([by_kind[kind] for by_kind in templates.values()])
+            for kind in first_templates
+        }
         tokenizer.chat_template = shared["default"] if list(shared) == ["default"] else shared
     return tokenizer
 
@@ -82,7 +85,7 @@ def _with_shared_defaults(templates: list[str]) -> str:
     return "".join(line for line in defaults if all(line in theirs for theirs, _ in others)) + body
 
 
-class SavesStopTokens(_Base):
+class SavesStopTokens(_TrainerBase):
     """Goes before a trainer class among the bases. Its constructor calls `_stop_where_trained`."""
 
     def _stop_where_trained(self, data: Store | Mix) -> None:
@@ -92,7 +95,7 @@ class SavesStopTokens(_Base):
         self.add_callback(stops)
         without_id = dict.fromkeys(stop for info in infos for stop in info.stop_tokens[len(info.stop_ids) :])
         if without_id:
-            warnings.warn(
+            warn(
                 f"Turns end with {', '.join(without_id)}, which is not one token, so the saved model will "
                 "not stop there by itself. Add it to the tokenizer, or generate with "
                 f"stop_strings={[*without_id]}.",

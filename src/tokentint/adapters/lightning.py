@@ -18,6 +18,9 @@ class DataModule(lightning.LightningDataModule):
     """Takes the settings of `tokentint.adapters.torch.DataLoader`, and the ranks from the trainer.
 
     Validation and test data are never shuffled, and keep their last step whatever `drop_last` says.
+
+        train, validation = store.split(0.05)
+        lightning.Trainer().fit(module, DataModule(train, validation, batch_size=4, max_length=1024))
     """
 
     def __init__(
@@ -57,6 +60,9 @@ class DataModule(lightning.LightningDataModule):
         """What to multiply a training batch's mean loss by, so that every token in an update counts the same.
 
         Lightning averages over ranks and accumulated batches, however few trained tokens each one has.
+
+            def training_step(self, batch, batch_idx):
+                return self.model(**batch).loss * self.trainer.datamodule.loss_weight(batch_idx)
         """
         if self._training is None or self.trainer is None:
             raise SettingError("No training is under way. Call loss_weight in training_step.")

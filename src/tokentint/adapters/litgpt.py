@@ -19,6 +19,7 @@ from tokentint.preparation import prepare
 from tokentint.sources.find.flan import FLAN_URL, flan_subsets
 from tokentint.store import Store, open_store
 from tokentint.tokenize import load_tokenizer
+from tokentint.wording import option
 
 __all__ = ["FLAN", "DataModule"]
 
@@ -26,7 +27,7 @@ _PROBE = "Seven herons, 1204 stones; naïve\nrain."
 
 
 class _Module(litgpt.data.DataModule):
-    """What litgpt asks of a data module, given the stores that `_stores` finds."""
+    """What litgpt asks of a data module, given the stores that `_make_stores` gives."""
 
     mask_prompt: bool
     ignore_index: int
@@ -37,20 +38,20 @@ class _Module(litgpt.data.DataModule):
         super().__init__()
         self.tokenizer: Any = None
         self.batch_size, self.max_seq_length = 1, -1
-        self._found: tuple[Store, Store] | None = None
+        self._split_stores: tuple[Store, Store] | None = None
 
-    def _find(self) -> tuple[Store, Store]:
+    def _make_stores(self) -> tuple[Store, Store]:
         raise NotImplementedError
 
     def _stores(self) -> tuple[Store, Store]:
-        if self._found is None:
-            self._found = self._find()
-        return self._found
+        if self._split_stores is None:
+            self._split_stores = self._make_stores()
+        return self._split_stores
 
     def connect(
         self, tokenizer: Any = None, batch_size: int = 1, max_seq_length: int | None = None, **_: Any
     ) -> None:
-        self.tokenizer, self.batch_size, self._found = tokenizer, batch_size, None
+        self.tokenizer, self.batch_size, self._split_stores = tokenizer, batch_size, None
         self.max_seq_length = -1 if max_seq_length is None else max_seq_length
 
     def prepare_data(self) -> None:
@@ -85,7 +86,10 @@ class _Module(litgpt.data.DataModule):
 
 @dataclass
 class DataModule(_Module):
-    """A prepared store. Rows are padded, never packed: litgpt cannot keep packed examples apart."""
+    """A prepared store. Rows are padded, never packed: litgpt cannot keep packed examples apart.
+
+    litgpt finetune_lora MODEL --data tokentint.adapters.litgpt.DataModule --data.store store
+    """
 
     store: Any
     """The store, or its folder."""
@@ -109,7 +113,7 @@ class DataModule(_Module):
             )
         self.prompt_style = _style(self.prompt_style or recipe)
 
-    def _find(self) -> tuple[Store, Store]:
+    def _make_stores(self) -> tuple[Store, Store]:
         store = _opened(self.store)
         if isinstance(self.validation, int | float):
             parts = store.split(self.validation, seed=self.seed)
@@ -121,18 +125,22 @@ class DataModule(_Module):
                     f"litgpt fine-tunes on prompts and answers, which {part.path} does not hold."
                 )
             if self.tokenizer is not None:
-                theirs = self.tokenizer.encode(_PROBE, bos=False).tolist()
-                if list(part.tokenizer.encode(_PROBE)) != theirs:
+                expected_ids = self.tokenizer.encode(_PROBE, bos=False).tolist()
+                if list(part.tokenizer.encode(_PROBE)) != expected_ids:
                     raise SettingError(
                         f"{part.path} was prepared with {part.tokenizer_info.name}, which is not the model's "
-                        "tokenizer.\nPrepare it with the checkpoint's folder as --tokenizer."
+                        f"tokenizer.\nPrepare it with the checkpoint's folder as {option('tokenizer')}.",
+                        code="different_tokenizers",
                     )
         return parts
 
 
 @dataclass
 class FLAN(_Module):
-    """`litgpt.data.FLAN`, with the same options and defaults, in little memory however many the subsets."""
+    """`litgpt.data.FLAN`, with the same options and defaults, in little memory however many the subsets.
+
+    litgpt finetune_lora MODEL --data tokentint.adapters.litgpt.FLAN --data.subsets snli,rte
+    """
 
     mask_prompt: bool = False
     """Train only on the answers."""
@@ -159,22 +167,21 @@ class FLAN(_Module):
         self._source = "flan:" + ",".join(flan_subsets(self.subsets))
         self._before, self._after = _text_around(self.prompt_style)
 
-    def _find(self) -> tuple[Store, Store]:
-        theirs = self.tokenizer
-        if theirs is None:
+    def _make_stores(self) -> tuple[Store, Store]:
+        connected = self.tokenizer
+        if connected is None:
             raise SettingError("The data module has no tokenizer. Call connect(tokenizer, ...) first.")
-        spell = (
-            theirs.processor.id_to_token if theirs.backend == "huggingface" else theirs.processor.id_to_piece
-        )
-        eos_id = theirs.eos_id[0] if isinstance(theirs.eos_id, list) else theirs.eos_id
-        bos, eos = (None if id_ is None or id_ < 0 else spell(id_) for id_ in (theirs.bos_id, eos_id))
+        processor = connected.processor
+        token_of = processor.id_to_token if connected.backend == "huggingface" else processor.id_to_piece
+        eos_id = connected.eos_id[0] if isinstance(connected.eos_id, list) else connected.eos_id
+        bos, eos = (None if id_ is None or id_ < 0 else token_of(id_) for id_ in (connected.bos_id, eos_id))
         # litgpt's tokenizer alone decides whether a prompt starts with BOS, whatever the style wrote.
         texts = self._before.removeprefix(bos or ""), self._after
         before, after = (text.replace("{", "{{").replace("}", "}}") for text in texts)
-        changes = {"template": f"{before}{{inputs}}{after}{{targets}}", "bos": bool(theirs.use_bos)}
+        changes = {"template": f"{before}{{inputs}}{after}{{targets}}", "bos": bool(connected.use_bos)}
 
         with tempfile.TemporaryDirectory() as folder:
-            tokenizer = load_tokenizer(_saved(theirs, Path(folder)), bos_token=bos, eos_token=eos)
+            tokenizer = load_tokenizer(_saved(connected, Path(folder)), bos_token=bos, eos_token=eos)
             train, test = (
                 prepare(
                     self._source,

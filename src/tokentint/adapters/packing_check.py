@@ -24,7 +24,11 @@ _FULL_PRECISION_PARAMETERS = 2e9
 
 @dataclass(frozen=True)
 class PackingCheck:
-    """Both measures are relative to the effect of changing an example's own first tokens; NaN if unknown."""
+    """What `check_packing` found. See there for an example.
+
+    Both measures are relative to the effect of changing an example's own first tokens, and NaN if unknown.
+    So a `leak` of 0.3 says that the neighbour matters 30% as much as those tokens do.
+    """
 
     safe: bool
     explanation: str
@@ -38,6 +42,10 @@ def check_packing(model: "str | PreTrainedModel") -> PackingCheck:
     """Run a causal language model, or the one of this name, on packed and unpacked rows.
 
     A loaded model is tried as it is, with its device, precision and kind of attention.
+
+        check = check_packing("distilbert/distilgpt2")
+        if not check.safe:
+            print(check.explanation)
     """
     loaded = _load(model) if isinstance(model, str) else model
     name = model if isinstance(model, str) else type(model).__name__
@@ -62,8 +70,8 @@ def probe(
         try:
             packed = predict(before, example)
         except (TypeError, ValueError, NotImplementedError) as error:
-            said = str(error).partition("\n")[0].rstrip(".")
-            return _unsafe(name, f"it refuses packed rows ({said})", math.nan, math.nan)
+            first_line = str(error).partition("\n")[0].rstrip(".")
+            return _unsafe(name, f"it refuses packed rows ({first_line})", math.nan, math.nan)
         # Random weights barely heed their context, so no absolute threshold could tell a leak from none.
         context = max(_distance(predict(changed)[2:], alone[2:]), 1e-30)
         noise = _distance(predict(before, example), packed) / context
@@ -83,10 +91,10 @@ def probe(
     elif exact and difference > tolerance:
         fault = "an example's predictions in a packed row differ from those for the example alone"
     else:
-        found = "do not depend on the example before it" + (", and equal those for it alone" if exact else "")
-        return PackingCheck(
-            True, f"Packing is safe for {name}: an example's predictions {found}.", leak, difference
-        )
+        also = ", and equal those for it alone" if exact else ""
+        finding = f"do not depend on the example before it{also}"
+        explanation = f"Packing is safe for {name}: an example's predictions {finding}."
+        return PackingCheck(True, explanation, leak, difference)
     return _unsafe(name, fault, leak, difference)
 
 
@@ -136,7 +144,9 @@ def _load(name: str) -> Any:
         from transformers import AutoConfig, AutoModelForCausalLM
     except ImportError:
         raise SettingError(
-            "Running a model needs torch and transformers. Install them with: pip install torch transformers"
+            "Running a model needs torch and transformers. Install them with: pip install torch transformers",
+            code="missing_package",
+            package="transformers",
         ) from None
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -148,7 +158,9 @@ def _load(name: str) -> Any:
         cause = str(error).strip().partition("\n")[0]
         raise SettingError(
             f"The model {name} cannot be loaded: {cause}\n"
-            "Give a causal language model's hub name or folder. A gated one needs HF_TOKEN."
+            "Give a causal language model's hub name or folder. A gated one needs HF_TOKEN.",
+            code="cannot_load_model",
+            model=name,
         ) from error
     if model is None:
         raise _not_causal(name)

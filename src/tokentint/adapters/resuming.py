@@ -24,19 +24,15 @@ class ResumeGuard(transformers.TrainerCallback):
         self._saved = None
         if checkpoint is True:
             checkpoint = get_last_checkpoint(args.output_dir)
-        if (
-            checkpoint
-            and not args.ignore_data_skip
-            and (path := Path(checkpoint, "trainer_state.json")).is_file()
-        ):
+        if not checkpoint or args.ignore_data_skip:
+            return
+        if (path := Path(checkpoint, "trainer_state.json")).is_file():
             self._saved = json.loads(path.read_bytes()).get("stateful_callbacks", {}).get(_KEY)
 
     def watch(self, batches: DataLoader, args: Any) -> None:
-        """Refuse batches that do not go on from the checkpoint. Give them its cuts, if it has its own."""
-        self._loader, self._rows = (
-            batches.loader,
-            batches.global_batch_size * args.gradient_accumulation_steps,
-        )
+        """Refuse batches that do not go on from the checkpoint. An old one also restores how it truncated."""
+        self._loader = batches.loader
+        self._rows = batches.global_batch_size * args.gradient_accumulation_steps
         if self._saved is None:
             return
         place = {"global_batch_size": batches.global_batch_size, "epoch": 0, "step": 0}
@@ -45,7 +41,8 @@ class ResumeGuard(transformers.TrainerCallback):
             if self._saved["rows_in_update"] != self._rows:
                 raise SettingError(
                     f"The checkpoint's updates had {self._saved['rows_in_update']} rows, and these have "
-                    f"{self._rows}.\nKeep the product of batch size, ranks and accumulation steps."
+                    f"{self._rows}.\nKeep the product of batch size, ranks and accumulation steps.",
+                    code="checkpoint_for_other_batch_size",
                 )
         except SettingError as error:
             raise error.within(after="\nTo go on regardless, set ignore_data_skip=True.") from None

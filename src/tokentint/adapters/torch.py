@@ -26,6 +26,13 @@ class Dataset(torch.utils.data.Dataset):
 
     Takes `Loader`'s settings, except those that arrange batches. With `pack`, an item is the list of
     one row's examples. The rows, and the draw from a mix, are fixed by `seed`.
+
+    >>> import tokentint
+    >>> store = tokentint.prepare([{"text": "One"}, {"text": "Two more"}], "openai-community/gpt2")
+    >>> dataset = Dataset(store)
+    >>> batch = next(iter(torch.utils.data.DataLoader(dataset, 2, collate_fn=dataset.collate)))
+    >>> batch["attention_mask"].tolist()
+    [[1, 1, 0], [1, 1, 1]]
     """
 
     def __init__(self, data: Store | Mix, max_length: int | None = None, **settings: Any) -> None:
@@ -48,10 +55,10 @@ class Dataset(torch.utils.data.Dataset):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         numbers = [range(len(self))[index] for index in indices]
         rows = [self._rows.between(number, number + 1)[0] for number in numbers]
-        found = iter(examples(self._loader.pool, np.concatenate(rows), lists=False))
+        fetched = iter(examples(self._loader.pool, np.concatenate(rows), lists=False))
         if self._rows.offsets is None:
-            return list(found)
-        return [[next(found) for _ in row] for row in rows]
+            return list(fetched)
+        return [[next(fetched) for _ in row] for row in rows]
 
 
 class DataLoader(torch.utils.data.DataLoader):
@@ -62,6 +69,16 @@ class DataLoader(torch.utils.data.DataLoader):
 
     Every pass has as many steps as the first epoch, because trainers ask for the length only once. Where
     a mix's epochs differ in length, a pass begins where the one before it stopped.
+
+    >>> import tokentint
+    >>> store = tokentint.prepare([{"text": "One"}, {"text": "Two more"}], "openai-community/gpt2")
+    >>> loader = DataLoader(store, batch_size=1, shuffle=False)
+    >>> next(iter(loader))["input_ids"].tolist()
+    [[3198, 50256]]
+    >>> resumed = DataLoader(store, batch_size=1, shuffle=False)
+    >>> resumed.load_state_dict(loader.state_dict())
+    >>> [batch["input_ids"].shape[1] for batch in resumed]
+    [3]
     """
 
     def __init__(
@@ -101,27 +118,38 @@ class DataLoader(torch.utils.data.DataLoader):
 
     def __iter__(self) -> Iterator[Any]:
         steps = self._steps
-        self._pass, steps.given, steps.renumber = steps.epoch, steps.start, False
+        self._pass, steps.batches_given, steps.resumed_midway = steps.epoch, steps.start, False
         for batch in super().__iter__():
             # Counted here and not in the sampler, which runs ahead to keep the workers busy.
-            steps.given += 1
-            if steps.given == len(steps):
+            steps.batches_given += 1
+            if steps.batches_given == len(steps):
                 steps.seek(self._pass + 1, 0)
             yield batch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. Naming the current one keeps a loaded checkpoint's place in it."""
+        """Go to the start of an epoch. Naming the current one keeps a loaded checkpoint's place in it.
+
+        for epoch in range(first_epoch, 3):
+            loader.set_epoch(epoch)
+            for batch in loader: ...
+        """
         if whole_number("epoch", epoch, 0) != self._steps.epoch:
             self._steps.seek(epoch, 0)
 
     def seek(self, epoch: int, step: int) -> None:
-        """Make this the next batch. Nothing before it is read."""
+        """Make this the next batch. Nothing before it is read.
+
+        loader.seek(epoch=1, step=200)
+        """
         if whole_number("step", step, 0) >= len(self):
             raise SettingError(f"There is no step {step:,}: an epoch has {len(self):,}, counted from 0.")
         self._steps.seek(whole_number("epoch", epoch, 0), step)
 
     def trained_tokens(self, step: int, *, all_ranks: bool = False) -> int:
-        """The targets in a step of the pass under way, on this rank or on all."""
+        """The targets in a step of the pass under way, on this rank or on all.
+
+        loss = summed_loss / loader.trained_tokens(step, all_ranks=True)
+        """
         epoch, step = self._steps.locate(self._pass, step)
         return self.loader.trained_tokens(step, epoch, all_ranks=all_ranks)
 
@@ -131,28 +159,35 @@ class DataLoader(torch.utils.data.DataLoader):
         return self.loader.world_size * (1 if self.loader.max_tokens else self.loader.batch_size)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the batch that came last, as small JSON. It is the same on every rank."""
+        """The place after the batch that came last, as small JSON. It is the same on every rank.
+
+        torch.save({"model": model.state_dict(), "loader": loader.state_dict()}, "checkpoint.pt")
+        """
         return {
             "loader": self.loader.state_dict(),
             "global_batch_size": self.global_batch_size,
             "epoch": self._steps.epoch,
-            "step": self._steps.given,
+            "step": self._steps.batches_given,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue on any number of ranks and workers. Refuses other data, order or global batch size."""
+        """Continue on any number of ranks and workers. Refuses other data, order or global batch size.
+
+        loader.load_state_dict(torch.load("checkpoint.pt")["loader"])
+        """
         if not isinstance(state, Mapping) or not self.state_dict().keys() <= state.keys():
             raise SettingError("This is not a DataLoader's checkpoint. Pass what its state_dict() gave.")
         self.loader.load_state_dict(state["loader"])
         if state["global_batch_size"] != self.global_batch_size:
             raise SettingError(
                 f"The checkpoint's steps had {state['global_batch_size']} rows over all ranks, and these "
-                f"have {self.global_batch_size}.\nChoose a batch size that keeps that number."
+                f"have {self.global_batch_size}.\nChoose a batch size that keeps that number.",
+                code="checkpoint_for_other_batch_size",
             )
-        self._steps.measure()  # An old checkpoint brings its own cuts, and so its own number of steps.
+        self._steps.measure()  # An old checkpoint truncates by older rules, which may change the steps.
         self._iterator = None  # Persistent workers hold a copy of the loader as it was.
         self.seek(state["epoch"], state["step"])
-        self._steps.renumber = bool(state["step"])
+        self._steps.resumed_midway = bool(state["step"])
 
 
 class _Steps(torch.utils.data.DistributedSampler):
@@ -165,7 +200,7 @@ class _Steps(torch.utils.data.DistributedSampler):
         self.loader, self.num_replicas, self.rank = loader, loader.world_size, loader.rank
         self.shuffle = loader.shuffle
         self.measure()
-        self.renumber, self._ahead = False, 0
+        self.resumed_midway, self._epoch_offset = False, 0
         self.seek(0, 0)
 
     def __len__(self) -> int:
@@ -179,19 +214,24 @@ class _Steps(torch.utils.data.DistributedSampler):
         self._lengths = [self.loader.steps(0)]
 
     def seek(self, epoch: int, step: int) -> None:
-        self.epoch, self.start, self.given = epoch, step, step
+        self.epoch, self.start, self.batches_given = epoch, step, step
 
     def set_epoch(self, epoch: int) -> None:
         """Lightning's way in. It counts an epoch that `max_steps` stopped as over, yet resumes within it.
 
         So whatever number it gives after a checkpoint from within an epoch stands for that epoch.
         """
-        if self.renumber:
-            self._ahead, self.renumber = epoch - self.epoch, False
-        if epoch - self._ahead != self.epoch:
-            self.seek(epoch - self._ahead, 0)
+        if self.resumed_midway:
+            self._epoch_offset, self.resumed_midway = epoch - self.epoch, False
+        if epoch - self._epoch_offset != self.epoch:
+            self.seek(epoch - self._epoch_offset, 0)
 
     def locate(self, epoch: int, step: int) -> tuple[int, int]:
+        """From a pass and a step in it, to the loader's epoch and step.
+
+        If a mix's epochs have 10, 8 and 9 steps, every pass has 10. Step 9 of pass 1 is then step 19 of
+        the whole run, which is step 1 of epoch 2.
+        """
         if isinstance(self.loader.data, Store):
             return epoch, step
         epoch, step = 0, epoch * len(self) + step

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from tokentint.adapters import trainer_settings as settled
 from tokentint.adapters.checkpoint_settings import SavesStopTokens, saved_tokenizer
 from tokentint.adapters.evaluation_sets import evaluation_name, naming
 from tokentint.adapters.model_inputs import ModelInputs, backbone, takes_colors
 from tokentint.adapters.packing_check import probe
 from tokentint.adapters.resuming import ResumeGuard
 from tokentint.adapters.torch import DataLoader, Dataset
+from tokentint.adapters.trainer_settings import check_vocabulary, first_prepared, from_strategy, take_settings
 from tokentint.batch import Collator
 from tokentint.batch.collating import Batch
 from tokentint.batch.unpadded import IGNORE
@@ -27,9 +27,9 @@ class StoreTraining(SavesStopTokens):
     eval_dataset: Any
 
     def __init__(self, model: Any, args: Any, *, check_model: bool = True, **options: Any) -> None:
-        self._arranging = settled.take_settings(options, Arranging)
-        self._fitting = settled.take_settings(options, Fitting, Padding)
-        data = settled.first_prepared(options)
+        self._arranging = take_settings(options, Arranging)
+        self._fitting = take_settings(options, Fitting, Padding)
+        data = first_prepared(options)
         if data.layout.task == "preference":
             raise SettingError(
                 "These examples are pairs of a chosen and a rejected answer.\n"
@@ -43,13 +43,13 @@ class StoreTraining(SavesStopTokens):
 
         if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
             self._fitting.setdefault("encoder_decoder", True)
-        self._arranging = settled.from_strategy(self.args) | self._arranging
+        self._arranging = from_strategy(self.args) | self._arranging
         self._refuse_other_parallelism()
-        settled.check_vocabulary(self.model, data)
-        self._unchecked = check_model and bool(self._arranging.get("pack"))
+        check_vocabulary(self.model, data)
+        self._must_check_packing = check_model and bool(self._arranging.get("pack"))
         self._weight_of_token: float | None = None
-        self._eval_sums: torch.Tensor | None = None
-        self._evaluated = 0
+        self._eval_sums: torch.Tensor | None = None  # The summed loss, and the count of its tokens.
+        self._batch_targets = 0
         self._eval_sets: dict[int, tuple[Any, Dataset]] = {}
         self._resume_guard = ResumeGuard()
         self.add_callback(self._resume_guard)
@@ -80,7 +80,8 @@ class StoreTraining(SavesStopTokens):
         if not self.args.remove_unused_columns:
             return ModelInputs(None)
         model = self._bare_model()
-        return ModelInputs.of(model.forward, [*self.label_names, *["colors"] * takes_colors(backbone(model))])
+        colors = ["colors"] if takes_colors(backbone(model)) else []
+        return ModelInputs.of(model.forward, [*self.label_names, *colors])
 
     def _bare_model(self) -> Any:
         model = self.accelerator.unwrap_model(self.model)
@@ -128,7 +129,7 @@ class StoreTraining(SavesStopTokens):
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """Never packed or shuffled, so that predictions come a row for each example, in source order."""
         examples = self._evaluation_examples(test_dataset, "The data to evaluate")
-        collate = _Collate(examples.collate, self._model_inputs())
+        collate = _CollateForModel(examples.collate, self._model_inputs())
         return self.accelerator.prepare_data_loader(
             torch.utils.data.DataLoader(
                 examples, self.args.eval_batch_size, collate_fn=collate, **self._worker_options()
@@ -137,7 +138,7 @@ class StoreTraining(SavesStopTokens):
 
     def _evaluation_examples(self, data: Any, name: str) -> Dataset:
         if id(data) not in self._eval_sets:
-            settled.first_prepared({"train_dataset": self.train_dataset, "eval_dataset": data})
+            first_prepared({"train_dataset": self.train_dataset, "eval_dataset": data})
             with naming(name):
                 self._eval_sets[id(data)] = data, Dataset(data, **self._fitting)
         return self._eval_sets[id(data)][1]
@@ -147,21 +148,21 @@ class StoreTraining(SavesStopTokens):
         batches, counted = super().get_batch_samples(epoch_iterator, num_batches, device)
         self._weight_of_token = None
         if batches and "labels" in batches[0] and self.compute_loss_func is None:
-            own = torch.tensor(sum(map(_targets, batches)), device=device)
-            total = int(self.accelerator.reduce(own, "sum"))
+            on_this_rank = torch.tensor(sum(map(_targets, batches)), device=device)
+            total = int(self.accelerator.reduce(on_this_rank, "sum"))
             # Gradients are averaged over ranks. With no count of its own, Trainer also averages batches.
             divisor = self.args.world_size * (len(batches) if counted is None else 1)
             self._weight_of_token = divisor / max(total, 1)
         return batches, counted
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
-        if self._unchecked:
+        if self._must_check_packing:
             name, args = type(self.accelerator.unwrap_model(model)).__name__, self.args
             size = self.train_dataset.tokenizer_info.vocab_size
             check = probe(model, name, size, args.device, self._model_inputs(), args.bf16 or args.fp16)
             if not check.safe:
-                raise SettingError(check.explanation)
-            self._unchecked = False
+                raise SettingError(check.explanation, code="packing_not_safe", model=name)
+            self._must_check_packing = False
         return super().training_step(model, inputs, num_items_in_batch)
 
     def compute_loss(
@@ -175,29 +176,25 @@ class StoreTraining(SavesStopTokens):
         result = super().compute_loss(model, inputs, return_outputs, None)
         loss = result[0] if return_outputs else result
         if not targets:
-            loss = loss.nan_to_num() * 0
+            loss = loss.nan_to_num() * 0  # Still part of the graph, so that the ranks stay in step.
         if model.training:
             loss = loss * (targets * weight)
         else:
-            self._evaluated = targets
+            self._batch_targets = targets
         return (loss, result[1]) if return_outputs else loss
 
     def prediction_step(self, model: Any, inputs: Batch, *more: Any, **options: Any) -> Any:
         state = self.accelerator.gradient_state
-        if (
-            self.args.world_size > 1
-            and state.end_of_dataloader
-            and state.remainder > 0
-            and "labels" in inputs
-        ):
+        is_filled_up = self.args.world_size > 1 and state.end_of_dataloader and state.remainder > 0
+        if is_filled_up and "labels" in inputs:
             # accelerate fills the last step with examples from the start, which must not count twice.
             real = state.remainder - self.args.process_index * self.args.eval_batch_size
             inputs["labels"][max(real, 0) :] = IGNORE
-        self._evaluated = 0
+        self._batch_targets = 0
         result = super().prediction_step(model, inputs, *more, **options)
-        if self._evaluated and self._eval_sums is not None:
-            self._eval_sums[0] += result[0].float() * self._evaluated
-            self._eval_sums[1] += self._evaluated
+        if self._batch_targets and self._eval_sums is not None:
+            self._eval_sums[0] += result[0].float() * self._batch_targets
+            self._eval_sums[1] += self._batch_targets
         return result
 
     def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
@@ -218,7 +215,7 @@ def _targets(batch: Batch) -> int:
     return int((batch["labels"] != IGNORE).sum())
 
 
-class _Collate:
+class _CollateForModel:
     def __init__(self, collate: Collator, keep: ModelInputs) -> None:
         self.collate, self.keep = collate, keep
 

@@ -1,12 +1,12 @@
-"""What the trainers of transformers and TRL need settled before they start."""
+"""Sorting and checking the arguments of a trainer of transformers or TRL, before it starts."""
 
-import warnings
 from typing import Any
 
 from tokentint.config.declaring import Settings
 from tokentint.errors import SettingError
 from tokentint.plan import Mix
 from tokentint.store import Store
+from tokentint.wording import warn
 
 
 def is_prepared(data: object) -> bool:
@@ -21,10 +21,8 @@ def take_settings(options: dict[str, Any], *groups: type[Settings]) -> dict[str,
 def first_prepared(options: dict[str, Any]) -> Store | Mix:
     """The data that a trainer is made for. All of it must be prepared, with one tokenizer."""
     evaluation = options.get("eval_dataset")
-    sets = [
-        options.get("train_dataset"),
-        *(evaluation.values() if isinstance(evaluation, dict) else [evaluation]),
-    ]
+    evaluation_sets = evaluation.values() if isinstance(evaluation, dict) else [evaluation]
+    sets = [options.get("train_dataset"), *evaluation_sets]
     given: list[Store | Mix] = [data for data in sets if data is not None]
     if not given or not all(map(is_prepared, given)):
         raise SettingError(
@@ -34,7 +32,8 @@ def first_prepared(options: dict[str, Any]) -> Store | Mix:
     if len({data.tokenizer_info.fingerprint for data in given}) > 1:
         raise SettingError(
             "The training and evaluation data have different tokenizers, so their ids do not match.\n"
-            "Prepare them with the same tokenizer and added tokens."
+            "Prepare them with the same tokenizer and added tokens.",
+            code="different_tokenizers",
         )
     if options.get("data_collator") is not None:
         raise SettingError(
@@ -50,7 +49,7 @@ def check_vocabulary(model: Any, data: Store | Mix) -> None:
     except (AttributeError, NotImplementedError):  # Not every model says where its embedding is.
         return
     if rows < (size := data.tokenizer_info.vocab_size):
-        warnings.warn(
+        warn(
             f"The data's tokenizer has {size:,} tokens, and the model embeds {rows:,}. If the recipe added "
             f"some, call model.resize_token_embeddings({size}) first.",
             stacklevel=4,

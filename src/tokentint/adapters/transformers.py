@@ -14,6 +14,10 @@ class Trainer(StoreTraining, transformers.Trainer):
 
     The batch size, seed, ranks, workers and `drop_last` come from the training arguments. Before the first
     packed step it checks that the model keeps examples apart, unless `check_model=False`.
+
+        train, validation = store.split(0.05)
+        args = transformers.TrainingArguments("run")
+        Trainer(model, args, train_dataset=train, eval_dataset=validation, max_length=1024, pack=True).train()
     """
 
     def __init__(self, model: Any = None, args: Any = None, **options: Any) -> None:
@@ -21,7 +25,11 @@ class Trainer(StoreTraining, transformers.Trainer):
 
 
 class Seq2SeqTrainer(StoreTraining, transformers.Seq2SeqTrainer):
-    """The same for `transformers.Seq2SeqTrainer`, which can evaluate by generating."""
+    """The same for `transformers.Seq2SeqTrainer`, which can evaluate by generating.
+
+    args = transformers.Seq2SeqTrainingArguments("run", predict_with_generate=True)
+    Seq2SeqTrainer(t5, args, train_dataset=train, eval_dataset=validation, max_length=512).train()
+    """
 
     def __init__(self, model: Any = None, args: Any = None, **options: Any) -> None:
         super().__init__(model, args, **options)

@@ -10,11 +10,11 @@ import pyarrow as pa
 import torch
 import trl
 
-from tokentint.adapters import trainer_settings as settled
 from tokentint.adapters.checkpoint_settings import SavesStopTokens, saved_tokenizer
 from tokentint.adapters.evaluation_sets import evaluation_name, naming
 from tokentint.adapters.model_inputs import backbone, takes_colors
 from tokentint.adapters.trainer_mixin import StoreTraining
+from tokentint.adapters.trainer_settings import check_vocabulary, first_prepared, is_prepared, take_settings
 from tokentint.batch import Collator
 from tokentint.batch.collating import Batch
 from tokentint.batch.unpadded import IGNORE
@@ -23,14 +23,14 @@ from tokentint.errors import SettingError
 from tokentint.exports.arrow_tables import schema_of, table_of
 from tokentint.plan import Mix, Pool, describe
 from tokentint.store import Store
-from tokentint.wording import warn
+from tokentint.wording import option, warn
 
 __all__ = ["DPOTrainer", "SFTTrainer"]
 
 _NOT_FOR_STORES = {
     "padding_free": "Set packing=True, which wastes as little.",
-    "chat_template_path": "Give the template to tokentint.prepare as chat_template.",
-    "eos_token": "Give the token to tokentint.prepare as eos_token or in stop_tokens.",
+    "chat_template_path": f"Give the template to tokentint.prepare as {option('chat_template')}.",
+    "eos_token": f"Give it to tokentint.prepare as {option('eos_token')} or in {option('stop_tokens')}.",
 }
 
 
@@ -39,10 +39,13 @@ class SFTTrainer(StoreTraining, trl.SFTTrainer):
 
     The configuration's `max_length`, `packing`, `pad_to_multiple_of` and `completion_only_loss` are carried
     out by the loader: a longer example is fitted and counted, where TRL would cut off its end.
+
+        args = trl.SFTConfig("run", max_length=1024, packing=True)
+        SFTTrainer(model, args, train_dataset=store).train()
     """
 
     def __init__(self, model: Any, args: Any = None, **options: Any) -> None:
-        args = _own_copy(args, trl.SFTConfig)
+        args = _checked_copy(args, trl.SFTConfig)
         if options.get("formatting_func") is not None:
             raise SettingError("A store is already tokenized, so formatting_func cannot apply. Use a recipe.")
         if args.packing and args.packing_strategy != "bfd":
@@ -79,13 +82,16 @@ class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
     """`trl.DPOTrainer` on a store of the `preference` recipe.
 
     Also takes `max_length` (by default the configuration's), `overflow`, `train_on` and `beyond_model`.
+
+        pairs = tokentint.prepare("pairs.jsonl", tokenizer, recipe="preference")
+        DPOTrainer(model, reference_model, trl.DPOConfig("run"), train_dataset=pairs).train()
     """
 
     def __init__(self, model: Any, ref_model: Any = None, args: Any = None, **options: Any) -> None:
-        args = _own_copy(args, trl.DPOConfig)
-        settings = settled.take_settings(options, Fitting)
+        args = _checked_copy(args, trl.DPOConfig)
+        settings = take_settings(options, Fitting)
         self._fitting = Fitting(**{"max_length": args.max_length} | settings)
-        data = settled.first_prepared(options)
+        data = first_prepared(options)
         if options.get("processing_class") is None:
             options["processing_class"] = saved_tokenizer(data)
         self._seed = args.seed if args.data_seed is None else args.data_seed
@@ -105,12 +111,12 @@ class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
         args.remove_unused_columns = False
         options["data_collator"] = _PairCollator(collate)
         super().__init__(model=model, ref_model=ref_model, args=args, **options)
-        settled.check_vocabulary(self.model, data)
+        check_vocabulary(self.model, data)
         self._stop_where_trained(data)
 
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         """TRL's own tokenizes text, and it has no public way in for ids."""
-        return self._pairs(dataset) if settled.is_prepared(dataset) else dataset
+        return self._pairs(dataset) if is_prepared(dataset) else dataset
 
     def _evaluation_pairs(self, data: Store | Mix, key: str | None = None) -> Any:
         with naming(evaluation_name(key)):
@@ -120,11 +126,11 @@ class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
         if data is None or data.layout.task != "preference":
             raise SettingError(
                 "DPOTrainer needs pairs of a chosen and a rejected answer to train on.\n"
-                'Prepare the data with recipe="preference".'
+                f"Prepare the data with {option('recipe', 'preference')}."
             )
         pool = Pool(data, self._fitting)
-        if said := describe(pool.fits):
-            warn(said, stacklevel=3)
+        if losses := describe(pool.fits):
+            warn(losses, stacklevel=3)
         items = np.sort(pool.draw((self._seed, 0)))
         keys = [view.prefix + key for view in pool.layout.views for key in ("input_ids", "labels")]
         schema = schema_of(pool, items, labelled=False)
@@ -157,7 +163,7 @@ class _PairCollator:
         }
 
 
-def _own_copy(args: Any, kind: Any) -> Any:
+def _checked_copy(args: Any, kind: Any) -> Any:
     """The configuration, to be changed without changing the caller's."""
     if not isinstance(args, kind):
         raise SettingError(f"This trainer needs its configuration. Pass args={kind.__name__}(...).")

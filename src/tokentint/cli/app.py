@@ -8,18 +8,16 @@ import sys
 import click
 
 import tokentint
-from tokentint.cli import (
-    check_command,
-    export_command,
-    flags,
-    prepare_command,
-    show_command,
-    stats_command,
-    verify_command,
-)
+from tokentint.cli.check_command import check
+from tokentint.cli.export_command import export
+from tokentint.cli.flags import FLAGS
 from tokentint.cli.notices import say
+from tokentint.cli.prepare_command import prepare, recipes
+from tokentint.cli.show_command import show
+from tokentint.cli.stats_command import stats
+from tokentint.cli.verify_command import verify
 from tokentint.errors import TokentintError
-from tokentint.wording import as_flags
+from tokentint.wording import as_flags, option
 
 
 class _InOrderOfUse(click.Group):
@@ -27,18 +25,7 @@ class _InOrderOfUse(click.Group):
         return list(self.commands)
 
 
-@click.group(
-    cls=_InOrderOfUse,
-    commands=[
-        prepare_command.prepare,
-        show_command.show,
-        stats_command.stats,
-        export_command.export,
-        check_command.check,
-        verify_command.verify,
-        prepare_command.recipes,
-    ],
-)
+@click.group(cls=_InOrderOfUse, commands=[prepare, show, stats, export, check, verify, recipes])
 @click.version_option(tokentint.__version__, message="tokentint %(version)s")
 def app() -> None:
     """Prepare fine-tuning data in which every token keeps its role."""
@@ -51,10 +38,11 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    with as_flags(flags.FLAGS):
-        status = _run()
+    requests = {"exit_at_once": False}  # A command may change it, through click's context.
+    with as_flags(FLAGS):
+        status = _run(requests)
     _drop_unwritable_output()
-    if (head_start := sys.modules.get("tokentint.run.head_start")) and head_start.has_begun():
+    if requests["exit_at_once"]:
         # Everything is closed. Neither freeing the encoder nor, after a reuse, finishing it is worth a wait.
         os._exit(status)
     sys.exit(status)
@@ -73,9 +61,9 @@ def _drop_unwritable_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _run() -> int:
+def _run(requests: dict[str, bool]) -> int:
     try:
-        app.main(prog_name="tokentint", standalone_mode=False, windows_expand_args=False)
+        app.main(prog_name="tokentint", standalone_mode=False, windows_expand_args=False, obj=requests)
         _flush_output()
     except click.ClickException as error:
         error.show()
@@ -98,7 +86,8 @@ def _run() -> int:
             "Free some space, or choose another place."
         )
     except MemoryError:
-        message = "Out of memory.\nPass a smaller --workers, or free some memory, and run the command again."
+        workers = option("workers")
+        message = f"Out of memory.\nPass a smaller {workers}, or free some memory, and run the command again."
     else:
         return 0
     say(message)

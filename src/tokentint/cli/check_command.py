@@ -1,4 +1,4 @@
-"""`check`."""
+"""`tokentint check`: trying a tokenizer, a chat template and a model before any data."""
 
 import sys
 from typing import Any
@@ -7,7 +7,7 @@ import click
 
 from tokentint.cli import flags
 from tokentint.config.preparing import ChatSettings, PrepareSettings, TokenizerSettings
-from tokentint.errors import SettingError
+from tokentint.errors import SettingError, TokenizerError
 
 
 @click.command()
@@ -19,7 +19,6 @@ def check(tokenizer: str | None, model: str | None, **given: Any) -> None:
 
     It shows what the template does to a sample, and says whether packing is safe for the model.
     """
-    from tokentint.errors import TokenizerError
     from tokentint.paint.terminal import make_console
     from tokentint.report.check import Line, check_tokenizer, print_check, print_lines
     from tokentint.run.setup import tokenizer_for
@@ -42,8 +41,8 @@ def check(tokenizer: str | None, model: str | None, **given: Any) -> None:
     if model:
         from tokentint.adapters.packing_check import check_packing
 
-        found = check_packing(model)
-        said = f"{'safe' if found.safe else 'not safe'}. {' '.join(found.explanation.splitlines())}"
-        print_lines(console, (Line("Packing", said, not found.safe),))
-        if not found.safe:
+        packing = check_packing(model)
+        verdict = f"{'safe' if packing.safe else 'not safe'}. {' '.join(packing.explanation.splitlines())}"
+        print_lines(console, (Line("Packing", verdict, not packing.safe),))
+        if not packing.safe:
             sys.exit(1)

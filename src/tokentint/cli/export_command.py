@@ -1,4 +1,4 @@
-"""`tokentint export`."""
+"""`tokentint export`: a store as files that other programs read."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ import click
 from tokentint.cli import flags
 from tokentint.cli.notices import plain_warnings, say
 from tokentint.config.batching import ExportSettings
+from tokentint.errors import SettingError
 
 
 @click.command()
@@ -28,9 +29,9 @@ def export(
     STORE is the folder or URL that prepare printed. OUT is the file to write, the prefix of
     Megatron's files, or - for standard output.
     """
-    from tokentint.errors import SettingError
     from tokentint.exports import exporting, megatron
     from tokentint.exports.output_files import STANDARD_OUTPUT
+    from tokentint.paint.phrases import counted
     from tokentint.store import open_store
 
     to = exporting.format_of(out, to)
@@ -56,9 +57,7 @@ def export(
             exports = exporting.export_together(parts, to, ExportSettings.from_table(settings))
     for done in exports:
         place = ", ".join(map(str, done.files)) or "standard output"
-        say(
-            f"Wrote {done.examples:,} {'example' if done.examples == 1 else 'examples'} "
-            f"({done.tokens:,} tokens, {done.trained_tokens:,} trained) to {place}"
-        )
+        tokens = f"{done.tokens:,} tokens, {done.trained_tokens:,} trained"
+        say(f"Wrote {counted(done.examples, 'example')} ({tokens}) to {place}")
     if to == "megatron":
         say(megatron.NOTE)

@@ -21,5 +21,5 @@ def plain_warnings() -> Iterator[None]:
         try:
             yield
         finally:
-            for said in dict.fromkeys(str(warning.message) for warning in caught):
-                say(f"Warning: {said}")
+            for message in dict.fromkeys(str(warning.message) for warning in caught):
+                say(f"Warning: {message}")

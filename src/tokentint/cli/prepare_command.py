@@ -1,4 +1,4 @@
-"""`prepare` and `recipes`."""
+"""`tokentint prepare`, and `tokentint recipes`, which lists what it can apply."""
 
 import json
 import time
@@ -51,6 +51,7 @@ def prepare(
     )
     if settings.executor == "local":
         head_start.begin(loaded)
+        click.get_current_context().ensure_object(dict)["exit_at_once"] = True  # See `app.main`.
     from tokentint import preparation
     from tokentint.report.summary import describe_run
 
@@ -79,11 +80,10 @@ def recipes(name: str | None) -> None:
     elif name:
         print(printable(recipe_text(name)), end="")
     else:
-        for own in map(load_recipe, built_in_names()):
-            fields = [f"[{key}]" if field.optional else key for key, field in own.fields.items()]
-            fields += [own.label.column] if own.label else []
-            print(f"{own.name:15}{own.description}\n{'':15}Fields: {', '.join(fields)}")
-        for chat, fields_read in zip(
-            CHAT_RECIPES, ("messages or conversations, [tools]", "prompt, chosen, rejected"), strict=True
-        ):
+        for recipe in map(load_recipe, built_in_names()):
+            fields = [f"[{key}]" if field.optional else key for key, field in recipe.fields.items()]
+            fields += [recipe.label.column] if recipe.label else []
+            print(f"{recipe.name:15}{recipe.description}\n{'':15}Fields: {', '.join(fields)}")
+        chat_fields = "messages or conversations, [tools]", "prompt, chosen, rejected"
+        for chat, fields_read in zip(CHAT_RECIPES, chat_fields, strict=True):
             print(f"{chat:15}{CHAT_RECIPES[chat]}\n{'':15}Fields: {fields_read}")

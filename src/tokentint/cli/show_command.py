@@ -1,4 +1,4 @@
-"""`show`."""
+"""`tokentint show`: examples, token by token."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,10 +34,10 @@ def show(store: str, indices: Sequence[int], full: bool, **fit: Any) -> None:
         pictures = make_pictures(data, chosen, fitting, None if full else Folding())
     console = make_console()
     print_pictures(console, pictures, data.roles)
-    hints = ["Add --full to see every token."] if has_folds(pictures) else []
-    if not indices and len(data) > _SHOWN:
-        hints.insert(
-            0, f"The first {_SHOWN} of {len(data):,} examples. Name others by number, up to {len(data) - 1}."
-        )
+    hints, count = [], len(data)
+    if not indices and count > _SHOWN:
+        hints.append(f"The first {_SHOWN} of {count:,} examples. Name others by number, up to {count - 1}.")
+    if has_folds(pictures):
+        hints.append("Add --full to see every token.")
     if hints:
         console.print("\n" + " ".join(hints), style="dim")

@@ -1,4 +1,4 @@
-"""`stats`."""
+"""`tokentint stats`: a store in numbers, as text, JSON or a page."""
 
 import json
 import sys
@@ -9,6 +9,7 @@ import click
 from tokentint.cli import flags
 from tokentint.cli.notices import plain_warnings, say
 from tokentint.config.batching import Fitting
+from tokentint.errors import SettingError
 
 
 @click.command()
@@ -26,7 +27,6 @@ def stats(
 
     STORE is the folder or URL that prepare printed.
     """
-    from tokentint.errors import SettingError
     from tokentint.paint.terminal import make_console
     from tokentint.report.listing import entries
     from tokentint.report.stats import measure
@@ -39,18 +39,18 @@ def stats(
         )
     fitting, data = Fitting(**fit), open_store(store)
     with plain_warnings():
-        found = measure(data, fitting, batch_size)
+        measured = measure(data, fitting, batch_size)
     if html is not None:
         from tokentint.report.page import write_page
 
-        write_page(found, html, force=force)
+        write_page(measured, html, force=force)
         if html == "-":
             return
     if as_json:
-        listed = {"listed": [vars(entry) for entry in entries(found.fit)]} if skipped else {}
-        print(json.dumps(found.as_json() | listed))
+        listed = {"listed": [vars(entry) for entry in entries(measured.fit)]} if skipped else {}
+        print(json.dumps(measured.as_json() | listed))
     elif skipped:
-        lines = (f"{entry}\n" for entry in entries(found.fit))
+        lines = (f"{entry}\n" for entry in entries(measured.fit))
         if first := next(lines, None):
             sys.stdout.write(first)
             sys.stdout.writelines(lines)
@@ -58,7 +58,8 @@ def stats(
             say("No record was skipped, warned of, cut or dropped.")
     else:
         console = make_console()
-        for line in stats_lines(found):
+        console.width = 1000  # Or rich would shorten numbers to fit a table into a narrow terminal.
+        for line in stats_lines(measured):
             console.print(line)
     if html is not None:
         say(f"Wrote {html}")

@@ -1,4 +1,4 @@
-"""Commands that take a store."""
+"""`tokentint verify`: checking a store for damage."""
 
 import click
 
@@ -9,12 +9,9 @@ from tokentint.core.escapes import printable
 @click.argument("store")
 def verify(store: str) -> None:
     """Read every byte of a store, and name each damaged file."""
+    from tokentint.paint.phrases import counted
     from tokentint.store.opening import verify_store
 
     manifest = verify_store(store)
     shards, examples = len(manifest.shards), manifest.totals.examples
-    print(
-        printable(
-            f"{store} is whole: {shards:,} {'shard' if shards == 1 else 'shards'}, {examples:,} examples."
-        )
-    )
+    print(printable(f"{store} is whole: {counted(shards, 'shard')}, {examples:,} examples."))

@@ -12,4 +12,4 @@ def printable(text: str) -> str:
     >>> print(printable("\x1b[2Jhi\r"))
     \x1b[2Jhi\r
     """
-    return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _ACTIVE.sub(lambda match: ascii(match[0])[1:-1], text)

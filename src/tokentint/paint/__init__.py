@@ -1,6 +1,7 @@
 """Tokens drawn in the colours of their roles.
 
-runs       a sequence becomes runs of readable text, with long stretches folded
+picture    a sequence becomes runs of readable text, with long stretches folded
+phrases    counts in words, and users' text on one safe line
 palette    a colour for each role
 terminal   runs as lines of text, in colour or without
 web        runs as HTML

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from tokentint.core.arrays import Bools, Ints
-from tokentint.paint.picture import Folding, Panel, Picture, TokenBytes, counted, describe_example, make_rows
+from tokentint.paint.phrases import counted
+from tokentint.paint.picture import Folding, Panel, Picture, TokenBytes, describe_example, make_rows
 from tokentint.paint.web import picture_html, stylesheet
 
 
@@ -23,6 +24,7 @@ def example_html(
         sizes = f"{counted(len(ids), 'token')}, {trained.sum():,} trained"
         rows = make_rows(ids, colors, trained, token_bytes, folding)
         panels.append(Panel(f"{name}: {sizes}" if len(views) > 1 else "", rows))
-        title += f": {sizes}" * (len(views) == 1)
+        if len(views) == 1:
+            title += f": {sizes}"
     picture = Picture(title, tuple(panels), tuple(describe_example(label, label_names, extra, folding)))
     return f"<style>{stylesheet(roles)}</style>{picture_html(picture, roles)}"

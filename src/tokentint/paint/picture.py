@@ -1,19 +1,20 @@
 """A sequence as a person can read it: runs of tokens that are alike, in whole characters."""
 
 import codecs
-import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import regex
 
 from tokentint.core.arrays import Bools, Ints
 from tokentint.core.escapes import printable
+from tokentint.paint.phrases import counted as counted
+from tokentint.paint.phrases import one_line
 
 TokenBytes = Callable[[int], bytes]
 
-_JOINER = "\u200d"
-_NOT_SHOWN = "not shown"
+_GRAPHEME = regex.compile(r"\X")
 _MOST_JOINED = 24
 """Tokens in one unit. Real characters need fewer, and a pile of accents must still wrap."""
 
@@ -31,10 +32,14 @@ class Note:
     """The view's own words among the tokens, such as where it leaves some out."""
 
     text: str
+    is_fold: bool = False
+    """Whether it stands for tokens that are not drawn."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """Neighbouring tokens that have one role, and are all trained or all not."""
+
     role: int
     trained: bool
     cut: bool
@@ -70,25 +75,6 @@ class Folding:
     runs: int = 120
 
 
-def counted(count: int, noun: str) -> str:
-    """
-    >>> counted(1, "token"), counted(1200, "token")
-    ('1 token', '1,200 tokens')
-    """
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def one_line(text: str, most: int | None = None) -> str:
-    r"""Text that can neither act on a terminal nor start a line of its own.
-
-    >>> print(one_line("a\nb\x1b[0m"), one_line("abcdef", 4))
-    a\nb\x1b[0m abc…
-    """
-    if most is not None and len(text) > most:
-        text = text[: most - 1] + "…"
-    return printable(text).replace("\n", r"\n").replace("\t", r"\t")
-
-
 def make_rows(
     ids: Ints,
     colors: Ints,
@@ -99,7 +85,15 @@ def make_rows(
     kept: Bools | None = None,
     chunks: Sequence[int] | Ints = (),
 ) -> tuple[Run | Note, ...]:
-    """`kept` marks the tokens that fitting keeps, and `chunks` are the places where one starts."""
+    """A row for each run of tokens.
+
+    `kept` marks the tokens that fitting keeps, and `chunks` are the places where a chunk starts.
+
+    >>> ids, colors = np.array([*b"Q:yes"]), np.array([0, 0, 1, 1, 1])
+    >>> rows = make_rows(ids, colors, colors == 1, lambda id_: bytes([id_]), None, kept=ids != ord("s"))
+    >>> [(run.role, run.trained, run.cut, run.count) for run in rows]
+    [(0, False, False, 2), (1, True, False, 2), (1, True, True, 1)]
+    """
     if not len(ids):
         return ()
     kept = np.ones(len(ids), bool) if kept is None else kept
@@ -109,14 +103,14 @@ def make_rows(
     edges = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(ids)]])
 
     def rows(numbers: range) -> list[Run | Note]:
-        found: list[Run | Note] = []
+        drawn: list[Run | Note] = []
         for start, stop in (edges[number : number + 2].tolist() for number in numbers):
             if len(chunks) > 1 and len(starting := np.flatnonzero(chunks == start)):
-                found.append(Note(f"chunk {starting[0] + 1:,} of {len(chunks):,}"))
+                drawn.append(Note(f"chunk {starting[0] + 1:,} of {len(chunks):,}"))
             most = (folding.run_tokens if kept[start] else folding.cut_tokens) if folding else None
             parts = _folded(ids[start:stop], token_bytes, most)
-            found.append(Run(int(colors[start]), bool(trained[start]), not kept[start], stop - start, parts))
-        return found
+            drawn.append(Run(int(colors[start]), bool(trained[start]), not kept[start], stop - start, parts))
+        return drawn
 
     count = len(edges) - 1
     most = folding and (min(folding.runs, 8) if len(chunks) > 1 else folding.runs)
@@ -124,13 +118,14 @@ def make_rows(
         return tuple(rows(range(count)))
     head, tail = most // 2, count - most // 2
     hidden = slice(edges[head], edges[tail])
-    said = f"{counted(edges[tail] - edges[head], 'token')} {_NOT_SHOWN}: {trained[hidden].sum():,} trained"
+    summary = f"{counted(edges[tail] - edges[head], 'token')} not shown: {trained[hidden].sum():,} trained"
     if not kept[hidden].all():
-        said += f", {(~kept[hidden]).sum():,} cut"
-    return (*rows(range(head)), Note(said), *rows(range(tail, count)))
+        summary += f", {(~kept[hidden]).sum():,} cut"
+    return (*rows(range(head)), Note(summary, is_fold=True), *rows(range(tail, count)))
 
 
 def _folded(ids: Ints, token_bytes: TokenBytes, most: int | None) -> tuple[Unit | Note, ...]:
+    """The tokens as units. If there are well over `most`, a note takes the place of the middle ones."""
     if not most or len(ids) <= most * 5 // 4 + 16:
         return tuple(units(ids.tolist(), token_bytes))
 
@@ -141,12 +136,13 @@ def _folded(ids: Ints, token_bytes: TokenBytes, most: int | None) -> tuple[Unit 
     head, tail = at_character(most // 2), at_character(len(ids) - max(most // 2, 8))
     return (
         *units(ids[:head].tolist(), token_bytes),
-        Note(f"{counted(tail - head, 'token')} {_NOT_SHOWN}"),
+        Note(f"{counted(tail - head, 'token')} not shown", is_fold=True),
         *units(ids[tail:].tolist(), token_bytes),
     )
 
 
 def _continues(data: bytes) -> bool:
+    """Whether these bytes start in the middle of a UTF-8 character."""
     return bool(data) and data[0] & 0xC0 == 0x80
 
 
@@ -157,43 +153,32 @@ def units(ids: list[int], token_bytes: TokenBytes) -> list[Unit]:
     [('a', (97,)), ('雨', (233, 155, 168)), ('\\xe9', (233,))]
     """
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-    found: list[Unit] = []
+    finished: list[Unit] = []
     first = 0
     for stop, id_ in enumerate(ids, 1):
         text = decoder.decode(token_bytes(id_), final=stop == len(ids))
         if text or stop == len(ids):
             unit, first = Unit(printable(text), tuple(ids[first:stop])), stop
-            if found and len(found[-1].ids) < _MOST_JOINED and _joins(found[-1].text, text):
-                before = found.pop()
+            if finished and len(finished[-1].ids) < _MOST_JOINED and _joins(finished[-1].text, text):
+                before = finished.pop()
                 unit = Unit(before.text + unit.text, before.ids + unit.ids)
-            found.append(unit)
-    return found
+            finished.append(unit)
+    return finished
 
 
 def _joins(before: str, after: str) -> bool:
     """Whether a boundary here would break an accented letter, a flag or a composed emoji."""
-    if not before or not after or before[-1] == "\n":
+    if not before or not after:
         return False
-    half_flag = sum(map(_is_flag_letter, before)) % 2 == 1 and _is_flag_letter(after[0])
-    skin_tone = "\U0001f3fb" <= after[0] <= "\U0001f3ff"
-    return (
-        half_flag
-        or skin_tone
-        or _JOINER in (before[-1], after[0])
-        or unicodedata.category(after[0])[0] == "M"
-    )
+    return all(grapheme.end() != len(before) for grapheme in _GRAPHEME.finditer(before + after))
 
 
-def _is_flag_letter(character: str) -> bool:
-    return "\U0001f1e6" <= character <= "\U0001f1ff"
-
-
-def roles_in(pictures: Sequence[Picture]) -> list[int]:
-    return sorted({run.role for run in runs_in(pictures)})
+def _rows_in(pictures: Sequence[Picture]) -> list[Run | Note]:
+    return [row for picture in pictures for panel in picture.panels for row in panel.rows]
 
 
 def runs_in(pictures: Sequence[Picture]) -> list[Run]:
-    return [row for own in pictures for panel in own.panels for row in panel.rows if isinstance(row, Run)]
+    return [row for row in _rows_in(pictures) if isinstance(row, Run)]
 
 
 def describe_example(
@@ -205,11 +190,10 @@ def describe_example(
         facts.append(("Label", f"{label_names[label]} ({label})" if label < len(label_names) else str(label)))
     most = 4 * folding.run_tokens if folding else None
     return facts + [
-        (key.capitalize(), one_line(str(own), most)) for key, own in extra.items() if key != "text"
+        (key.capitalize(), one_line(str(value), most)) for key, value in extra.items() if key != "text"
     ]
 
 
 def has_folds(pictures: Sequence[Picture]) -> bool:
-    rows = [row for picture in pictures for panel in picture.panels for row in panel.rows]
     parts = [part for run in runs_in(pictures) for part in run.parts]
-    return any(isinstance(own, Note) and _NOT_SHOWN in own.text for own in (*rows, *parts))
+    return any(isinstance(item, Note) and item.is_fold for item in (*_rows_in(pictures), *parts))

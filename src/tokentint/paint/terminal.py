@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.text import Text
 
 from tokentint.paint.palette import lighten, role_colors
-from tokentint.paint.picture import Note, Picture, Run, Unit, one_line, roles_in, runs_in
+from tokentint.paint.phrases import one_line
+from tokentint.paint.picture import Note, Picture, Run, Unit, runs_in
 
 _INK = "#16181d"
 _LONGEST_ROLE = 16
@@ -68,7 +69,7 @@ class _Painter:
 
     def legend(self, pictures: Sequence[Picture]) -> Iterator[Text]:
         line = Text("Roles:")
-        for role in roles_in(pictures):
+        for role in sorted({run.role for run in runs_in(pictures)}):
             line.append(" ").append(f" {role} {self.names[role]} ", role_style(self.colors[role]))
         yield line
         marks = self.marks
@@ -105,17 +106,18 @@ class _Painter:
 
     def _wrapped(self, run: Run) -> Iterator[Text]:
         """Lines break between tokens, and after the line feeds that follow some text."""
-        line, used, broken = Text(), 0, False
+        line, used, after_feed = Text(), 0, False
         for text, style in self._cells(run):
             for piece in chop_cells(text, self.width) if cell_len(text) > self.width else [text]:
                 size = cell_len(piece)
-                feed = style is not None and piece == self.marks.newline
-                ends_token = style is None
-                if used + size > self.width + ends_token or (broken and not feed and not ends_token):
+                is_feed = style is not None and piece == self.marks.newline
+                is_boundary = style is None
+                room = self.width + 1 if is_boundary else self.width  # A boundary mark may overhang.
+                if used + size > room or (after_feed and not is_feed and not is_boundary):
                     yield line
                     line, used = Text(), 0
                 line.append(piece, "dim" if style is None else style)
-                used, broken = used + size, feed or (broken and ends_token)
+                used, after_feed = used + size, is_feed or (after_feed and is_boundary)
         yield line
 
     def _cells(self, run: Run) -> Iterator[tuple[str, str | None]]:
@@ -130,7 +132,8 @@ class _Painter:
             elif not self.shaded:
                 # Most tokens start with a space, so letting that be the mark keeps prose readable.
                 spaced = shown.startswith(" ") and not shown.isspace()
-                shown = shown[:spaced] + shown[spaced:].replace(" ", self.marks.space)
+                start = 1 if spaced else 0
+                shown = shown[:start] + shown[start:].replace(" ", self.marks.space)
                 if number and not spaced and isinstance(run.parts[number - 1], Unit):
                     yield self.marks.boundary, None
             style = self._style(run, number % 2 == 1)
@@ -142,10 +145,11 @@ class _Painter:
 
     def _style(self, run: Run, odd: bool) -> str:
         if run.cut:
-            return "strike dim" + " underline" * (odd and self.shaded)
-        if not self.shaded:
-            return self.colors[run.role] + " bold" * run.trained if run.role else "bold" * run.trained
-        return role_style(self.colors[run.role], SHADES[run.trained][odd]) + " bold" * run.trained
+            return "strike dim underline" if odd and self.shaded else "strike dim"
+        color, weight = self.colors[run.role], "bold" if run.trained else ""
+        if self.shaded:
+            return f"{role_style(color, SHADES[run.trained][odd])} {weight}"
+        return f"{color} {weight}" if run.role else weight  # Role 0, the template, has no colour.
 
     def _note(self, note: Note) -> str:
         return f"[{self.marks.dots} {one_line(note.text)} {self.marks.dots}]"

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from tokentint.paint.palette import role_colors
-from tokentint.paint.picture import Note, Picture, Run, Unit, one_line
+from tokentint.paint.phrases import one_line
+from tokentint.paint.picture import Note, Picture, Run, Unit
 
 
 def escape(text: str) -> str:
@@ -25,8 +26,8 @@ def role_classes(roles: Sequence[str]) -> list[str]:
 def stylesheet(roles: Sequence[str]) -> str:
     """Every rule is for a class that starts with `tt-`, and no colour depends on the page's theme."""
     colors = dict(zip(role_classes(roles), role_colors(roles), strict=True))
-    own = "".join(f".{name} {{ --tt: {color}; }}\n" for name, color in colors.items())
-    return files(__package__).joinpath("web.css").read_text(encoding="utf-8") + own
+    color_rules = "".join(f".{name} {{ --tt: {color}; }}\n" for name, color in colors.items())
+    return files(__package__).joinpath("web.css").read_text(encoding="utf-8") + color_rules
 
 
 def picture_html(picture: Picture, roles: Sequence[str]) -> str:

@@ -1,6 +1,6 @@
 """What the commands tell a person about a store or a tokenizer.
 
-pictures          chosen examples under a fitting, ready for `tokentint.paint`
+showing           chosen examples under a fitting, ready for `tokentint.paint`
 stats, findings   a store in numbers, and what in them deserves attention
 listing           the records behind those numbers
 text, page        the numbers for the terminal, and as one HTML page with `charts`

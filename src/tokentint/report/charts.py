@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tokentint.paint.picture import counted
+from tokentint.paint.phrases import counted
 from tokentint.report.stats import Spread
 
 _MOST_BARS = 56
@@ -56,7 +56,7 @@ class Scale:
 
     @property
     def ticks(self) -> list[int]:
-        step = -(-(self.high - self.low + 1) // _MOST_TICKS)
+        step = math.ceil((self.high - self.low + 1) / _MOST_TICKS)
         return [1 << power for power in range(self.low, self.high + 1, step)]
 
     def at(self, length: float) -> float:
@@ -83,9 +83,9 @@ def histogram(lengths: Spread, scale: Scale, limit: int | None) -> list[Box]:
             round(scale.at(right) - scale.at(left), 3),
             "over" if limit and right > limit else "whole",
             f"{left + 1:,} to {right:,} tokens: {counted(count, 'example')}",
-            round(max(100 * own / density.max(), 1.5), 2),
+            round(max(100 * bar_density / density.max(), 1.5), 2),
         )
-        for left, right, count, own in zip(
+        for left, right, count, bar_density in zip(
             edges.tolist(), edges[1:].tolist(), counts.tolist(), density, strict=False
         )
         if count

@@ -11,13 +11,15 @@ from rich.text import Text
 
 from tokentint.config.batching import Fitting
 from tokentint.config.preparing import ChatSettings, PrepareSettings
-from tokentint.paint.picture import Picture, one_line
+from tokentint.paint.phrases import one_line
+from tokentint.paint.picture import Picture
 from tokentint.paint.terminal import print_pictures
 from tokentint.preparation import PreparationWarning, prepare
 from tokentint.render.chat import TemplateReport, check_template
 from tokentint.report.showing import make_pictures
 from tokentint.store import Store
 from tokentint.tokenize import Tokenizer
+from tokentint.wording import option, spell
 
 _PLAIN = {
     "instruction": "Translate the input into French.",
@@ -55,16 +57,18 @@ def check_tokenizer(tokenizer: Tokenizer, chat: ChatSettings) -> Check:
         lines += _template_lines(report) if report else [_NO_TEMPLATE]
         doubts = dict.fromkeys([*(report.warnings if report else ()), *store.summary["warnings"]])
         lines += [Line("Warning", doubt, doubtful=True) for doubt in doubts]
-        return Check(
-            tuple(lines), tuple(make_pictures(store, range(len(store)), Fitting(), None)), store.roles
-        )
+        pictures = make_pictures(store, range(len(store)), Fitting(), None)
+        return Check(tuple(lines), tuple(pictures), store.roles)
 
 
 _NO_TEMPLATE = Line(
-    "Chat template", "none. Recipes such as alpaca need none; for chats, pass --chat-template FILE"
+    "Chat template",
+    f"none. Recipes such as alpaca need none; for chats, pass {option('chat_template', 'FILE')}",
 )
 _NO_EOS = Line(
-    "A turn stops at", "nothing: there is no EOS. To train a model to generate, pass --eos-token", True
+    "A turn stops at",
+    f"nothing: there is no EOS. To train a model to generate, pass {option('eos_token')}",
+    True,
 )
 
 
@@ -87,9 +91,8 @@ def _tokenizer_lines(tokenizer: Tokenizer) -> Iterator[Line]:
 def _store_lines(store: Store) -> Iterator[Line]:
     facts, added = store.summary, store.tokenizer.facts.added
     yield Line("Encoder", facts["engine"] + (f". {facts['fallback']}" if facts["fallback"] else ""))
-    stops = (
-        f"{own} ({f'id {added[own]}' if own in added else 'not one token'})" for own in facts["stop_tokens"]
-    )
+    ids = {token: f"id {added[token]}" for token in facts["stop_tokens"] if token in added}
+    stops = (f"{token} ({ids.get(token, 'not one token')})" for token in facts["stop_tokens"])
     yield Line("A turn stops at", ", ".join(stops))
 
 
@@ -99,15 +102,15 @@ def _template_lines(report: TemplateReport) -> Iterator[Line]:
     rewritten = "rewritten: a conversation can give several examples, each with the context seen at inference"
     yield Line("History", rewritten if report.rewrites_history else "not rewritten", report.rewrites_history)
     if report.contradicts_prompt:
-        said = "a finished turn starts otherwise than the generation prompt; training starts where they part"
-        yield Line("Prompt", said, doubtful=True)
+        text = "a finished turn starts otherwise than the generation prompt; training starts where they part"
+        yield Line("Prompt", text, doubtful=True)
     if report.reads_clock:
-        yield Line("Date", "the template reads the clock; --date pins it", doubtful=True)
+        yield Line("Date", f"the template reads the clock; {option('date')} pins it", doubtful=True)
 
 
 def print_lines(console: Console, lines: tuple[Line, ...]) -> None:
     for line in lines:
-        value = (one_line(line.value), "yellow" if line.doubtful else "")
+        value = (one_line(spell(line.value)), "yellow" if line.doubtful else "")
         console.print(Text.assemble((f"{line.name:17}", "bold"), value))
 
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tokentint.core.arrays import Ints
-from tokentint.paint.picture import counted
+from tokentint.paint.phrases import counted
 from tokentint.plan.fitted import LABELLED_FALSE
 from tokentint.report.stats import Stats
+from tokentint.wording import option, spell
 
 Level = Literal["problem", "warning", "tip"]
 
@@ -37,7 +38,8 @@ def percent(part: float, whole: float = 1) -> str:
 
 
 def reasons(table: Mapping[str, int] | Mapping[str, Ints]) -> str:
-    return ", ".join(f"{name} ({own if isinstance(own, int) else len(own):,})" for name, own in table.items())
+    counts = {name: cases if isinstance(cases, int) else len(cases) for name, cases in table.items()}
+    return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
 
 
 def _because(table: Mapping[str, int] | Mapping[str, Ints]) -> str:
@@ -45,59 +47,58 @@ def _because(table: Mapping[str, int] | Mapping[str, Ints]) -> str:
 
 
 def find(stats: Stats) -> list[Finding]:
-    found = _losses(stats) + _preparation(stats) + _training(stats)
-    return sorted(found, key=lambda finding: ("problem", "warning", "tip").index(finding.level))
+    findings = _losses(stats) + _preparation(stats) + _training(stats)
+    return sorted(findings, key=lambda finding: ("problem", "warning", "tip").index(finding.level))
+
+
+def _model_limit(stats: Stats) -> int | None:
+    """The most tokens that the model takes, unless that is unknown or the user has waived it."""
+    return None if stats.fit.fitting.beyond_model else stats.store.tokenizer_info.max_length
+
+
+def _level(lost: int, total: int) -> Level:
+    return "problem" if lost >= _MUCH_LOST * total else "warning"
 
 
 def _losses(stats: Stats) -> list[Finding]:
     fitted, summary, stored = stats.fit, stats.store.summary, len(stats.store)
-    found = []
+    findings = []
     if skipped := summary["skipped"]:
         bad = skipped - summary["skipped_by_reason"].get("duplicate", 0)
-        found.append(
-            Finding(
-                "problem" if bad >= _MUCH_LOST * summary["records"] else "warning",
-                f"{counted(skipped, 'record')} skipped ({percent(skipped, summary['records'])}).",
-                _because(summary["skipped_by_reason"]),
-            )
+        text = f"{counted(skipped, 'record')} skipped ({percent(skipped, summary['records'])})."
+        findings.append(
+            Finding(_level(bad, summary["records"]), text, _because(summary["skipped_by_reason"]))
         )
     if dropped := fitted.examples_dropped:
         text = f"{counted(dropped, 'example')} dropped ({percent(dropped, stored)})."
-        level: Level = "problem" if dropped >= _MUCH_LOST * stored else "warning"
-        advice = _because(fitted.dropped) + _roomier(stats)
+        level = _level(dropped, stored)
+        advice = _because(fitted.dropped) + _length_advice(stats)
         if LABELLED_FALSE in fitted.dropped:
             level = "warning" if len(fitted.dropped) == 1 and len(fitted) else level
-            advice += " --keep-false keeps the chats labelled false, as KTO needs."
-        found.append(Finding(level, text if len(fitted) else "No example is left.", advice))
+            advice += spell(f" {option('keep_false', True)} keeps the chats labelled false, as KTO needs.")
+        findings.append(Finding(level, text if len(fitted) else "No example is left.", advice))
     if cut := fitted.examples_cut:
         lost = counted(fitted.tokens_cut, "token")
         text = f"{counted(cut, 'example')} cut ({percent(cut, stored)}), losing {lost}."
-        found.append(Finding("warning" if fitted.tokens_cut else "tip", text, _because(fitted.cut)))
+        findings.append(Finding("warning" if fitted.tokens_cut else "tip", text, _because(fitted.cut)))
     if little := len(fitted.little_kept):
         text = f"{counted(little, 'example')} kept under a tenth of a field ({percent(little, stored)})."
-        advice = (
-            "Their answers may need what was cut. Raise the maximum length, or drop them with --min-kept 0.1."
-        )
-        found.append(Finding("problem" if little >= _MUCH_LOST * stored else "warning", text, advice))
-    info = stats.store.tokenizer_info
-    if (
-        info.max_length
-        and not fitted.fitting.beyond_model
-        and stats.lengths.percentile(100) > info.max_length
-    ):
-        over = int(stats.lengths.counts[stats.lengths.values > info.max_length].sum())
-        text = f"{counted(over, 'example')} over the {info.max_length:,} tokens that {info.name} takes."
-        found.append(Finding("problem", text, f"Set the maximum length to {info.max_length} or less."))
-    return found
+        way_out = spell(f"Raise the maximum length, or drop them with {option('min_kept', 0.1)}.")
+        advice = f"Their answers may need what was cut. {way_out}"
+        findings.append(Finding(_level(little, stored), text, advice))
+    info, limit = stats.store.tokenizer_info, _model_limit(stats)
+    if limit and stats.lengths.percentile(100) > limit:
+        over = int(stats.lengths.counts[stats.lengths.values > limit].sum())
+        text = f"{counted(over, 'example')} over the {limit:,} tokens that {info.name} takes."
+        findings.append(Finding("problem", text, f"Set the maximum length to {limit} or less."))
+    return findings
 
 
-def _roomier(stats: Stats) -> str:
-    """The shortest length that the model takes and that drops fewest."""
-    fitted, most = stats.fit, stats.store.tokenizer_info.max_length
-    allowed = [
-        own for own in stats.choices if fitted.fitting.beyond_model or not most or own.max_length <= most
-    ]
-    best = min(allowed, key=lambda own: own.dropped, default=None)
+def _length_advice(stats: Stats) -> str:
+    """Names the shortest maximum length that drops the fewest examples, among those the model takes."""
+    fitted, limit = stats.fit, _model_limit(stats)
+    allowed = [choice for choice in stats.choices if not limit or choice.max_length <= limit]
+    best = min(allowed, key=lambda choice: choice.dropped, default=None)
     if best is None or best.dropped >= fitted.examples_dropped:
         return ""
     count = f"{best.dropped:,}" if best.dropped else "none"
@@ -106,34 +107,31 @@ def _roomier(stats: Stats) -> str:
 
 def _preparation(stats: Stats) -> list[Finding]:
     summary = stats.store.summary
-    found = [Finding("warning", message) for message in summary["warnings"]]
-    found += [Finding("warning", f"{counted(n, 'record')}: {note}.") for note, n in summary["notes"].items()]
+    findings = [Finding("warning", message) for message in summary["warnings"]]
+    findings += [
+        Finding("warning", f"{counted(n, 'record')}: {note}.") for note, n in summary["notes"].items()
+    ]
     if summary["unused_columns"]:
-        found.append(Finding("tip", f"The recipe does not read: {', '.join(summary['unused_columns'])}."))
-    return found
+        findings.append(Finding("tip", f"The recipe does not read: {', '.join(summary['unused_columns'])}."))
+    return findings
 
 
 def _training(stats: Stats) -> list[Finding]:
-    found = []
+    findings = []
     if 0 < stats.trained_tokens < _FEW_TRAINED * stats.tokens:
         text = f"Only {percent(stats.trained_tokens, stats.tokens)} of the tokens are trained."
-        found.append(
-            Finding("tip", text, "That suits short answers. If yours are long, look at the examples.")
-        )
+        advice = "That suits short answers. If yours are long, look at the examples."
+        findings.append(Finding("tip", text, advice))
     if stats.batching:
-        most = stats.store.tokenizer_info.max_length
-        too_wide = most and (stats.pack_width or 0) > most and not stats.fit.fitting.beyond_model
+        limit = _model_limit(stats)
+        too_wide = limit and (stats.pack_width or 0) > limit
         ways = [way for way in stats.batching if not (too_wide and way.name == "packed")]
         padded, best = ways[0], min(ways, key=lambda way: way.padding)
         saved = (padded.padding - best.padding) / max(padded.tokens + padded.padding, 1)
         if saved >= _WORTH_SAVING:
-            setting = (
-                f"pack=True, max_length={stats.pack_width}"
-                if best.name == "packed"
-                else "group_by_length=True"
-            )
+            packing = f"pack=True, max_length={stats.pack_width}"  # A loader's: no command makes batches.
+            setting = packing if best.name == "packed" else "group_by_length=True"
             text = f"Plain batches of {stats.batch_size} are {percent(padded.padding_share)} padding."
-            found.append(
-                Finding("tip", text, f"With {setting} the model reads {percent(saved)} fewer positions.")
-            )
-    return found
+            advice = f"With {setting} the model reads {percent(saved)} fewer positions."
+            findings.append(Finding("tip", text, advice))
+    return findings

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tokentint.paint.picture import one_line
+from tokentint.paint.phrases import one_line
 from tokentint.plan import Fit
 
 _BLOCK = 1 << 14
@@ -27,8 +27,8 @@ class Entry:
 
 def entries(fitted: Fit) -> Iterator[Entry]:
     store = fitted.store
-    for own in store.skipped():
-        yield Entry("skipped", own.reason, own.record, message=f"{own.place}: {own.message}")
+    for skip in store.skipped():
+        yield Entry("skipped", skip.reason, skip.record, message=f"{skip.place}: {skip.message}")
     for note, records in store.notes().items():
         yield from (Entry("warning", note, record) for record in records)
     cut = fitted.cut | {"under a tenth of a field kept": fitted.little_kept}
@@ -36,7 +36,6 @@ def entries(fitted: Fit) -> Iterator[Entry]:
         for reason, examples in table.items():
             for first in range(0, len(examples), _BLOCK):
                 block = examples[first : first + _BLOCK]
-                for record, example in zip(
-                    store.take(block, ids=False).record.tolist(), block.tolist(), strict=True
-                ):
+                records = store.take(block, ids=False).record.tolist()
+                for record, example in zip(records, block.tolist(), strict=True):
                     yield Entry("cut" if table is cut else "dropped", reason, record, example)

@@ -18,7 +18,8 @@ from tokentint.errors import SettingError
 from tokentint.exports.output_files import STANDARD_OUTPUT, standard_output, whole_or_absent
 from tokentint.exports.targets import check_target
 from tokentint.paint import web
-from tokentint.paint.picture import Folding, counted, one_line
+from tokentint.paint.phrases import counted, one_line
+from tokentint.paint.picture import Folding
 from tokentint.report import charts
 from tokentint.report.findings import Finding, find, percent
 from tokentint.report.showing import make_pictures
@@ -62,7 +63,9 @@ def write_page(stats: Stats, path: str | os.PathLike[str], *, force: bool = Fals
     except OSError as error:
         raise SettingError(
             f"Cannot write the report to {name}: {error.strerror}.\n"
-            "Give --html a file in an existing folder that has room."
+            "Give --html a file in an existing folder that has room.",
+            code="cannot_write",
+            path=name,
         ) from None
 
 
@@ -76,6 +79,7 @@ def render_page(stats: Stats) -> str:
     store, findings, limit = stats.store, find(stats), stats.fit.fitting.max_length
     style = _resource("page.css") + web.stylesheet(store.roles)
     scale = charts.Scale.over(stats.stored.percentile(0), stats.stored.percentile(100))
+    longest_role = max((role.lengths.percentile(100) for role in stats.roles), default=2)
     environment = jinja2.Environment(
         autoescape=True,
         finalize=_as_text,
@@ -99,9 +103,7 @@ def render_page(stats: Stats) -> str:
         colors=web.role_classes(store.roles),
         stack=charts.stack,
         scale=scale,
-        role_scale=charts.Scale.over(
-            1, max((role.lengths.percentile(100) for role in stats.roles), default=2)
-        ),
+        role_scale=charts.Scale.over(1, longest_role),
         histogram=charts.histogram(stats.stored, scale, limit),
         batching_name=batching_name,
         skips=_skips(stats),
@@ -138,24 +140,27 @@ def _verdict(findings: list[Finding]) -> Finding:
 def _skips(stats: Stats) -> dict[str, list[SkippedRecord]]:
     """The first few for each reason, so that a common reason does not hide a rare one."""
     counts = stats.store.summary["skipped_by_reason"]
-    found: dict[str, list[SkippedRecord]] = {reason: [] for reason in counts}
+    by_reason: dict[str, list[SkippedRecord]] = {reason: [] for reason in counts}
     wanted = sum(min(count, _SKIPS_FOR_EACH_REASON) for count in counts.values())
-    for own in stats.store.skipped():
-        if len(found[own.reason]) < _SKIPS_FOR_EACH_REASON:
-            found[own.reason].append(own)
-            if not (wanted := wanted - 1):
+    for skip in stats.store.skipped():
+        if len(by_reason[skip.reason]) < _SKIPS_FOR_EACH_REASON:
+            by_reason[skip.reason].append(skip)
+            wanted -= 1
+            if not wanted:
                 break
-    return found
+    return by_reason
 
 
 def _changes(stats: Stats) -> list[_Change]:
-    found = [
+    changes = [
         _Change(kind, reason, len(examples), examples[:_NUMBERS_LISTED].tolist())
         for kind, table in (("dropped", stats.fit.dropped), ("cut", stats.fit.cut))
         for reason, examples in table.items()
     ]
     notes = stats.store.notes().items()
-    return found + [_Change("warning", note, len(own), own[:_NUMBERS_LISTED]) for note, own in notes]
+    return changes + [
+        _Change("warning", note, len(records), records[:_NUMBERS_LISTED]) for note, records in notes
+    ]
 
 
 def _samples(stats: Stats) -> list[tuple[str, Markup]]:
@@ -175,6 +180,6 @@ def _samples(stats: Stats) -> list[tuple[str, Markup]]:
         captions.setdefault(int(number), []).append(caption)
     pictures = make_pictures(store, list(captions), fitted.fitting, _FOLDING)
     return [
-        (" · ".join(own), Markup(web.picture_html(picture, store.roles)))
-        for own, picture in zip(captions.values(), pictures, strict=True)
+        (" · ".join(words), Markup(web.picture_html(picture, store.roles)))
+        for words, picture in zip(captions.values(), pictures, strict=True)
     ]

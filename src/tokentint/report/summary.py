@@ -10,7 +10,7 @@ _SKIPS_LISTED = 5
 
 
 def describe_run(store: Store, seconds: float, *, chosen: bool) -> str:
-    """`chosen` says that the fields decided the recipe."""
+    """`chosen` says that the fields decided the recipe. A row with no value is left out."""
     facts = store.summary
     kept, path = facts["records"] - facts["skipped"], shlex.quote(facts["path"])
     examples = f"{facts['examples']:,}"
@@ -21,6 +21,7 @@ def describe_run(store: Store, seconds: float, *, chosen: bool) -> str:
     ids = (f"id {id_}" for id_ in facts["stop_ids"])
     stops = dict(itertools.zip_longest(facts["stop_tokens"], ids, fillvalue="not one token"))
     share = facts["trained_tokens"] / max(facts["tokens"], 1)
+    where_listed = f"All are listed by: tokentint stats {path} --skipped"
     rows = [
         ("Recipe", facts["recipe"] + (" (chosen from the fields)" if chosen else "")),
         ("Not read", ", ".join(facts["unused_columns"])),
@@ -28,13 +29,8 @@ def describe_run(store: Store, seconds: float, *, chosen: bool) -> str:
         ("", facts["fallback"]),
         ("Stops at", ", ".join(f"{token} ({id_})" for token, id_ in stops.items())),
         ("Records", f"{facts['records']:,} read = {kept:,} kept + {facts['skipped']:,} skipped"),
-        *(("", f"{own.place}: {own.message}") for own in itertools.islice(store.skipped(), _SKIPS_LISTED)),
-        (
-            "",
-            f"All are listed by: tokentint stats {path} --skipped"
-            if facts["skipped"] > _SKIPS_LISTED
-            else "",
-        ),
+        *(("", f"{skip.place}: {skip.message}") for skip in itertools.islice(store.skipped(), _SKIPS_LISTED)),
+        ("", where_listed if facts["skipped"] > _SKIPS_LISTED else ""),
         ("Examples", examples),
         ("Tokens", f"{facts['tokens']:,}, of which {facts['trained_tokens']:,} trained ({share:.0%})"),
         ("Next", f"tokentint show {path}"),

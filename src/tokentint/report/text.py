@@ -1,12 +1,12 @@
 """A store's numbers as lines of text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from rich.cells import cell_len
+from rich.table import Column, Table
 from rich.text import Text
 
 from tokentint.paint.palette import role_colors
-from tokentint.paint.picture import counted, one_line
+from tokentint.paint.phrases import counted, one_line
 from tokentint.paint.terminal import role_style
 from tokentint.plan import Fit
 from tokentint.report.findings import find, percent, reasons
@@ -33,39 +33,19 @@ def describe_fitting(fitted: Fit) -> str:
     return f"{length}, training on {trained[fitting.train_on]}"
 
 
-def stats_lines(stats: Stats) -> Iterator[Text]:
+def stats_lines(stats: Stats) -> Iterator[Text | Table]:
     yield Text(one_line(stats.store.summary["path"]), "bold")
     for name, value in _overview(stats):
         yield Text(f"  {name:11}{one_line(value)}")
-    if stats.roles:
-        yield from _roles(stats)
-    yield from _table(
-        ["Max length", "whole", "cut", "dropped", "tokens", "trained"],
-        [
-            [f"{own.max_length:,}" + " (chosen)" * (own.max_length == stats.fit.fitting.max_length)]
-            + [f"{n:,}" for n in (own.whole, own.cut, own.dropped, own.tokens, own.trained_tokens)]
-            for own in stats.choices
-        ],
-    )
-    if stats.batching:
-        yield from _table(
-            [f"Batches of {stats.batch_size}", "steps", "padding", "share"],
-            [
-                [
-                    batching_name(stats, way.name),
-                    f"{way.steps:,}",
-                    f"{way.padding:,}",
-                    percent(way.padding_share),
-                ]
-                for way in stats.batching
-            ],
-        )
+    for table in (_role_table(stats), _length_table(stats), _batching_table(stats)):
+        if table.row_count:
+            yield from (Text(), table)
     if findings := find(stats):
         yield Text()
     for finding in findings:
         style = {"problem": "bold red", "warning": "bold yellow", "tip": "bold"}[finding.level]
-        said = one_line(f"{finding.text} {finding.advice}".strip())
-        yield Text.assemble((f"{finding.level.capitalize()}:", style), " ", said)
+        sentences = one_line(f"{finding.text} {finding.advice}".strip())
+        yield Text.assemble((f"{finding.level.capitalize()}:", style), " ", sentences)
     summary = stats.store.summary
     if summary["skipped"] or summary["notes"] or stats.fit.cut or stats.fit.dropped:
         yield Text("Add --skipped to list the records.", "dim")
@@ -86,38 +66,50 @@ def _overview(stats: Stats) -> Iterator[tuple[str, str]]:
         yield "  skipped", reasons(facts["skipped_by_reason"])
     cut, dropped = fitted.examples_cut, fitted.examples_dropped
     examples = f"{stored:,} stored = {stored - cut - dropped:,} whole + {cut:,} cut + {dropped:,} dropped"
-    yield (
-        "Examples",
-        examples + (f", giving {counted(len(fitted), 'chunk')}" if fitted.starts is not None else ""),
-    )
-    yield from (
-        (f"  {name}", reasons(own)) for name, own in (("cut", fitted.cut), ("dropped", fitted.dropped)) if own
-    )
+    if fitted.starts is not None:
+        examples += f", giving {counted(len(fitted), 'chunk')}"
+    yield "Examples", examples
+    for name, by_reason in (("cut", fitted.cut), ("dropped", fitted.dropped)):
+        if by_reason:
+            yield f"  {name}", reasons(by_reason)
     share = percent(stats.trained_tokens, stats.tokens)
     yield "Tokens", f"{stats.tokens:,}, of which {stats.trained_tokens:,} trained ({share})"
     if stats.labels:
         yield "Labels", ", ".join(f"{name}: {count:,} kept" for name, count in stats.labels.items())
 
 
-def _roles(stats: Stats) -> Iterator[Text]:
-    def row(name: str, tokens: int, trained: int, lengths: Spread) -> list[str]:
+def _role_table(stats: Stats) -> Table:
+    def add_row(name: Text, tokens: int, trained: int, lengths: Spread) -> None:
         spread = [f"{lengths.percentile(mark):,}" for mark in _PERCENTILES]
-        return [name, f"{tokens:,}", percent(tokens, stats.tokens), f"{trained:,}", *spread]
+        table.add_row(name, f"{tokens:,}", percent(tokens, stats.tokens), f"{trained:,}", *spread)
 
+    table = _table("Role", "tokens", "share", "trained", "min", "median", "p90", "p99", "max")
     colors = role_colors(stats.store.roles)
-    yield from _table(
-        ["Role", "tokens", "share", "trained", "min", "median", "p90", "p99", "max"],
-        [row(one_line(own.name, 24), own.lengths.total, own.trained, own.lengths) for own in stats.roles]
-        + [row("all", stats.tokens, stats.trained_tokens, stats.lengths)],
-        [role_style(colors[own.color]) for own in stats.roles],
-    )
+    for role in stats.roles:
+        name = Text.assemble((one_line(role.name, 24), role_style(colors[role.color])))
+        add_row(name, role.lengths.total, role.trained, role.lengths)
+    if stats.roles:
+        add_row(Text("all"), stats.tokens, stats.trained_tokens, stats.lengths)
+    return table
 
 
-def _table(heading: list[str], rows: list[list[str]], styles: Sequence[str] = ()) -> Iterator[Text]:
-    """`styles` are for the first cells of the first rows."""
-    first, *widths = (max(map(cell_len, column)) for column in zip(heading, *rows, strict=True))
-    yield Text()
-    for number, (name, *cells) in enumerate([heading, *rows]):
-        line = Text("  ", "" if number else "bold")
-        line.append(name, styles[number - 1] if 0 < number <= len(styles) else "")
-        yield line.append("  ".join([" " * (first - cell_len(name)), *map(str.rjust, cells, widths)]))
+def _length_table(stats: Stats) -> Table:
+    table = _table("Max length", "whole", "cut", "dropped", "tokens", "trained")
+    for choice in stats.choices:
+        mark = " (chosen)" if choice.max_length == stats.fit.fitting.max_length else ""
+        counts = choice.whole, choice.cut, choice.dropped, choice.tokens, choice.trained_tokens
+        table.add_row(f"{choice.max_length:,}{mark}", *(f"{count:,}" for count in counts))
+    return table
+
+
+def _batching_table(stats: Stats) -> Table:
+    table = _table(f"Batches of {stats.batch_size}", "steps", "padding", "share")
+    for way in stats.batching:
+        name = batching_name(stats, way.name)
+        table.add_row(name, f"{way.steps:,}", f"{way.padding:,}", percent(way.padding_share))
+    return table
+
+
+def _table(first_heading: str, *number_headings: str) -> Table:
+    numbers = (Column(heading, justify="right") for heading in number_headings)
+    return Table(first_heading, *numbers, box=None, padding=(0, 0, 0, 2))

@@ -1,1 +1,11 @@
-"""Turning chunks into shards: in this process, in worker processes, or on Ray."""
+"""Turning chunks into shards: in this process, in worker processes, or on Ray.
+
+setup               chooses the recipe and loads the tokenizer, which gives a `Job`
+job                 the work on one chunk, the same wherever it runs
+build               hands out the chunks, gathers the shards in order, and publishes the store
+executor            chooses where the chunks are worked on:
+processes, worker     on this machine
+cluster, local_ray    on Ray
+head_start          savings at start-up that only the command may make
+unread              the columns that a recipe leaves unused
+"""

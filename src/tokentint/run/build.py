@@ -30,7 +30,8 @@ from tokentint.store.format.manifest import (
     build_folder,
     shard_name,
 )
-from tokentint.store.format.shard import Shard, Tally
+from tokentint.store.format.shard import Shard
+from tokentint.wording import option
 
 RULES = 2
 """Raise it whenever the same input would give other shards, so that older stores are not reused."""
@@ -45,8 +46,9 @@ _KNOWN_TO_FORMAT_1 = {
     "system",
     "variables",
 }
+"""The settings that affected content when stores were of format 1."""
 
-_DISTRUST = "fast-encoder-was-wrong.txt"
+_FAST_ENCODER_FAULT = "fast-encoder-was-wrong.txt"
 """In a build's folder, it says how the fast encoder was caught. No later run of that build uses it."""
 
 
@@ -105,7 +107,7 @@ def _digest(*inputs: Any) -> str:
 
 
 @dataclass(frozen=True)
-class _Made:
+class _FinishedShard:
     source: str
     size: int
     shard: Shard
@@ -116,9 +118,9 @@ class _Made:
 def build_store(store: Path, build: Build, bar: Bar) -> Manifest:
     """Make the missing shards, then publish. The caller has claimed the store."""
     folder = writing.start_build(store, build.key)
-    distrust = folder / _DISTRUST
+    fault_file = folder / _FAST_ENCODER_FAULT
     manifest = None
-    if not distrust.exists():
+    if not fault_file.exists():
         try:
             manifest = _fill(folder, build, bar)
         except WrongFastIdsError as error:
@@ -127,10 +129,10 @@ def build_store(store: Path, build: Build, bar: Bar) -> Manifest:
             for shard in folder.glob("*.shard"):
                 shard.unlink()
             disk.sync(folder)
-            disk.write_atomically(distrust, [str(error).encode()])
+            disk.write_atomically(fault_file, [str(error).encode()])
     if manifest is None:
         careful = dataclasses.replace(build, job=dataclasses.replace(build.job, fast=False))
-        manifest, reason = _fill(folder, careful, bar), distrust.read_text()
+        manifest, reason = _fill(folder, careful, bar), fault_file.read_text()
         warning = f"{reason}, so every shard was made again with the reference tokenizer, which is slower."
         manifest = msgspec.structs.replace(manifest, fallback=reason, warnings=[*manifest.warnings, warning])
     writing.publish(store, manifest)
@@ -141,24 +143,30 @@ def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
     """Make the files that the build's folder lacks, and describe them all."""
     source, job = build.source, build.job
     sources = {name: number for number, name in enumerate(dict.fromkeys(source.names))}
-    entries, outcomes, done = [], [], 0
+    entries, outcomes, bytes_done = [], [], 0
     first_problem = None
     chunks, size = source.chunks(build.limit), source.size
     if build.limit is not None:
+        # A small limit leaves only a few chunks of a large source, and those need no workers.
         first = list(itertools.islice(chunks, 4))
-        chunks, size = itertools.chain(first, chunks), size if len(first) == 4 else sum(c.size for c in first)
+        chunks = itertools.chain(first, chunks)
+        if len(first) < 4:
+            size = sum(chunk.size for chunk in first)
     with contextlib.closing(start_executor(job, size)) as executor:
         bar.update("Preparing", 0, source.size)  # Its thread must not start before a fork.
-        for made in _shards(chunks, folder, executor):
-            if made.shard.header.tally.skipped and first_problem is None:
-                first_problem = _first_problem(made.source, made.shard)
+        for finished in _shards(chunks, folder, executor):
+            shard = finished.shard
+            if shard.header.tally.skipped and first_problem is None:
                 if build.stops_at_bad_row:
-                    raise _bad_row(first_problem, made.shard.header.tally)
-            number = sources[made.source]
-            entries.append(ShardEntry(number, made.shard.size, made.shard.checksum, made.shard.header.tally))
-            outcomes += [made.outcome] if made.outcome else []
-            done += made.size
-            bar.update("Preparing", done, max(done, source.size))
+                    raise _bad_row(finished.source, shard)
+                first_problem = _first_problem(finished.source, shard)
+            entries.append(
+                ShardEntry(sources[finished.source], shard.size, shard.checksum, shard.header.tally)
+            )
+            if finished.outcome:
+                outcomes.append(finished.outcome)
+            bytes_done += finished.size
+            bar.update("Preparing", bytes_done, max(bytes_done, source.size))
     source.check_unchanged()
 
     totals = writing.add_up(entries)
@@ -166,7 +174,10 @@ def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
         cause = f"all {totals.records:,} records were skipped. The first:\n{first_problem}"
         raise DataError(
             f"There is nothing to train on in {', '.join(source.names[:5])}: "
-            f"{cause if totals.records else 'it has no records.'}\nCheck the source, --recipe and --field."
+            f"{cause if totals.records else 'it has no records.'}\n"
+            f"Check the source, {option('recipe')} and {option('fields')}.",
+            code="nothing_to_train_on",
+            records=totals.records,
         )
     renderer, layout = job.renderer, _with_classes(job.renderer.layout, entries)
     files = writing.save_tokenizer(
@@ -197,14 +208,14 @@ def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
     )
 
 
-def _shards(chunks: Iterable[Chunk], folder: Path, executor: Executor) -> Iterator[_Made]:
+def _shards(chunks: Iterable[Chunk], folder: Path, executor: Executor) -> Iterator[_FinishedShard]:
     """Each chunk's shard in order, with a bounded number being made ahead."""
     pending: deque[tuple[str, int, Path, Callable[[], Outcome] | None]] = deque()
 
-    def oldest() -> _Made:
+    def oldest() -> _FinishedShard:
         name, size, path, wait = pending.popleft()
         outcome = wait() if wait else None
-        return _Made(name, size, Shard.read_checked(path), outcome)
+        return _FinishedShard(name, size, Shard.read_checked(path), outcome)
 
     for number, chunk in enumerate(chunks):
         task = ShardTask(chunk, f"{folder.name}/{number}", folder / shard_name(number))
@@ -223,11 +234,11 @@ def _is_done(task: ShardTask) -> bool:
 
 
 def stop_at_bad_row(store: Path, manifest: Manifest) -> None:
-    """A store made with `--on-error skip` has the same key, and must not hide its bad rows from `stop`."""
+    """A store made with `on_error="skip"` has the same key, and must not hide its bad rows from "stop"."""
     for number, entry in enumerate(manifest.shards):
         if entry.tally.skipped:
             shard = Shard.read_checked(build_folder(store, manifest.key) / shard_name(number))
-            raise _bad_row(_first_problem(manifest.sources[entry.source], shard), entry.tally)
+            raise _bad_row(manifest.sources[entry.source], shard)
 
 
 def _first_problem(source: str, shard: Shard) -> str:
@@ -235,14 +246,18 @@ def _first_problem(source: str, shard: Shard) -> str:
     return f"{source}, {skip.position}: {skip.message}"
 
 
-def _bad_row(problem: str, tally: Tally) -> DataError:
+def _bad_row(source: str, shard: Shard) -> DataError:
+    """The error for a shard's first skipped row. Where most are bad, the rows are hardly the cause."""
+    first, tally, skipping = shard.remarks.skipped[0], shard.header.tally, option("on_error", "skip")
+    advice = f"Fix the row, or pass {skipping} to leave out such rows and list them."
     bad = sum(tally.skipped.values())
     if bad > 3 and 2 * bad > tally.records:
-        return DataError(
-            f"{problem}\n{bad:,} of the {tally.records:,} rows read with it cannot be used, so check "
-            "--recipe, --field and any chat template. --on-error skip would leave them all out."
+        advice = (
+            f"{bad:,} of the {tally.records:,} rows read with it cannot be used, so check {option('recipe')}"
+            f", {option('fields')} and any chat template. {skipping} would leave them all out."
         )
-    return DataError(f"{problem}\nFix the row, or pass --on-error skip to leave out such rows and list them.")
+    message = f"{_first_problem(source, shard)}\n{advice}"
+    return DataError(message, code="bad_row", source=source, position=first.position, reason=first.reason)
 
 
 def _with_classes(layout: Layout, entries: list[ShardEntry]) -> Layout:
@@ -254,11 +269,12 @@ def _with_classes(layout: Layout, entries: list[ShardEntry]) -> Layout:
     if numbers and len(numbers) < len(seen):
         raise DataError(
             f"The labels mix numbers and names ({', '.join(map(repr, seen[:12]))}): no order fits.\n"
-            "List the classes in order under [label] names in the recipe."
+            "List the classes in order under [label] names in the recipe.",
+            code="mixed_labels",
+            labels=seen,
         )
-    return dataclasses.replace(
-        layout, label_names=tuple(map(str, range(max(numbers) + 1)) if numbers else seen)
-    )
+    names = [str(number) for number in range(max(numbers) + 1)] if numbers else seen
+    return dataclasses.replace(layout, label_names=tuple(names))
 
 
 def _stop_ids(job: Job) -> dict[str, int]:

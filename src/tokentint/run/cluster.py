@@ -5,46 +5,28 @@ import logging
 import os
 import pickle
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 from tokentint.errors import SettingError, StoreError, TokentintError
 from tokentint.run.head_start import ONE_THREAD
 from tokentint.run.job import Job, Outcome, ShardTask
+from tokentint.run.local_ray import private_ray
 from tokentint.sources import Chunk
 from tokentint.store.format.disk import write_atomically
+from tokentint.wording import option
 
 _RETRIES = 5
 _loaded: dict[str, Job] = {}
 
 
-@contextlib.contextmanager
-def private_ray() -> Iterator[None]:
-    """Ray nodes started in this block listen on loopback only, and contact nobody.
-
-    Ray's API server asks the cloud metadata addresses where it is, even with usage statistics and the
-    dashboard off, and no setting stops that. Tasks do not need that server, so it is not started.
-    """
-    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    before = {name: os.environ[name] for name in quiet if name in os.environ}
-    os.environ.update(quiet)
-    try:
-        with (
-            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-            mock.patch("ray._private.node.Node.start_api_server"),
-        ):
-            yield
-    finally:
-        for name in quiet:
-            os.environ.pop(name, None)
-        os.environ.update(before)
-
-
 def _make_shard(
     run: str, job: list[Any], chunk: Chunk, origin: str
 ) -> tuple[bytes, Outcome] | TokentintError:
-    """Runs on a Ray worker, which keeps the job between tasks. In a list, the job is not fetched for each."""
+    """Runs on a Ray worker, which keeps the job between tasks.
+
+    `job` is a list of one reference, since Ray would fetch a bare reference for every task.
+    """
     import ray
 
     if run not in _loaded:
@@ -80,7 +62,9 @@ class Cluster:
             except self._ray.exceptions.RayError as error:
                 raise StoreError(
                     f"A task failed on Ray: {error}\nEvery node needs the same release of tokentint. "
-                    "Run the same command again: it continues from the finished shards."
+                    "Run the same command again: it continues from the finished shards.",
+                    code="dead_worker",
+                    status=None,
                 ) from None
             self._pending.remove(reference)
             if isinstance(answer, TokentintError):
@@ -100,7 +84,8 @@ def _connect(workers: int | None, stack: contextlib.ExitStack) -> Any:
     try:
         import ray
     except ImportError:
-        raise SettingError("--executor ray needs Ray.\nInstall it with: pip install ray") from None
+        message = f"{option('executor', 'ray')} needs Ray.\nInstall it with: pip install ray"
+        raise SettingError(message, code="missing_package", package="ray") from None
     if ray.is_initialized():
         return ray
     address = os.environ.get("RAY_ADDRESS") or "local"
@@ -116,6 +101,8 @@ def _connect(workers: int | None, stack: contextlib.ExitStack) -> Any:
     except (ConnectionError, ValueError) as error:
         raise SettingError(
             f"Cannot join the Ray cluster at {address}: {error}\n"
-            "Check RAY_ADDRESS, or unset it for a local one."
+            "Check RAY_ADDRESS, or unset it for a local one.",
+            code="ray_unreachable",
+            address=address,
         ) from None
     return ray

@@ -37,48 +37,58 @@ def make_job(samples: list[Sample], tokenizer_source: Any, settings: PrepareSett
         from tokentint.render.chat import ChatRenderer, PreferenceRenderer
 
         replaced = asked_for in READ_BY_CHAT
-        if changes and replaced:
-            raise SettingError(
-                f"--set changes the {asked_for} recipe, which --chat-template replaces.\nLeave one out."
-            )
         if changes:
-            raise SettingError(f"--set changes a TOML recipe, and {recipe} is none.\nUse --var or --field.")
+            raise _nothing_to_change(recipe, asked_for if replaced else None)
         tokenizer = tokenizer_for(tokenizer_source, settings)
         chat_renderer = (ChatRenderer if recipe == "chat" else PreferenceRenderer)(tokenizer.facts, settings)
         if replaced:
             chat_renderer.warnings += (
-                f"--chat-template was given, so the chat recipe is used in place of the {asked_for} recipe. "
-                f"Pass --recipe chat to confirm that, or leave out --chat-template to keep {asked_for}.",
+                f"{option('chat_template')} was given, so the chat recipe is used in place of the "
+                f"{asked_for} recipe. Pass {option('recipe', 'chat')} to confirm that, or leave out "
+                f"{option('chat_template')} to keep {asked_for}.",
             )
         return Job(chat_renderer, tokenizer, settings)
 
-    own = with_columns(load_recipe(recipe, changes), columns)
+    toml_recipe = with_columns(load_recipe(recipe, changes), columns)
     if settings.for_chats:
         raise SettingError(
-            f"{option(settings.for_chats[0])} is for chat templates, and the {own.name} recipe uses none.\n"
-            "Leave it out, or pass --recipe chat to put the records in the model's chat template."
+            f"{option(settings.for_chats[0])} is for chat templates, and the {toml_recipe.name} recipe uses "
+            f"none.\nLeave it out, or pass {option('recipe', 'chat')} to put the records in the model's "
+            "chat template."
         )
-    tokenizer = tokenizer_for(tokenizer_source, settings, own)
-    renderer = template_renderer(own, tokenizer, settings)
+    tokenizer = tokenizer_for(tokenizer_source, settings, toml_recipe)
+    renderer = template_renderer(toml_recipe, tokenizer, settings)
     if asked_for is None:
         renderer.warnings += unused_template_warnings(renderer, tokenizer.facts, samples)
     return Job(renderer, tokenizer, settings)
 
 
+def _nothing_to_change(chat_recipe: str, replaced: object) -> SettingError:
+    """`replaced` is the recipe that was asked for, if a chat template took its place."""
+    if replaced:
+        return SettingError(
+            f"{option('changes')} alters the {replaced} recipe, which {option('chat_template')} replaces.\n"
+            "Leave one out."
+        )
+    return SettingError(
+        f"{option('changes')} alters a TOML recipe, and {chat_recipe} is none.\n"
+        f"Use {option('variables')} or {option('fields')}."
+    )
+
+
 def template_renderer(recipe: Recipe, tokenizer: Tokenizer, settings: PrepareSettings) -> TemplateRenderer:
     renderer = TemplateRenderer(
-        recipe,
-        tokenizer.facts,
-        settings,
-        space_after_bos=tokenizer.spec.model.prefix == "first",
+        recipe, tokenizer.facts, settings, space_after_bos=tokenizer.spec.model.prefix == "first"
     )
     if recipe.label and recipe.label.tokens:
-        tokens = [recipe.label.tokens[name] for name in recipe.label.names]
-        ids = tuple(tuple(_label_token(token, tokenizer) for token in own) for own in tokens)
-        if len({id_ for own in ids for id_ in own}) < sum(len(set(own)) for own in ids):
+        classes = [recipe.label.tokens[name] for name in recipe.label.names]
+        ids = tuple(tuple(_label_token(token, tokenizer) for token in tokens) for tokens in classes)
+        claimed = [id_ for class_ids in ids for id_ in set(class_ids)]
+        if len(set(claimed)) < len(claimed):
             raise RecipeError(
                 f"Two classes of the {recipe.name} recipe have the same label token, so they would tie.\n"
-                "Give each class tokens of its own."
+                "Give each class tokens of its own.",
+                code="bad_label_token",
             )
         renderer.layout = dataclasses.replace(renderer.layout, label_tokens=ids)
     return renderer
@@ -96,7 +106,8 @@ def _label_token(token: str | int, tokenizer: Tokenizer) -> int:
                 return ids[0]
     raise RecipeError(
         f"The label token {token!r} is not one token of {tokenizer.name}, so one slot cannot predict it.\n"
-        "Choose another in the recipe's [label] tokens."
+        "Choose another in the recipe's [label] tokens.",
+        code="bad_label_token",
     )
 
 
