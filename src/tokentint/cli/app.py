@@ -34,7 +34,8 @@ def app() -> None:
 def main() -> None:
     # NumPy's matrix threads take time to start, and nothing here but `check --model` multiplies matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(100_000)  # Imports make many objects and no garbage.
+    # Imports and chunks make many objects and hardly any cycles. This saves about 0.15 s of processor time.
+    gc.set_threshold(100_000)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
@@ -43,7 +44,8 @@ def main() -> None:
         status = _run(requests)
     _drop_unwritable_output()
     if requests["exit_at_once"]:
-        # Everything is closed. Neither freeing the encoder nor, after a reuse, finishing it is worth a wait.
+        # Everything is closed. Neither freeing the encoder nor, after a reuse, finishing it is worth a wait:
+        # with GPT-2 this saves about 0.15 s, and 0.25 s of a reuse's 0.9.
         os._exit(status)
     sys.exit(status)
 

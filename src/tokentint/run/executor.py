@@ -1,11 +1,12 @@
 """What the ways of running a job have in common."""
 
+import contextlib
+import os
 from collections.abc import Callable
 from typing import Protocol
 
 from tokentint.run import head_start
 from tokentint.run.job import Job, Outcome, ShardTask
-from tokentint.run.processes import Processes, usable_cores
 
 
 class Executor(Protocol):
@@ -45,8 +46,20 @@ def start_executor(job: Job, size: int) -> Executor:
         from tokentint.run.cluster import Cluster
 
         return Cluster(job, workers)
-    count = workers or min(usable_cores(), size // _BYTES_FOR_A_WORKER)
+    count = workers or min(_usable_cores(), size // _BYTES_FOR_A_WORKER)
     head_start.finish(job.tokenizer)
     if count < 2:
         return InProcess(job)
-    return Processes(job, count, fork=head_start.has_begun() and head_start.is_alone())
+    import multiprocessing  # Like the pool, it is imported only for a job that is large enough.
+
+    from tokentint.run.processes import Processes
+
+    # A daemon, such as a DataLoader's worker, may have no children. Some sandboxes have no semaphores.
+    if not multiprocessing.current_process().daemon:
+        with contextlib.suppress(OSError, NotImplementedError):
+            return Processes(job, count, fork=head_start.has_begun() and head_start.is_alone())
+    return InProcess(job)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
