@@ -8,11 +8,19 @@ import pytest
 import tokentint as tt
 from tests.render.chat.helpers import CHATML
 from tests.support import SMOLLM2, run_command, write_jsonl
+from tokentint.cli.flags import FLAGS
+from tokentint.wording import as_flags
 
 ALPACA = {"instruction": "Name a bird.", "output": "Wren."}
 GLUED = {"prompt": "Name a bird.", "completion": "Wren."}
 FLAN = {"inputs": "Name a bird.", "targets": "Wren."}
 NEWS = {"article": "A wren was seen.", "highlights": "Wren."}
+
+
+@pytest.fixture(autouse=True)
+def settings_spelt_as_flags():
+    with as_flags(FLAGS):
+        yield
 
 
 @pytest.fixture(scope="module")
