@@ -11,7 +11,7 @@ from tokentint.core.notes import note
 from tokentint.render.chat.input.messages import Conversation, RowError
 from tokentint.render.chat.profile import Dialect
 from tokentint.render.chat.roles import ROLES, Piece, pieces_of
-from tokentint.render.chat.script import Script, Written
+from tokentint.render.chat.traced_chat import Script, Written
 from tokentint.render.chat.tracing.sandbox import RefusedError
 from tokentint.render.chat.tracing.trace import COMPUTED, Slot, Step, UntraceableError
 from tokentint.render.chat.turns import Example, describe, find_examples

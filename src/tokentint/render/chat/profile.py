@@ -12,7 +12,7 @@ from typing import Any
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.errors import RecipeError, TokenizerError
 from tokentint.render.chat.input.messages import Conversation, parse_messages
-from tokentint.render.chat.script import Draft, Form, Null, Script, Written
+from tokentint.render.chat.traced_chat import Draft, Form, Null, Script, Written
 from tokentint.render.chat.tracing.sandbox import RefusedError, compile_template
 from tokentint.render.chat.tracing.trace import UntraceableError
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tokentint.core import spans
 from tokentint.render.chat.input.messages import COLOUR_OF_ROLE
 from tokentint.render.chat.profile import Dialect
-from tokentint.render.chat.script import Draft, Script
+from tokentint.render.chat.traced_chat import Draft, Script
 from tokentint.render.chat.tracing.trace import Slot
 from tokentint.render.chat.turns import Example, Region
 

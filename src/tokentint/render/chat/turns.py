@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tokentint.core.notes import note
 from tokentint.render.chat.input.messages import RowError
 from tokentint.render.chat.profile import Dialect, is_thinking_tag
-from tokentint.render.chat.script import Draft, Script
+from tokentint.render.chat.traced_chat import Draft, Script
 from tokentint.render.chat.tracing.sandbox import RefusedError
 from tokentint.render.chat.tracing.trace import SLOT, Source, Trace
 
