@@ -10,7 +10,7 @@ from pathlib import Path
 from tokentint.config.preparing import PrepareSettings
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.core.records import MISSING, Records
-from tokentint.render.chat import ChatRenderer
+from tokentint.render.chat.renderer import ChatRenderer
 from tokentint.tokenize import load_tokenizer
 
 TURNS = (100, 200, 400, 1000)
@@ -24,9 +24,8 @@ def measure(facts: TokenizerFacts, template: str | None, turns: int) -> tuple[fl
         messages += [{"role": "user", "content": f"tick {turn}"}, {"role": "assistant", "content": "tock"}]
     times = []
     for _ in range(REPEATS):
-        renderer = ChatRenderer(
-            facts, PrepareSettings(chat_template=template)
-        )  # A new one has no plan to reuse.
+        # A new renderer has an empty cache.
+        renderer = ChatRenderer(facts, PrepareSettings(chat_template=template))
         columns = {name: [messages if name == "messages" else MISSING] for name in renderer.columns}
         start = time.process_time()
         rendered = renderer.render(Records(1, columns, lambda _: ("", ""), lambda _: ["messages"]))

@@ -133,11 +133,11 @@ def test_unknown_columns_are_listed(gpt2):
     assert tt.prepare([row], gpt2).summary["unused_columns"] == ["context"]
     with pytest.raises(RecipeError, match=r'no column "contxt".\n.*"context"'):
         tt.prepare([row], gpt2, fields={"input": "contxt"})
-    with pytest.raises(RecipeError, match=r'"q", "r".\n.*--field'):
+    with pytest.raises(RecipeError, match=r'"q", "r".\n.*fields='):
         tt.prepare([{"q": "a", "r": "b"}], gpt2)
-    with pytest.raises(RecipeError, match=r"--field respnse=output: .*\nDid you mean response\?"):
+    with pytest.raises(RecipeError, match=r'fields={"respnse": "output"}: .*\nDid you mean response\?'):
         tt.prepare([row], gpt2, fields={"respnse": "output"})
-    with pytest.raises(RecipeError, match="with --field verdict=output"):
+    with pytest.raises(RecipeError, match=r'with fields={"verdict": "output"}'):
         tt.prepare([row], gpt2, fields={"verdict": "output"})
 
 

@@ -9,19 +9,25 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from tokentint.errors import RecipeError
+from tokentint.wording import option
 
 _Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**32)]
 _FOLDER = Path(__file__).parent / "builtin"
 _FILE_BYTES = 2**20
 
 CHAT_RECIPES = {
-    "chat": "Conversations, with tools and reasoning, in the model's own chat template.",
-    "preference": "A prompt with a chosen and a rejected answer, in the model's own chat template.",
+    "chat": "Conversations, with tools and reasoning, in the model's key chat template.",
+    "preference": "A prompt with a chosen and a rejected answer, in the model's key chat template.",
 }
 
 
 class Field(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Text from a record, which stands for `{its name}` in the template."""
+    """Text from a record, which stands for `{its name}` in the template.
+
+    >>> recipe = Recipe(template="{story}", fields={"story": Field(column="text", generated=True)})
+    >>> recipe.fields["story"].column
+    'text'
+    """
 
     column: str | None = None
     """By default the field's name."""
@@ -39,12 +45,21 @@ class Field(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     max_tokens: _Positive | None = None
 
     def head_of(self, cap: int) -> int:
-        """How much of a cap goes to the text's start; the rest goes to its end."""
+        """How much of a cap goes to the text's start; the rest goes to its end.
+
+        >>> Field(cut="ends").head_of(9), Field(cut="tail").head_of(9), Field().head_of(9)
+        (5, 0, 9)
+        """
         return {"tail": 0, "ends": (cap + 1) // 2}.get(self.cut or "head", cap)
 
 
 class Slot(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """One token in the template that batches mark with `ROLE_mask`, to be filled or predicted."""
+    """One token in the template that batches mark with `ROLE_mask`, to be filled or predicted.
+
+    Given as a recipe's `slots`, this marks each `[BLANK]` in its template in `cloze_mask`:
+
+    >>> slots = {"[BLANK]": Slot(role="cloze", mask_token=True)}
+    """
 
     role: str
     mask_token: bool = False
@@ -52,7 +67,12 @@ class Slot(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
 
 class View(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """One of several linked renderings of each record."""
+    """One of several linked renderings of each record.
+
+    Given as a recipe's `views`, these put `input_ids` and `plain_input_ids` in each batch:
+
+    >>> views = {"hinted": View(), "plain": View(prefix="plain_", without=("Think first. ",))}
+    """
 
     prefix: str = ""
     template: str | tuple[str, ...] | None = None
@@ -64,7 +84,12 @@ class View(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
 
 class Label(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A class, which becomes an index: digits as written, names in their declared order, else sorted."""
+    """A class, which becomes an index: digits as written, names in their declared order, else sorted.
+
+    Given as a recipe's `label`, this makes "bad" 0 and "good" 1:
+
+    >>> label = Label(column="verdict", names=("bad", "good"))
+    """
 
     column: str = "label"
     names: tuple[str, ...] = ()
@@ -89,7 +114,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     added_tokens: tuple[str, ...] = ()
     pad_token: str | None = None
     bos: bool | None = None
-    """By default, whether the tokenizer's own `encode` adds it."""
+    """By default, whether the tokenizer's key `encode` adds it."""
     eos: bool = True
     chunk: bool = False
     """Fitting splits a long example into several, and cuts nothing."""
@@ -113,15 +138,18 @@ def recipe_text(source: str | os.PathLike[str]) -> str:
     except (OSError, ValueError):
         raise RecipeError(
             f'There is no built-in recipe or readable file named "{source}".\n'
-            f"Give a TOML file, or one of: {', '.join([*built_in_names(), *CHAT_RECIPES])}."
+            f"Give a TOML file, or one of: {', '.join([*built_in_names(), *CHAT_RECIPES])}.",
+            code="recipe_file",
+            path=str(source),
         ) from None
     if len(data) > _FILE_BYTES:
-        raise RecipeError(f"{source} is over 1 MB, which is too large for a recipe.\nIs it a data file?")
+        message = f"{source} is over 1 MB, which is too large for a recipe.\nIs it a data file?"
+        raise RecipeError(message, code="recipe_file", path=str(source))
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeError:
-        raise RecipeError(f"{source} is not UTF-8 text.\nSave the recipe as UTF-8.") from None
-    return text
+        message = f"{source} is not UTF-8 text.\nSave the recipe as UTF-8."
+        raise RecipeError(message, code="recipe_file", path=str(source)) from None
 
 
 def load_recipe(source: str | os.PathLike[str] | Recipe, changes: Mapping[str, Any] | None = None) -> Recipe:
@@ -142,7 +170,8 @@ def load_recipe(source: str | os.PathLike[str] | Recipe, changes: Mapping[str, A
     except (msgspec.ValidationError, ValueError, TypeError, RecursionError) as error:
         raise RecipeError(
             f"{where}: {str(error).replace('`$.', '`')}.\n"
-            "`tokentint recipes alpaca` prints a recipe to start from."
+            "`tokentint recipes alpaca` prints a recipe to start from.",
+            code="bad_recipe",
         ) from None
 
 
@@ -161,7 +190,7 @@ def field_named(recipe: Recipe, name: str) -> str | None:
     """The field with this name, else the only one with this role."""
     if name in recipe.fields:
         return name
-    with_role = [own for own, field in recipe.fields.items() if field.role == name]
+    with_role = [key for key, field in recipe.fields.items() if field.role == name]
     return with_role[0] if len(with_role) == 1 else None
 
 
@@ -169,14 +198,16 @@ def with_columns(recipe: Recipe, columns: Mapping[str, str]) -> Recipe:
     """The recipe with fields, given by name or role, read from other columns."""
     fields, label = dict(recipe.fields), recipe.label
     for name, column in columns.items():
-        if own := field_named(recipe, name):
-            fields[own] = msgspec.structs.replace(fields[own], column=column)
+        if key := field_named(recipe, name):
+            fields[key] = msgspec.structs.replace(fields[key], column=column)
         elif name == "label" and label:
             label = msgspec.structs.replace(label, column=column)
         else:
             known = [*recipe.fields, *(["label"] if label else [])]
             raise RecipeError(
-                f'--field {name}={column}: the {recipe.name} recipe has no field or role "{name}".\n'
-                f"Its fields are: {', '.join(known)}. The column goes after the equals sign."
+                f'{option("fields", {name: column})}: the {recipe.name} recipe has no field or role "{name}".'
+                f"\nIts fields are: {', '.join(known)}. The field comes first, and then the column.",
+                code="unknown_field",
+                name=name,
             )
     return msgspec.structs.replace(recipe, fields=fields, label=label)

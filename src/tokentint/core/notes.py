@@ -51,6 +51,7 @@ _SWITCHES = {name: option(name, True) for name in ("keep_false", "allow_special"
 
 
 def note(code: str, **fields: object) -> str:
+    """The string that stands for a note, in a renderer's output and in shards."""
     assert code in SENTENCES, f"Add a sentence for {code} to core/notes.py."
     return f"{code} {msgspec.json.encode(fields, order='sorted').decode()}" if fields else code
 

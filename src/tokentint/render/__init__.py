@@ -1,1 +1,5 @@
-"""Records become pieces of text, each with a role: by a recipe's template, or by a chat template."""
+"""Records become pieces of text, each with a role: by a recipe's template, or by a chat template.
+
+`base` says what a renderer takes and gives, `recipes/` and `chat/` hold the two kinds, and `choose` picks a
+recipe where the user has named none.
+"""

@@ -8,7 +8,9 @@ from typing import Any
 from tokentint.config.recipe import Recipe, field_named, load_recipe, with_columns
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.errors import RecipeError
+from tokentint.render.chat.input.shapes import looks_like
 from tokentint.render.recipes.template import TemplateRenderer
+from tokentint.wording import option
 
 Sample = list[dict[str, Any]]
 
@@ -25,7 +27,7 @@ def choose_recipe(
     """The built-in recipe for the first records of each file. `fold` makes column names comparable."""
     records = [record for sample in samples for record in sample]
     recipes = [load_recipe(name) for name in _IN_ORDER]
-    kinds = {_kind(sample, recipes, columns, fold) for sample in samples if sample} - {None}
+    kinds = {_recipe_for(sample, recipes, columns, fold) for sample in samples if sample} - {None}
     if kinds and kinds <= {"chat", *READ_BY_CHAT} and (as_chat or "chat" in kinds):
         return "chat"
     if len(kinds) == 1:
@@ -33,29 +35,32 @@ def choose_recipe(
     if kinds:
         raise RecipeError(
             f"The files suit different recipes: {', '.join(sorted(map(str, kinds)))}.\n"
-            "Prepare each kind apart and combine them with tokentint.mix, or name one with --recipe."
+            "Prepare each kind apart and combine them with tokentint.mix, "
+            f"or name one with {option('recipe')}.",
+            code="mixed_recipes",
         )
     if not records:
         # No recipe can give an example, and the run with any names the first broken row or the empty file.
-        suited = (own.name for own in recipes if all(field_named(own, name) for name in columns))
+        suited = (each.name for each in recipes if all(field_named(each, name) for name in columns))
         return "chat" if as_chat else next(suited, "chat")
     present = list(dict.fromkeys(name for record in records for name in record))
     folded = set(map(fold, map(str, present)))
     if absent := [(name, column) for name, column in columns.items() if fold(column) not in folded]:
         raise no_such_column(*absent[0], present)
-    known = {"messages"} | {
-        name for own in recipes for key, field in own.fields.items() for name in (key, field.role or key)
-    }
-    for name in columns:
+    known = {"messages"}
+    for recipe in recipes:
+        known.update(recipe.fields, (field.role for field in recipe.fields.values() if field.role))
+    for name, column in columns.items():
         if name not in known and (near := difflib.get_close_matches(name, known, 1, 0.8)):
-            raise RecipeError(
-                f'--field {name}={columns[name]}: "{name}" is no field or role.\nDid you mean {near[0]}?'
-            )
-    given = "".join(f" --field {name}={column}" for name, column in columns.items())
+            message = f'{option("fields", {name: column})}: "{name}" is no field or role.'
+            raise RecipeError(f"{message}\nDid you mean {near[0]}?", code="unknown_field", name=name)
+    given = f" with {option('fields', dict(columns))}" if columns else ""
+    example = option("fields", {"instruction": "COLUMN", "response": "COLUMN"})
     raise RecipeError(
-        f"No built-in recipe suits the columns {_listed(present)}{given and ' with' + given}.\n"
-        "Say which is which, as in --field instruction=COLUMN --field response=COLUMN, or give a --recipe.\n"
-        "`tokentint recipes` lists the recipes and their fields."
+        f"No built-in recipe suits the columns {_listed(present)}{given}.\n"
+        f"Say which is which, as in {example}, or give a {option('recipe')}.\n"
+        "`tokentint recipes` lists the recipes and their fields.",
+        code="no_recipe",
     )
 
 
@@ -70,12 +75,13 @@ def unused_template_warnings(
         return ()  # The tokenizer was saved with a store of this recipe.
     if name == "completion" and _are_rendered(samples, [each for each in facts.special if each in template]):
         return ()
-    way_out = "--recipe chat"
+    way_out = option("recipe", "chat")
     if name not in READ_BY_CHAT:
-        way_out += " with --field prompt=COLUMN and --field completion=COLUMN"
+        way_out += " with " + option("fields", {"prompt": "COLUMN", "completion": "COLUMN"})
     return (
         f"The tokenizer has a chat template, and the {name} recipe does not use it. To train on the prompts "
-        f"that a chat model is served with, pass {way_out}. To keep this form, pass --recipe {name}.",
+        f"that a chat model is served with, pass {way_out}. "
+        f"To keep this form, pass {option('recipe', name)}.",
     )
 
 
@@ -86,34 +92,28 @@ def _are_rendered(samples: list[Sample], template_tokens: list[str]) -> bool:
 
 
 def no_such_column(name: str, column: str, present: list[str]) -> RecipeError:
-    return RecipeError(
-        f'--field {name}={column}: the data has no column "{column}".\nIts columns are {_listed(present)}.'
-    )
+    message = f'{option("fields", {name: column})}: the data has no column "{column}".'
+    return RecipeError(f"{message}\nIts columns are {_listed(present)}.", code="no_column", column=column)
 
 
 def _listed(names: list[str]) -> str:
     return ", ".join(json.dumps(str(name)[:60], ensure_ascii=False) for name in names[:40]) or "(none)"
 
 
-def _kind(
+def _recipe_for(
     sample: Sample, recipes: list[Recipe], columns: Mapping[str, str], fold: Callable[[str], str]
 ) -> str | None:
+    """The first recipe that suits one file's first records, if any does."""
     records = [{fold(str(name)): value for name, value in record.items()} for record in sample]
     for record in records:
-        mapped = record | {name: record[fold(own)] for name, own in columns.items() if fold(own) in record}
-        if kind := _chat_kind(mapped):
+        mapped = {name: record[fold(column)] for name, column in columns.items() if fold(column) in record}
+        if kind := looks_like(record | mapped):
             return kind
     present = {name for record in records for name in record}
     # A recipe that has the very names that the user mapped comes before one that has them as roles.
     for recipe in sorted(recipes, key=lambda recipe: not all(name in recipe.fields for name in columns)):
         if all(field_named(recipe, name) for name in columns):
             fields = with_columns(recipe, columns).fields
-            if all(own.optional or fold(own.column or name) in present for name, own in fields.items()):
+            if all(field.optional or fold(field.column or key) in present for key, field in fields.items()):
                 return recipe.name
     return None
-
-
-def _chat_kind(record: dict[str, Any]) -> str | None:
-    from tokentint.render.chat import looks_like
-
-    return looks_like(record)

@@ -10,7 +10,7 @@ from tokentint.config.preparing import PrepareSettings
 from tokentint.core import spans
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.core.records import MISSING, Records
-from tokentint.render.chat import ChatRenderer
+from tokentint.render.chat.renderer import ChatRenderer
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 ORIGINALS = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))

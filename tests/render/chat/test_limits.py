@@ -50,7 +50,7 @@ HOARDING = doubling("0", "[ns.v, 'x' * 16000000]").replace("(60)", "(9999)")
 _CHILD = """
 import json, resource, sys, threading
 from tests.render.chat.helpers import renderer_for
-from tokentint import limits
+from tokentint.core import limits
 from tokentint.errors import RecipeError
 
 limits.TEMPLATE_SECONDS = float(sys.argv[1])
@@ -101,7 +101,7 @@ def test_a_large_conversation_is_within_the_limits():
     "source",
     [
         "{{ ''.__class__.__mro__ }}",
-        "{{ messages[0].content._trace.slots }}",
+        "{{ messages[0].content._trace.holes }}",
         "{{ messages.append(1) }}",
         "{{ dict.clear(messages[0]) }}",
         "{{ namespace(__html__=1) }}",

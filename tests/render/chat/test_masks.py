@@ -22,11 +22,12 @@ from tests.render.chat.helpers import (
 )
 from tokentint.config.preparing import PrepareSettings
 from tokentint.core import spans
+from tokentint.core.notes import note
 from tokentint.errors import RecipeError, SettingError, TokenizerError
-from tokentint.render.chat import ChatRenderer, check_template
-from tokentint.render.chat.cache import HISTORY_LOST, LEFT_OUT, SPLIT
+from tokentint.render.chat.capabilities import check_template
+from tokentint.render.chat.renderer import ChatRenderer
 from tokentint.render.chat.tracing.sandbox import Template
-from tokentint.render.chat.turns import CONTRADICTED, DRESSED, NO_PROMPT
+from tokentint.wording import option
 
 QWEN3 = template("qwen3")
 TWO = [user("a"), assistant("b"), user("c"), assistant("d")]
@@ -100,7 +101,7 @@ def test_rewritten_reasoning_gives_an_example_for_each_turn():
     assert second.flagged(spans.REPEATED) == ["9<|im_end|>"]
     assert (first.flagged(spans.FINAL), second.flagged(spans.FINAL)) == ([], second.trained)
     assert second.of_role("reasoning") == "<think>\nadd one\n</think>\n\n"
-    assert result.notes == {SPLIT: [0]}
+    assert result.notes == {note("split_chat"): [0]}
     assert result.rendered.record.tolist() == [0, 0]
 
 
@@ -108,7 +109,7 @@ def test_turns_whose_context_holds_share_an_example():
     step = assistant(None, reasoning_content="look", tool_calls=[call("f", {"x": 1})])
     result = render(QWEN3, [user("q"), step, tool("r"), *THINKING[1:]])
     assert [len(sequence.trained) for sequence in result.sequences] == [2, 1]
-    assert render(QWEN3, TWO).notes == {DRESSED: [0]}
+    assert render(QWEN3, TWO).notes == {note("only_last_answer_wrapped"): [0]}
 
 
 def test_a_contradicted_generation_prompt_is_reported():
@@ -117,7 +118,7 @@ def test_a_contradicted_generation_prompt_is_reported():
         source, [user("Is 9 odd?"), assistant("Yes.")], [user("a"), assistant("<think>\nx</think>y")]
     )
     assert [s.trained for s in result.sequences] == [["Yes.<|im_end|>"], ["x</think>y<|im_end|>"]]
-    assert result.notes == {CONTRADICTED: [0]}
+    assert result.notes == {note("prompt_contradicted"): [0]}
 
 
 def test_parting_is_never_inside_a_token():
@@ -130,20 +131,20 @@ def test_a_prompt_that_differs_before_the_header_does_not_train_the_header():
     )
     result = render(source, TWO)
     assert [s.trained for s in result.sequences] == [["b<|im_end|>", "d<|im_end|>"]]
-    assert CONTRADICTED in result.notes
+    assert note("prompt_contradicted") in result.notes
 
 
 def test_an_opening_greeting_has_no_prompt():
     result = render(CHATML, [assistant("Hello"), *TWO[:2]])
     assert result.sequences[0].trained == ["Hello<|im_end|>", "b<|im_end|>"]
-    assert result.notes == {NO_PROMPT: [0]}
+    assert result.notes == {note("no_prompt"): [0]}
 
 
 def test_messages_after_the_last_answer_stay_as_context_or_are_counted():
     assert one(CHATML, TWO[:3]).of_role("user") == "ac"
     result = render(QWEN3, THINKING[:3])
     assert [s.trained for s in result.sequences] == [["<think>\nsquare it\n</think>\n\n9<|im_end|>"]]
-    assert result.notes == {LEFT_OUT: [0]}
+    assert result.notes == {note("later_messages_left_out"): [0]}
 
 
 @pytest.mark.parametrize("flag", [{"weight": 0}, {"loss": False}, {"loss_mask": 0.0}, {"trainable": False}])
@@ -159,7 +160,7 @@ def test_final_is_the_last_trained_turn():
 
 def test_reasoning_of_an_untrained_turn_may_be_dropped_as_at_inference():
     result = render(QWEN3, [THINKING[0], {**THINKING[1], "weight": 0}, *THINKING[2:]])
-    assert (len(result.sequences), result.notes) == (1, {HISTORY_LOST: [0]})
+    assert (len(result.sequences), result.notes) == (1, {note("history_shortened"): [0]})
 
 
 def test_dropped_parts_are_all_named():
@@ -282,7 +283,7 @@ BARE += "{{ 'assistant:' if add_generation_prompt }}"
 
 def test_a_template_without_a_stop_token_gets_eos_after_each_turn():
     assert [s.trained for s in render(BARE, TWO).sequences] == [[" b\n<EOS>"], [" d\n<EOS>"]]
-    with pytest.raises(TokenizerError, match="--eos-token"):
+    with pytest.raises(TokenizerError, match="eos_token"):
         ChatRenderer(facts_for(BARE, named={}), PrepareSettings())
 
 
@@ -332,7 +333,7 @@ def test_other_styles_of_template(turn, end, trained):
 
 def test_a_named_token_that_the_tokenizer_lacks_is_warned_of():
     renderer = ChatRenderer(facts_for("{{ bos_token }}" + CHATML, named={}), PrepareSettings())
-    assert "--bos-token" in renderer.warnings[0]
+    assert option("bos_token") in renderer.warnings[0]
 
 
 def test_a_generation_prompt_that_ends_in_a_space_is_warned_of():
@@ -410,15 +411,15 @@ def test_the_tool_use_template_serves_records_with_tools():
 
 
 def test_bad_settings():
-    with pytest.raises(RecipeError, match="--chat-template"):
+    with pytest.raises(RecipeError, match="chat_template"):
         ChatRenderer(facts_for("", chat_templates={}), PrepareSettings())
     with pytest.raises(RecipeError, match="line 2"):
         renderer_for("\n{% for %}")
-    with pytest.raises(RecipeError, match="--bos-token"):
+    with pytest.raises(RecipeError, match="Name it with bos_token"):
         ChatRenderer(facts_for("{{ bos_token + 'x' }}" + CHATML, named={}), PrepareSettings())
     with pytest.raises(SettingError, match="It has messages, system, tools"):
         renderer_for(CHATML, fields={"mesages": "x"})
-    with pytest.raises(SettingError, match="--var messages"):
+    with pytest.raises(SettingError, match=r'variables: .* "messages"'):
         renderer_for(CHATML, variables={"messages": []})
     assert "never reads the variable typo" in renderer_for(CHATML, variables={"typo": 1}).warnings[0]
 
@@ -463,7 +464,7 @@ def test_work_grows_linearly_with_turns(name, monkeypatch):
 )
 def test_one_odd_turn_in_a_long_conversation_is_found(oddity):
     source = f"{{% if add_generation_prompt and ({oddity}) %}}odd{{% endif %}}"
-    assert CONTRADICTED in render(source + CHATML, exchanges(40)).notes
+    assert note("prompt_contradicted") in render(source + CHATML, exchanges(40)).notes
 
 
 def test_reasoning_in_the_middle_of_a_long_conversation_is_trained():

@@ -9,7 +9,7 @@ import pytest
 from tests.render.chat import oracle
 from tests.render.chat.helpers import ORIGINALS, TEMPLATES, render, renderer_for, template
 from tests.render.chat.oracle import CONVERSATIONS
-from tokentint.render.chat.turns import CONTRADICTED
+from tokentint.core.notes import note
 
 # Templates that read their input in one form only. transformers leaves it to the caller to know which.
 WANT_PARTS = ("idefics2", "idefics3", "llava_next", "smolvlm")
@@ -68,7 +68,7 @@ def test_right_or_refused(name, kind):
     result = render(renderer(name), record)
     assert set(renderer(name).stop_tokens) <= set(stops)
     if not result.problems:
-        oracle.judge(result, record, write, stops, reported=CONTRADICTED in result.notes)
+        oracle.judge(result, record, write, stops, reported=note("prompt_contradicted") in result.notes)
         return
     assert kind not in ("plain", "padded")
     messages, problem = record["messages"], result.problems[0]

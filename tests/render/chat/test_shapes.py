@@ -22,8 +22,9 @@ from tests.render.chat.helpers import (
     user,
 )
 from tokentint.core import spans
-from tokentint.render.chat import PreferenceRenderer, looks_like
-from tokentint.render.chat.renderer import IDENTICAL, LABELLED_FALSE, ODD_LABEL
+from tokentint.core.notes import note
+from tokentint.render.chat.input.shapes import looks_like
+from tokentint.render.chat.renderer import PreferenceRenderer
 
 QWEN3 = renderer_for(template("qwen3"))
 PAIRS = renderer_for(template("qwen3"), PreferenceRenderer)
@@ -121,7 +122,7 @@ def test_boolean_labels():
     rows = [{"messages": HELLO, "label": label} for label in (True, False, "False", 1, None, "sport")]
     result = render(QWEN3, *rows)
     assert result.rendered.label == ["true", "false", "false", "true", None, None]
-    assert result.notes == {ODD_LABEL: [5], LABELLED_FALSE: [1, 2]}
+    assert result.notes == {note("odd_label"): [5], note("labelled_false"): [1, 2]}
 
 
 @pytest.mark.parametrize(
@@ -215,7 +216,9 @@ def test_bad_pairs():
     assert "the rejected answer" in problem(PAIRS, {"prompt": "q", "chosen": "a", "rejected": ""}).message
     turns = [assistant("a", thinking="t"), user("q"), GOOD]
     assert problem(PAIRS, {"prompt": "q", "chosen": turns, "rejected": "b"}).reason == "rewritten answer"
-    assert render(PAIRS, {"prompt": "q", "chosen": "a", "rejected": "a"}).notes == {IDENTICAL: [0]}
+    assert render(PAIRS, {"prompt": "q", "chosen": "a", "rejected": "a"}).notes == {
+        note("identical_pair"): [0]
+    }
 
 
 def test_looks_like():

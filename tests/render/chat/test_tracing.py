@@ -20,7 +20,7 @@ from tests.render.chat.helpers import (
 )
 from tokentint.core import spans
 from tokentint.render.chat.tracing.sandbox import Template
-from tokentint.render.chat.tracing.trace import SLOT, Source, Trace, skeleton_of
+from tokentint.render.chat.tracing.trace import HOLE, Origin, Trace, skeleton_of
 
 EXPRESSIONS = [
     "('«' + c + '»').strip('«» ')",
@@ -65,14 +65,14 @@ def test_expressions_keep_text_and_origin(expression):
     def check(c, d):
         trace = Trace()
         values = {
-            name: trace.text(trace.variable(text, Source(0, "content")))
+            name: trace.text(trace.variable(text, Origin(0, "content")))
             for name, text in (("c", c), ("d", d))
         }
         traced = compiled.render(values, DAY, 0)
         skeleton = skeleton_of(traced)
         assert trace.fill(skeleton) == str.__str__(traced) == oracle.reference(source, [user("")], c=c, d=d)
         assert "z" not in skeleton.lower(), "the record's text passes for the template's"
-        assert not any(set("«»") & set(trace.slots[code].value) for code in SLOT.findall(skeleton))
+        assert not any(set("«»") & set(trace.holes[code].value) for code in HOLE.findall(skeleton))
 
     check()
 
@@ -95,12 +95,12 @@ def assert_reuse_is_invisible(source, conversations):
     @given(st.lists(conversations, min_size=2, max_size=4))
     def check(rows):
         used = render(renderer, *rows)
-        kept, renderer._planners = renderer._planners, {}
+        kept, renderer._caches = renderer._planners, {}
         fresh = []
         for row in rows:
-            renderer._planners = {}
+            renderer._caches = {}
             fresh.append(render(renderer, row))
-        renderer._planners = kept
+        renderer._caches = kept
         assert used.sequences == [sequence for result in fresh for sequence in result.sequences]
         assert used.problems == {at: r.problems[0] for at, r in enumerate(fresh) if r.problems}
         assert {(n, at) for n, ats in used.notes.items() for at in ats} == {

@@ -1,36 +1,26 @@
 """Conversations through any model's own chat template, with no code for any model.
 
-shapes, messages   a record, in any usual shape, becomes a conversation
-sandbox, budget    the template runs as in transformers, within limits
-trace, strings     its output remembers which characters are the record's
-script, dialect    messages are given in the form that this template reads
-turns, labels      each turn is found, and each piece gets its role and flags
-plans              the result is reused for conversations of the same shape
+docs/chat-walkthrough.md follows one conversation through these modules, and has a glossary.
 
-Names load on first use, so that `looks_like` does not pay for importing Jinja.
+renderer       the `chat` and `preference` recipes, which drive the rest
+input/         a record, in any usual shape, becomes a conversation
+profile        what a template wants and how it ends a turn, learnt once
+cache          renders a conversation, or reuses the result for one of the same shape
+traced_chat    gives the messages to the template, with their text traced
+tracing/       runs the template, and remembers which characters are the record's
+turns          finds what the model generates for each assistant message
+roles          cuts the output into pieces, each with its role and flags
+capabilities   what a template keeps and loses, for `tokentint check`
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-from tokentint.render.chat.input.shapes import looks_like
-
-if TYPE_CHECKING:
-    from tokentint.render.chat.capabilities import TemplateReport, check_template
-    from tokentint.render.chat.renderer import ChatRenderer, PreferenceRenderer
-
-__all__ = [
-    "ChatRenderer",
-    "PreferenceRenderer",
-    "TemplateReport",
-    "check_template",
-    "looks_like",
-]
+from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(
-        import_module(f"{__name__}.{'renderer' if name.endswith('Renderer') else 'capabilities'}"), name
-    )
+    """These names load on first use, so that importing `input` does not pay for Jinja."""
+    if name in ("ChatRenderer", "PreferenceRenderer"):
+        return getattr(import_module(f"{__name__}.renderer"), name)
+    if name in ("TemplateReport", "check_template"):
+        return getattr(import_module(f"{__name__}.capabilities"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,7 @@
-"""Plans: a conversation's pieces with its texts left open, so that others of its shape need no render."""
+"""Rendering a conversation to pieces, and reusing the result for others of its shape.
+
+A conversation's shape is all but its content and reasoning: roles, flags, tool calls, tools and variables.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -8,17 +11,14 @@ from typing import Any
 import numpy as np
 
 from tokentint.core.notes import note
-from tokentint.render.chat.input.messages import Conversation, RowError
-from tokentint.render.chat.profile import Dialect
+from tokentint.render.chat.input.conversation import Conversation, RowError
+from tokentint.render.chat.profile import TemplateProfile
 from tokentint.render.chat.roles import ROLES, Piece, pieces_of
-from tokentint.render.chat.traced_chat import Script, Written
+from tokentint.render.chat.traced_chat import TracedChat, Written
 from tokentint.render.chat.tracing.sandbox import RefusedError
-from tokentint.render.chat.tracing.trace import COMPUTED, Slot, Step, UntraceableError
-from tokentint.render.chat.turns import Example, describe, find_examples
-
-SPLIT = note("split_chat")
-LEFT_OUT = note("later_messages_left_out")
-HISTORY_LOST = note("history_shortened")
+from tokentint.render.chat.tracing.trace import COMPUTED, Hole, Origin, Step, UntraceableError
+from tokentint.render.chat.turns import ChatExample, find_examples
+from tokentint.wording import option
 
 LABEL = np.dtype([("turn", "<u4"), ("role", "u1"), ("flags", "u1")])
 
@@ -27,7 +27,9 @@ _CACHE_ITEMS = 200_000
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class CachedRender:
+    """A conversation's pieces, with its texts left open so that another's can be put in."""
+
     constants: list[str]
     select: Callable[[list[str]], Any]
     """Takes the pieces' texts from the list of values followed by `constants`."""
@@ -38,128 +40,141 @@ class Plan:
     notes: tuple[str, ...]
 
 
-def _check_losses(script: Script, examples: list[Example]) -> set[str]:
+def _describe(chat: TracedChat, origin: Origin) -> str:
+    if origin.message < 0:
+        return f"the definition of tool {origin.number}"
+    call = origin.number + 1
+    names = {"call": f"tool call {call}", "arguments": f"the arguments of call {call}"}
+    return f"{names.get(origin.kind, 'the ' + origin.kind)} of {chat.name_of(origin.message)}"
+
+
+def _check_losses(chat: TracedChat, examples: list[ChatExample]) -> set[str]:
     """Refuse a conversation if part of it is in no example. Give notes for what may be left out."""
-    written = Written(slot for example in examples for _, slot in example.draft.slots)
-    trained = [at for at, m in enumerate(script.messages) if (m.role, m.use) == ("assistant", "train")]
+    written = Written(hole for example in examples for _, hole in example.output.holes)
+    trained = [at for at, message in enumerate(chat.messages) if message.is_trained]
     unfinished = {example.count - 1: example.lost for example in examples}
     notes, lost = set(), []
-    for at in range(-1, len(script.messages)):
-        missing = unfinished.get(at) or script.lost(at, written)
+    for at in range(-1, len(chat.messages)):  # -1 stands for the tools.
+        missing = unfinished.get(at) or chat.lost(at, written)
         if missing and trained and at > trained[-1]:
-            notes.add(LEFT_OUT)
+            notes.add(note("later_messages_left_out"))
             continue
-        if (
-            missing
-            and at >= 0
-            and script.messages[at].role == "assistant"
-            and script.messages[at].use != "train"
-        ):
-            missing = script.lost(at, (slot for _, slot in script.draft(range(at + 1)).slots))
-            notes.add(HISTORY_LOST)
-        calls = {source.number for source in missing if source.kind == "call"}
-        lost += [source for source in missing if source.kind != "arguments" or source.number not in calls]
-    if lost:
-        names = [describe(script, source) for source in lost[:6]] + [f"{len(lost) - 6} more"] * (
-            len(lost) > 6
-        )
-        listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-        raise RowError(
-            "dropped by the template",
-            f"the chat template leaves out {listed}, wholly or in part, so the model would never see it. "
-            "`tokentint check` shows what a template keeps; --chat-template takes another.",
-        )
-    return notes
+        if missing and at >= 0 and chat.messages[at].role == "assistant" and at not in trained:
+            # An untrained answer may be shortened as history, if it is whole when it comes last.
+            missing = chat.lost(at, chat.render(range(at + 1)).written)
+            notes.add(note("history_shortened"))
+        calls = {origin.number for origin in missing if origin.kind == "call"}
+        lost += [origin for origin in missing if origin.kind != "arguments" or origin.number not in calls]
+    if not lost:
+        return notes
+    names = [_describe(chat, origin) for origin in lost[:6]]
+    if len(lost) > len(names):
+        names.append(f"{len(lost) - len(names)} more")
+    listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    raise RowError(
+        "dropped by the template",
+        f"the chat template leaves out {listed}",
+        ", wholly or in part, so the model would never see it. "
+        f"`tokentint check` shows what a template keeps; {option('chat_template')} takes another.",
+    )
 
 
-def _freeze(examples: list[list[Piece]], notes: set[str]) -> Plan:
+def _freeze(examples: list[list[Piece]], notes: set[str]) -> CachedRender:
+    """Join neighbouring fixed texts with one label, and note where each piece's text will come from.
+
+    A piece's place is an index into `values + constants`. Constants count from the end (-1, -2 and so on), so
+    they are kept in reverse, and their places do not depend on the number of values.
+    """
     constants: dict[str, int] = {}
     places, labels, lengths = [], [], []
     for pieces in examples:
         merged: list[tuple[list[str] | int, tuple[int, int, int]]] = []
-        for text, role, turn, flags in pieces:
+        for text, role, flags, turn in pieces:
             label = (turn, ROLES.index(role), flags)
-            if isinstance(text, Slot) and text.place >= 0:
+            if isinstance(text, Hole) and text.place >= 0:
                 merged.append((text.place, label))
                 continue
-            value = text.value if isinstance(text, Slot) else text
+            value = text.value if isinstance(text, Hole) else text
             if merged and merged[-1][1] == label and isinstance(merged[-1][0], list):
                 merged[-1][0].append(value)
             else:
                 merged.append(([value], label))
         for item, label in merged:
-            places.append(
-                item if isinstance(item, int) else ~constants.setdefault("".join(item), len(constants))
-            )
+            if isinstance(item, list):
+                item = -1 - constants.setdefault("".join(item), len(constants))
+            places.append(item)
             labels.append(label)
         lengths.append(len(merged))
     select = itemgetter(*places) if len(places) > 1 else lambda values: [values[at] for at in places]
-    return Plan(
-        list(constants)[::-1], select, np.array(labels, LABEL).tobytes(), tuple(lengths), tuple(sorted(notes))
-    )
+    packed_labels = np.array(labels, LABEL).tobytes()
+    return CachedRender(list(constants)[::-1], select, packed_labels, tuple(lengths), tuple(sorted(notes)))
 
 
-def _plan(script: Script, dialect: Dialect, prompt_only: bool) -> Plan:
+def _render_anew(chat: TracedChat, profile: TemplateProfile, prompt_only: bool) -> CachedRender:
     try:
         if prompt_only:
-            count = len(script.messages)
-            examples = [Example(script.draft(range(count), prompt=True, verify=True), count)]
+            count = len(chat.messages)
+            examples = [ChatExample(chat.render(range(count), prompt=True, verify=True), count)]
         else:
-            examples = find_examples(script, dialect)
-        notes = _check_losses(script, examples).union(*(example.notes for example in examples))
+            examples = find_examples(chat, profile)
+        notes = _check_losses(chat, examples).union(*(example.notes for example in examples))
     except RefusedError as error:
-        raise RowError(
-            "refused by the template", f"the chat template refuses it: {str(error)[:500]}"
-        ) from None
+        message = f"the chat template refuses it: {str(error)[:500]}"
+        raise RowError("refused by the template", message) from None
     except UntraceableError as error:
-        raise RowError(
-            "cannot be traced", f"the record's text cannot be told from the chat template's, because {error}."
-        ) from None
-    notes.update([SPLIT] if len(examples) > 1 else [])
-    return _freeze(
-        [pieces_of(script, dialect, example, example is examples[-1]) for example in examples], notes
-    )
+        message = f"the record's text cannot be told from the chat template's, because {error}."
+        raise RowError("cannot be traced", message) from None
+    if len(examples) > 1:
+        notes.add(note("split_chat"))
+    pieces = [pieces_of(chat, profile, example, example is examples[-1]) for example in examples]
+    return _freeze(pieces, notes)
 
 
-class Planner:
-    """Gives each conversation's pieces, by a render or from the plan of one like it.
+class RenderCache:
+    """Gives each conversation's pieces, by a render or from the cached render of one like it.
 
-    The steps of the traces of one shape form a tree that forks at each question. A conversation that
+    The steps of the traces of one shape setup a tree that forks at each question. A conversation that
     reaches a leaf would have taken the same path through the template and through this package, so the
     result never depends on what was seen before.
+
+    A node is `(function, operands, computes, branches)`: a `Step`, and the next node for each answer.
+    For a template that trims a message and asks whether it is empty, the path is:
+
+        shape -> strip(values[0]), which adds values[1] -> bool(values[1]) -True-> CachedRender
     """
 
-    def __init__(self, dialect: Dialect, prompt_only: bool) -> None:
-        self.dialect, self.prompt_only = dialect, prompt_only
+    def __init__(self, profile: TemplateProfile, prompt_only: bool) -> None:
+        self.profile, self.prompt_only = profile, prompt_only
         self._trees: dict[Hashable, Any] = {}
         self._items = 0
 
-    def pieces(self, conversation: Conversation) -> tuple[Plan, Any]:
-        """The plan, and the text of each of its pieces."""
+    def pieces(self, conversation: Conversation) -> tuple[CachedRender, Any]:
+        """The conversation's pieces, and the text of each. This runs for every record, so it is tight."""
         shape = (conversation.messages, conversation.tools, conversation.variables)
         node, values = self._trees.get(shape), conversation.texts.copy()
         while type(node) is tuple:
             function, operands, computes, branches = node
-            result = (
-                function(values[operands])
-                if type(operands) is int
-                else function(*[values[at] for at in operands])
-            )
+            if type(operands) is int:
+                result = function(values[operands])
+            else:
+                result = function(*[values[at] for at in operands])
             if computes:
                 values.append(result)
                 result = COMPUTED
             node = branches.get(result)
         if node is None:
-            script = Script(self.dialect.form, conversation)
-            node = _plan(script, self.dialect, self.prompt_only)
-            values = [slot.value for slot in script.trace.slots.values() if slot.place >= 0]
-            if script.trace.reusable:
-                self._remember(shape, script.trace.steps, node, conversation)
+            chat = TracedChat(self.profile.setup, conversation)
+            node = _render_anew(chat, self.profile, self.prompt_only)
+            values = [hole.value for hole in chat.trace.holes.values() if hole.place >= 0]
+            if chat.trace.reusable:
+                self._remember(shape, chat.trace.steps, node, conversation)
         return node, node.select(values + node.constants)
 
-    def _remember(self, shape: Hashable, steps: list[Step], plan: Plan, conversation: Conversation) -> None:
+    def _remember(
+        self, shape: Hashable, steps: list[Step], cached: CachedRender, conversation: Conversation
+    ) -> None:
         chars = len(conversation.tools) + sum(len(m.calls) + len(m.details) for m in conversation.messages)
-        items = len(steps) + sum(plan.lengths) // 8 + (chars + sum(map(len, plan.constants))) // 256
+        items = len(steps) + sum(cached.lengths) // 8 + (chars + sum(map(len, cached.constants))) // 256
         if self._items + items > _CACHE_ITEMS:
             self._trees, self._items = {}, 0
         self._items += items
@@ -167,4 +182,4 @@ class Planner:
         for function, operands, answer in steps:
             branches = branches.setdefault(key, (function, operands, answer is COMPUTED, {}))[3]
             key = answer
-        branches[key] = plan
+        branches[key] = cached

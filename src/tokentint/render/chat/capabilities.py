@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokentint.config.preparing import PrepareSettings
+from tokentint.core.notes import note
 from tokentint.core.pieces import Json, TokenizerFacts
-from tokentint.core.records import MISSING, Records
-from tokentint.render.base import Rendered
-from tokentint.render.chat.cache import LEFT_OUT, SPLIT
+from tokentint.render.chat.input.conversation import RowError
 from tokentint.render.chat.profile import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM, THOUGHT, TOOLS
 from tokentint.render.chat.renderer import ChatRenderer
-from tokentint.render.chat.turns import CONTRADICTED
+from tokentint.wording import spell
 
 
 @dataclass(frozen=True)
@@ -34,16 +33,15 @@ def check_template(facts: TokenizerFacts, settings: PrepareSettings) -> Template
     renderer = ChatRenderer(facts, settings)
     notes: set[str] = set()
 
-    def attempt(messages: list[Any], tools: bool = False) -> Rendered:
-        record = {"messages": messages, "tools": TOOLS if tools else MISSING}
-        columns = {name: [record.get(name, MISSING)] for name in renderer.columns}
-        rendered = renderer.render(Records(1, columns, lambda _: ("sample", ""), lambda _: list(record)))
-        notes.update(rendered.notes.keys() - {LEFT_OUT})
-        return rendered
-
     def cause(messages: list[Any], tools: bool = False) -> str | None:
-        problem = attempt(messages, tools).problems.get(0)
-        return problem.message.partition(", wholly or in part")[0] if problem else None
+        """Why this conversation gives no example, if it does not."""
+        row = {"messages": ("messages", messages), "tools": ("tools", TOOLS if tools else None)}
+        try:
+            cached, _ = renderer.render_conversation(renderer.read_conversation(row)[0])
+        except RowError as error:
+            return error.cause
+        notes.update(cached.notes)
+        return None
 
     thinking = {**ANSWER, "reasoning_content": THOUGHT}
     no_system = cause([SYSTEM, QUESTION, ANSWER])
@@ -59,19 +57,20 @@ def check_template(facts: TokenizerFacts, settings: PrepareSettings) -> Template
     if features["tool calls"] and not cause([*start, ANSWER, RESULT, FOLLOW_UP[1]]):
         features["tool results"] = None
     answer = ANSWER if features["reasoning"] else thinking
+    # These two are rendered only for their notes, which tell whether history is rewritten.
     cause([*start, ANSWER, *FOLLOW_UP])
     cause([*start, answer, *FOLLOW_UP])
     samples: list[tuple[list[Any], bool]] = [
         ([*start, CALL, RESULT, answer], not no_tools),
         ([*start, answer] if answer is thinking else [*start, answer, *FOLLOW_UP], False),
     ]
-    messages, tools = next((s for s in samples if not cause(*s)), ([*start, ANSWER], False))
+    messages, tools = next((sample for sample in samples if not cause(*sample)), ([*start, ANSWER], False))
     return TemplateReport(
         sample={"messages": messages, **({"tools": TOOLS} if tools else {})},
         features=features,
-        rewrites_history=SPLIT in notes,
-        contradicts_prompt=CONTRADICTED in notes,
+        rewrites_history=note("split_chat") in notes,
+        contradicts_prompt=note("prompt_contradicted") in notes,
         reads_clock=renderer.reads_clock,
         stop_tokens=renderer.stop_tokens,
-        warnings=renderer.warnings,
+        warnings=tuple(map(spell, renderer.warnings)),
     )

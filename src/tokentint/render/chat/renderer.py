@@ -1,4 +1,4 @@
-"""The `chat` and `preference` recipes."""
+"""The `chat` and `preference` recipes: each record is parsed, rendered, and added to flat arrays."""
 
 import datetime
 import json
@@ -17,16 +17,14 @@ from tokentint.core.records import Problem, Records
 from tokentint.core.spans import Layout, ViewLayout
 from tokentint.errors import RecipeError, SettingError
 from tokentint.render.base import Rendered
-from tokentint.render.chat.cache import LABEL, Plan, Planner
+from tokentint.render.chat.cache import LABEL, CachedRender, RenderCache
 from tokentint.render.chat.input import shapes
-from tokentint.render.chat.input.messages import Conversation, RowError
+from tokentint.render.chat.input.conversation import Conversation, RowError
 from tokentint.render.chat.profile import learn
 from tokentint.render.chat.roles import ROLES
 from tokentint.render.chat.tracing.sandbox import compile_template
+from tokentint.wording import option
 
-LABELLED_FALSE = note("labelled_false")
-IDENTICAL = note("identical_pair")
-ODD_LABEL = note("odd_label")
 _RESERVED = ("messages", "tools", "add_generation_prompt")
 
 
@@ -37,19 +35,20 @@ def _template_text(template: str | os.PathLike[str]) -> str:
         return Path(os.path.expanduser(template)).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise RecipeError(
-            f"Cannot read the chat template {template}: {cause}.\nGive --chat-template a Jinja file."
-        ) from None
+        advice = f"Give {option('chat_template')} a Jinja file."
+        message = f"Cannot read the chat template {template}: {cause}.\n{advice}"
+        raise RecipeError(message, code="no_template") from None
 
 
-def _sources(facts: TokenizerFacts, settings: PrepareSettings) -> dict[str, str]:
+def _templates_by_name(facts: TokenizerFacts, settings: PrepareSettings) -> dict[str, str]:
     if settings.chat_template is not None:
         return {"default": _template_text(settings.chat_template)}
     if "default" not in facts.chat_templates:
         others = f" (only {', '.join(facts.chat_templates)})" if facts.chat_templates else ""
         raise RecipeError(
-            f"The tokenizer has no default chat template{others}. Pass one with --chat-template FILE, "
-            "or use the tokenizer of an instruction-tuned model."
+            f"The tokenizer has no default chat template{others}. Pass one with "
+            f"{option('chat_template', 'FILE')}, or use the tokenizer of an instruction-tuned model.",
+            code="no_template",
         )
     return {name: text for name, text in facts.chat_templates.items() if name in ("default", "tool_use")}
 
@@ -63,39 +62,39 @@ def _literal(value: Any) -> str:
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-class _Base:
+class _ChatTemplateRenderer:
     """What the two recipes share."""
 
     name: str
 
-    def __init__(
-        self, facts: TokenizerFacts, settings: PrepareSettings, fields: dict[str, tuple[str, ...]]
-    ) -> None:
+    def __init__(self, facts: TokenizerFacts, settings: PrepareSettings, fields: shapes.FieldColumns) -> None:
         self._variables, columns = dict(settings.variables or {}), dict(settings.fields or {})
         for name, value in self._variables.items():
             if name in _RESERVED or not name.isidentifier():
-                raise SettingError(f"--var {name}: a template variable cannot have this name.")
+                raise SettingError(f'{option("variables")}: a template variable cannot be named "{name}".')
             try:
                 json.dumps(value)
             except (TypeError, ValueError):
-                raise SettingError(f"--var {name}: the value must be one that JSON can hold.") from None
+                raise SettingError(
+                    f'{option("variables")}: JSON cannot hold the value of "{name}".'
+                ) from None
         if "" in settings.stop_tokens:
-            raise SettingError("--stop-token cannot be empty.")
+            raise SettingError(f"{option('stop_tokens')} cannot be given an empty text.")
         self._settings = settings
         self._fields = shapes.columns_of(fields, columns)
         self._date = settings.date if isinstance(settings.date, datetime.date) else datetime.date.today()
-        self._dialects = {
+        self._profiles = {
             name: learn(source, facts, self._variables, self._date, tuple(settings.stop_tokens))
-            for name, source in _sources(facts, settings).items()
+            for name, source in _templates_by_name(facts, settings).items()
         }
-        templates = [compile_template(dialect.form.source) for dialect in self._dialects.values()]
+        templates = [compile_template(profile.setup.source) for profile in self._profiles.values()]
         self._words = frozenset().union(*(template.words for template in templates))
         self.reads_clock = any(template.reads_clock for template in templates)
-        self._planners: dict[str, Planner] = {}
+        self._caches: dict[str, RenderCache] = {}
         self.warnings = self._template_warnings()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_planners": {}}
+        return {**self.__dict__, "_caches": {}}
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -106,7 +105,7 @@ class _Base:
         settings = self._settings
         return {
             "recipe": self.name,
-            "templates": {name: dialect.form.source for name, dialect in self._dialects.items()},
+            "templates": {name: profile.setup.source for name, profile in self._profiles.items()},
             "system": settings.system,
             "variables": self._variables,
             "date": self._date.isoformat() if self.reads_clock else None,
@@ -117,77 +116,78 @@ class _Base:
 
     @property
     def markers(self) -> frozenset[str]:
-        return frozenset().union(*(dialect.markers for dialect in self._dialects.values()))
+        return frozenset().union(*(profile.markers for profile in self._profiles.values()))
 
     @property
     def stop_tokens(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(stop for dialect in self._dialects.values() for stop in dialect.stops))
+        return tuple(dict.fromkeys(stop for profile in self._profiles.values() for stop in profile.stops))
 
     @property
     def serving_templates(self) -> dict[str, str]:
         """The templates, with the variables and the system message of training as their defaults."""
         served = {}
-        for name, dialect in self._dialects.items():
+        for name, profile in self._profiles.items():
             lines = [
                 f"{{% if {key} is not defined %}}{{% set {key} = {_literal(value)} %}}{{% endif %}}\n"
                 for key, value in self._variables.items()
             ]
             if (system := self._settings.system) is not None:
-                content = [{"type": "text", "text": system}] if dialect.form.parts else system
+                content = [{"type": "text", "text": system}] if profile.setup.parts else system
                 first = _literal([{"role": "system", "content": content}])
                 lines.append(
                     '{% if messages[0]["role"] not in ("system", "developer") %}'
                     f"{{% set messages = {first} + messages %}}{{% endif %}}\n"
                 )
-            served[name] = "".join(lines) + dialect.form.source
+            served[name] = "".join(lines) + profile.setup.source
         return served
 
     def _template_warnings(self) -> tuple[str, ...]:
-        found = [warning for dialect in self._dialects.values() for warning in dialect.warnings]
-        for name in self._variables:
-            if name not in self._words:
-                found.append(f"The chat template never reads the variable {name}.")
-        return tuple(dict.fromkeys(found))
+        warnings = [warning for profile in self._profiles.values() for warning in profile.warnings]
+        unread = [name for name in self._variables if name not in self._words]
+        warnings += [f"The chat template never reads the variable {name}." for name in unread]
+        return tuple(dict.fromkeys(warnings))
 
-    def _pieces(self, conversation: Conversation) -> tuple[Plan, Any]:
-        name = "tool_use" if conversation.tools and "tool_use" in self._dialects else "default"
-        if name not in self._planners:
-            self._planners[name] = Planner(self._dialects[name], self._settings.prompt_only)
-        return self._planners[name].pieces(conversation)
+    def render_conversation(self, conversation: Conversation) -> tuple[CachedRender, Any]:
+        """One conversation's pieces and their texts. Raises `RowError` if it gives no example."""
+        name = "tool_use" if conversation.tools and "tool_use" in self._profiles else "default"
+        if name not in self._caches:
+            self._caches[name] = RenderCache(self._profiles[name], self._settings.prompt_only)
+        return self._caches[name].pieces(conversation)
 
-    def _render_row(self, row: shapes.Row) -> tuple[list[tuple[Plan, Any]], Any]:
-        """The pieces of each view, and what the recipe keeps beside them."""
+    def _render_row(self, row: shapes.RecordFields) -> tuple[list[tuple[CachedRender, Any]], Any]:
+        """The pieces of each view, and a detail that `render` needs, such as the label."""
         raise NotImplementedError
 
     def _render(self, records: Records) -> tuple[Rendered, list[Any]]:
+        """The examples, and for each the detail that `_render_row` gave."""
         texts: list[str] = []
         labels: list[bytes] = []
         lengths: list[int] = []
         rows: list[int] = []
-        besides: list[Any] = []
+        details: list[Any] = []
         problems = dict(records.problems)
         notes: dict[str, list[int]] = {}
         for at, row in enumerate(shapes.rows_of(records, self._fields)):
             if at in problems:
                 continue
             try:
-                views, beside = self._render_row(row)
+                views, detail = self._render_row(row)
             except RowError as error:
                 problems[at] = error.problem
                 continue
             except shapes.MissingFieldError as error:
                 problems[at] = self._missing(records, at, error.args[0])
                 continue
-            for plan, pieces in views:
+            for cached, pieces in views:
                 texts += pieces
-                labels.append(plan.labels)
-                lengths += plan.lengths
-                for key in plan.notes:
+                labels.append(cached.labels)
+                lengths += cached.lengths
+                for key in cached.notes:
                     if notes.setdefault(key, [])[-1:] != [at]:
                         notes[key].append(at)
             for _ in views[0][0].lengths:
                 rows.append(at)
-                besides.append(beside)
+                details.append(detail)
         label = np.frombuffer(b"".join(labels), LABEL)
         flat = Pieces(
             texts,
@@ -197,9 +197,10 @@ class _Base:
             label["flags"].copy(),
             offsets_of(np.array(lengths, np.int64)),
         )
-        return Rendered(flat, np.array(rows, np.int64), dict(sorted(problems.items())), notes), besides
+        return Rendered(flat, np.array(rows, np.int64), dict(sorted(problems.items())), notes), details
 
     def _missing(self, records: Records, at: int, field: str) -> Problem:
+        """The problem of a record that lacks a field: one of its columns is null, or none is there."""
         usual = ("prompt", "instruction") if field == "messages" else ()
         others = {"output": ("completion",), "completion": ("output",)}.get(field, usual)
         columns = [column for name in (field, *others) for column in self._fields[name]]
@@ -210,11 +211,11 @@ class _Base:
         return Problem(
             "missing field",
             f'there is no "{next(iter(columns), field)}", which the {self.name} recipe needs. '
-            f"The record has {has}. Name the column with --field {field}=COLUMN.",
+            f"The record has {has}. Name the column with {option('fields', {field: 'COLUMN'})}.",
         )
 
 
-class ChatRenderer(_Base):
+class ChatRenderer(_ChatTemplateRenderer):
     """Renders conversations through a chat template. A record gives one example or several."""
 
     name = "chat"
@@ -228,65 +229,64 @@ class ChatRenderer(_Base):
         return Layout(task, ROLES, label="boolean", label_names=("false", "true"))  # type: ignore[arg-type]
 
     def render(self, records: Records) -> Rendered:
-        rendered, besides = self._render(records)
-        extra = (
-            [{"reference": text} if text is not None else {} for _, text in besides]
-            if self._settings.prompt_only
-            else None
-        )
-        labels = [label for label, _ in besides]
-        if "" in labels:
-            rows = {int(row) for row, label in zip(rendered.record, labels, strict=True) if label == ""}
-            rendered.notes[ODD_LABEL] = sorted(rows)
-        false = [
-            row for row, (label, _) in zip(rendered.record.tolist(), besides, strict=True) if label == "false"
-        ]
-        if false and not self._settings.prompt_only:
-            rendered.notes[LABELLED_FALSE] = sorted(set(false))
+        rendered, details = self._render(records)
+        labels, extra = [label for label, _ in details], None
+        noted_labels = {"": note("odd_label")}
+        if self._settings.prompt_only:
+            extra = [{} if text is None else {"reference": text} for _, text in details]
+        else:
+            noted_labels["false"] = note("labelled_false")
+        for label, label_note in noted_labels.items():
+            if label in labels:
+                has_label = [each == label for each in labels]
+                rendered.notes[label_note] = sorted(set(rendered.record[has_label].tolist()))
         return replace(rendered, label=[label or None for label in labels], extra=extra)
 
-    def _render_row(self, row: shapes.Row) -> tuple[list[tuple[Plan, Any]], Any]:
-        settings, reference = self._settings, None
-        conversation = shapes.conversation_of(row, settings.system, self._words, not settings.prompt_only)
-        if settings.prompt_only:
-            conversation, reference = shapes.without_answer(conversation)
-        return [self._pieces(conversation)], (shapes.label_of(row) if "label" in row else None, reference)
+    def read_conversation(self, row: shapes.RecordFields) -> tuple[Conversation, str | None]:
+        """What to render for a record; and, if only prompts are wanted, the answer that was taken off."""
+        prompt_only = self._settings.prompt_only
+        conversation = shapes.conversation_of(row, self._settings.system, self._words, not prompt_only)
+        return shapes.without_answer(conversation) if prompt_only else (conversation, None)
+
+    def _render_row(self, row: shapes.RecordFields) -> tuple[list[tuple[CachedRender, Any]], Any]:
+        conversation, reference = self.read_conversation(row)
+        return [self.render_conversation(conversation)], (
+            shapes.label_of(row) if "label" in row else None,
+            reference,
+        )
 
 
-class PreferenceRenderer(_Base):
+class PreferenceRenderer(_ChatTemplateRenderer):
     """Renders a prompt with its chosen and its rejected answer, as two views of one example."""
 
     name = "preference"
 
     def __init__(self, facts: TokenizerFacts, settings: PrepareSettings) -> None:
         if settings.prompt_only:
-            raise SettingError(
-                "The preference recipe has no prompt-only form. Use --recipe chat for prompts."
-            )
+            advice = f"Use {option('recipe', 'chat')} for prompts."
+            raise SettingError(f"The preference recipe has no prompt-only form. {advice}")
         super().__init__(facts, settings, shapes.PAIR_FIELDS)
 
     @property
     def layout(self) -> Layout:
-        return Layout(
-            "preference", ROLES, (ViewLayout("chosen", "chosen_"), ViewLayout("rejected", "rejected_"))
-        )
+        views = (ViewLayout("chosen", "chosen_"), ViewLayout("rejected", "rejected_"))
+        return Layout("preference", ROLES, views)
 
     def render(self, records: Records) -> Rendered:
         rendered, identical = self._render(records)
         if any(identical):
-            rendered.notes[IDENTICAL] = rendered.record[np.array(identical)].tolist()
+            rendered.notes[note("identical_pair")] = rendered.record[np.array(identical)].tolist()
         return rendered
 
-    def _render_row(self, row: shapes.Row) -> tuple[list[tuple[Plan, Any]], Any]:
+    def _render_row(self, row: shapes.RecordFields) -> tuple[list[tuple[CachedRender, Any]], Any]:
         views = []
         pair = shapes.pair_of(row, self._settings.system, self._words)
         for side, conversation in zip(("chosen", "rejected"), pair, strict=True):
             try:
-                views.append(self._pieces(conversation))
+                views.append(self.render_conversation(conversation))
             except RowError as error:
-                raise RowError(
-                    error.problem.reason, f"with the {side} answer, {error.problem.message}"
-                ) from None
+                reason, message = error.problem.reason, error.problem.message
+                raise RowError(reason, f"with the {side} answer, {message}") from None
             if len(views[-1][0].lengths) > 1:
                 raise RowError(
                     "rewritten answer",

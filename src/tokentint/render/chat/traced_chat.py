@@ -1,25 +1,27 @@
-"""One conversation as a template sees it, and the skeletons that the template writes for parts of it."""
+"""A conversation as the template's input, with its text traced, and what the template writes for it."""
 
+import bisect
 import datetime
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, Literal
 
-from tokentint.render.chat.input.messages import Conversation, Message
+from tokentint.render.chat.input.conversation import Conversation, Message
 from tokentint.render.chat.tracing.sandbox import compile_template
-from tokentint.render.chat.tracing.strings import plain
-from tokentint.render.chat.tracing.trace import SLOT, Slot, Source, Trace, UntraceableError, skeleton_of
+from tokentint.render.chat.tracing.strings import map_strings, plain
+from tokentint.render.chat.tracing.trace import HOLE, Hole, Origin, Trace, UntraceableError, skeleton_of
 
-Null = Literal["absent", "empty", "none"]
+NullContent = Literal["absent", "empty", "none"]
 """How a message with tool calls and no content shows that."""
 
-_ALL_TOOLS = Source(-1, "tools")
+_ALL_TOOLS = Origin(-1, "tools")
 
 
 @dataclass(frozen=True)
-class Form:
+class TemplateSetup:
     """A template, and the way in which it wants its messages."""
 
     source: str
@@ -30,7 +32,7 @@ class Form:
     parts: bool = False
     """Content goes as a list of typed parts, not as text."""
     text_arguments: bool = False
-    null_content: Null = "absent"
+    null_content: NullContent = "absent"
     empty_as_null: bool = False
     """An empty content beside tool calls must be given as `null_content` too."""
     reasoning: Literal["field", "part"] = "field"
@@ -38,156 +40,182 @@ class Form:
     """Reasoning between `<think>` tags stays in the content."""
 
 
-class Draft:
-    """One render, as a skeleton without empty slots."""
+class TemplateOutput:
+    """What one render wrote. `text` is its skeleton, less the holes that are empty.
+
+    >>> trace = Trace()
+    >>> hole = trace.variable("Hello", Origin(0, "content"))
+    >>> output = TemplateOutput(trace, f"<u>{hole.code}</u>")
+    >>> output.text[: output.before(0)], output.text[output.after(0) :], output.first_hole
+    ('<u>', '</u>', {0: 0})
+    """
 
     def __init__(self, trace: Trace, skeleton: str) -> None:
-        parts = SLOT.split(skeleton)
+        parts = HOLE.split(skeleton)
         parts[1::2] = [code if trace.filled(code) else "" for code in parts[1::2]]
         self.trace, self.text = trace, "".join(parts)
 
     @cached_property
-    def slots(self) -> list[tuple[int, Slot]]:
-        """Each slot and its position."""
-        return [(match.start(), self.trace.slots[match[0]]) for match in SLOT.finditer(self.text)]
+    def holes(self) -> list[tuple[int, Hole]]:
+        """Each hole and its position."""
+        return [(match.start(), self.trace.holes[match[0]]) for match in HOLE.finditer(self.text)]
 
     @cached_property
-    def firsts(self) -> dict[int, int]:
-        """For each message that is written, the index in `slots` of its first."""
-        return {slot.source.message: at for at, (_, slot) in reversed(list(enumerate(self.slots)))}
+    def first_hole(self) -> dict[int, int]:
+        """For each message that is written, the index in `holes` of its first."""
+        return {hole.origin.message: at for at, (_, hole) in reversed(list(enumerate(self.holes)))}
+
+    @cached_property
+    def written(self) -> "Written":
+        return Written(hole for _, hole in self.holes)
+
+    def holes_between(self, start: int, end: int) -> list[tuple[int, Hole]]:
+        first, last = (bisect.bisect_left(self.holes, at, key=itemgetter(0)) for at in (start, end))
+        return self.holes[first:last]
+
+    def last_hole(self, message: int) -> int:
+        """The index in `holes` of a message's last one, before any other message's text."""
+        index = self.first_hole[message]
+        while index + 1 < len(self.holes) and self.holes[index + 1][1].origin.message == message:
+            index += 1
+        return index
+
+    def start_of(self, message: int) -> int:
+        """The position of a message's first hole."""
+        return self.before(self.first_hole[message])
 
     def after(self, index: int) -> int:
-        """Where the text that follows `slots[index]` starts; for -1, the start."""
-        return self.slots[index][0] + 1 if index >= 0 else 0
+        """Where the text that follows `holes[index]` starts; for -1, the start."""
+        return self.holes[index][0] + 1 if index >= 0 else 0
 
     def before(self, index: int) -> int:
-        """Where the text that precedes `slots[index]` ends; past the last, the end."""
-        return self.slots[index][0] if index < len(self.slots) else len(self.text)
+        """Where the text that precedes `holes[index]` ends; past the last, the end."""
+        return self.holes[index][0] if index < len(self.holes) else len(self.text)
 
 
-class Script:
+class TracedChat:
     """Renders any selection of a conversation's messages, all under one trace."""
 
-    def __init__(self, form: Form, conversation: Conversation) -> None:
-        self.form, self.conversation, self.messages = form, conversation, conversation.messages
-        self.template = compile_template(form.source)
+    def __init__(self, setup: TemplateSetup, conversation: Conversation) -> None:
+        self.setup, self.conversation, self.messages = setup, conversation, conversation.messages
+        self.template = compile_template(setup.source)
         self.trace = Trace()
-        self.needed: dict[int, list[Slot]] = {at: [] for at in range(-1, len(self.messages))}
+        self.needed: dict[int, list[Hole]] = {at: [] for at in range(-1, len(self.messages))}
         """For each message, and -1 for the tools, what must reach an example."""
         self._chars = sum(map(len, conversation.texts)) + len(conversation.tools)
         self._chars += sum(len(message.calls) + len(message.details) for message in self.messages)
         texts = iter(conversation.texts)
         for at, message in enumerate(self.messages):
             if message.has_reasoning:
-                self.needed[at].append(self.trace.variable(next(texts), Source(at, "reasoning")))
-            self.needed[at].append(self.trace.variable(next(texts), Source(at, "content")))
+                self.needed[at].append(self.trace.variable(next(texts), Origin(at, "reasoning")))
+            self.needed[at].append(self.trace.variable(next(texts), Origin(at, "content")))
         self._inputs = [self._message(at, message) for at, message in enumerate(self.messages)]
-        self._variables: dict[str, Any] = {"documents": None, **form.variables, "tools": None}
+        self._variables: dict[str, Any] = {"documents": None, **setup.variables, "tools": None}
         for name, value in json.loads(conversation.variables or "{}").items():
-            self._variables[name] = self._data(value, Source(-1, "detail"))[0]
+            self._variables[name] = self._traced_json(value, Origin(-1, "detail"))[0]
         if conversation.tools:
             definitions = enumerate(json.loads(conversation.tools), 1)
-            tools = [self._data(tool, Source(-1, "tools", number)) for number, tool in definitions]
-            self.needed[-1] = [slot for _, slot in tools]
+            tools = [self._traced_json(tool, Origin(-1, "tools", number)) for number, tool in definitions]
+            self.needed[-1] = [hole for _, hole in tools]
             self._variables["tools"] = listed = [tool for tool, _ in tools]
             self.trace.containers[id(listed)] = self.trace.fixed("...", _ALL_TOOLS)
 
-    def _data(self, value: Any, source: Source) -> tuple[Any, Slot]:
-        """A JSON value with every string traced, and the slot that stands for all of it."""
+    def _traced_json(self, value: Any, origin: Origin) -> tuple[Any, Hole]:
+        """A JSON value with every string traced, and the hole that stands for all of it."""
         if isinstance(value, str):
-            slot = self.trace.fixed(value, source)
-            return self.trace.text(slot), slot
+            hole = self.trace.fixed(value, origin)
+            return self.trace.text(hole), hole
         if not isinstance(value, list | dict) or not value:
-            return value, Slot("", "", source, -1, [()])
-        items = [self._data(item, source) for item in (value.values() if isinstance(value, dict) else value)]
+            return value, Hole("", "", origin, -1, [()])
+        items = [
+            self._traced_json(item, origin) for item in (value.values() if isinstance(value, dict) else value)
+        ]
         copy: Any = [item for item, _ in items]
         if isinstance(value, dict):
-            copy = {self._data(key, source)[0]: item for key, item in zip(value, copy, strict=True)}
-        slot = self.trace.containers[id(copy)] = self.trace.fixed("...", source)
-        slot.heirs.append(tuple(heir for _, heir in items))
-        return copy, slot
+            copy = {self._traced_json(key, origin)[0]: item for key, item in zip(value, copy, strict=True)}
+        hole = self.trace.containers[id(copy)] = self.trace.fixed("...", origin)
+        hole.carried_by.append(tuple(item_hole for _, item_hole in items))
+        return copy, hole
 
     def _message(self, at: int, message: Message) -> dict[str, Any]:
-        form = self.form
-        *thoughts, content = (self.trace.text(slot) for slot in self.needed[at])
+        """Message number `at` as the dictionary that this template expects."""
+        setup = self.setup
+        *thoughts, content = (self.trace.text(hole) for hole in self.needed[at])
         result: dict[str, Any] = {"role": message.role}
         parts = []
-        if message.tags and form.keep_inline:
+        if message.tags and setup.keep_inline:
             content = message.tags[0] + thoughts[0] + message.tags[1] + content
-        elif thoughts and form.reasoning == "part":
+        elif thoughts and setup.reasoning == "part":
             parts.append({"type": "thinking", "thinking": thoughts[0]})
         elif thoughts:
             result.update(reasoning_content=thoughts[0], thinking=thoughts[0], reasoning=thoughts[0])
-        if message.has_content and not (message.calls and form.empty_as_null and not content):
+        if message.has_content and not (message.calls and setup.empty_as_null and not content):
             parts.append({"type": "text", "text": content})
-            result["content"] = parts if form.parts or len(parts) > 1 else content
+            result["content"] = parts if setup.parts or len(parts) > 1 else content
         elif parts:
             result["content"] = parts
-        elif form.null_content != "absent" or not message.calls:
-            nothing: Any = [] if form.parts else ""
-            result["content"] = None if form.null_content == "none" and message.calls else nothing
+        elif setup.null_content != "absent" or not message.calls:
+            nothing: Any = [] if setup.parts else ""
+            result["content"] = None if setup.null_content == "none" and message.calls else nothing
         if message.calls:
-            result["tool_calls"] = [
-                self._call(at, n, call) for n, call in enumerate(json.loads(message.calls))
-            ]
+            calls = enumerate(json.loads(message.calls))
+            result["tool_calls"] = [self._call(at, number, call) for number, call in calls]
         for key, value in json.loads(message.details or "{}").items():
-            result[key] = self._data(value, Source(at, "detail"))[0]
+            result[key] = self._traced_json(value, Origin(at, "detail"))[0]
         return result
 
     def _call(self, at: int, number: int, call: dict[str, Any]) -> dict[str, Any]:
         function = call["function"]
         arguments, any_arguments = function["arguments"], bool(function["arguments"])
-        if self.form.text_arguments:
+        if self.setup.text_arguments:
             arguments = json.dumps(arguments, ensure_ascii=False)
-        function["name"], name_slot = self._data(function["name"], Source(at, "call", number))
-        function["arguments"], slot = self._data(arguments, Source(at, "arguments", number))
-        self.needed[at] += [name_slot, slot] if any_arguments else [name_slot]
+        function["name"], name_hole = self._traced_json(function["name"], Origin(at, "call", number))
+        function["arguments"], hole = self._traced_json(arguments, Origin(at, "arguments", number))
+        self.needed[at] += [name_hole, hole] if any_arguments else [name_hole]
         if "id" in call:
-            call["id"] = self._data(call["id"], Source(at, "detail"))[0]
+            call["id"] = self._traced_json(call["id"], Origin(at, "detail"))[0]
         return call
 
     def _run(self, inputs: Sequence[Any], variables: dict[str, Any], prompt: bool) -> str:
         variables = {**variables, "messages": inputs, "add_generation_prompt": prompt}
-        return self.template.render(variables, self.form.date, self._chars)
+        return self.template.render(variables, self.setup.date, self._chars)
 
-    def draft(self, chosen: Iterable[int], prompt: bool = False, verify: bool = False) -> Draft:
+    def render(self, chosen: Iterable[int], prompt: bool = False, verify: bool = False) -> TemplateOutput:
         """Render these messages. With `verify`, render them untraced too, and insist on the same text."""
         inputs = [self._inputs[at] for at in chosen]
         skeleton = skeleton_of(self._run(inputs, self._variables, prompt))
-        if not self.trace.slots.keys() >= set(SLOT.findall(skeleton)):
+        if not self.trace.holes.keys() >= set(HOLE.findall(skeleton)):
             raise UntraceableError("it writes a character that Unicode has not assigned")
         if verify:
-            untraced = self._run(_untraced(inputs), _untraced(self._variables), prompt)
+            untraced = self._run(map_strings(inputs, plain), map_strings(self._variables, plain), prompt)
             if self.trace.fill(skeleton) != untraced:
                 raise UntraceableError("its output changes when the record's text is traced")
-        return Draft(self.trace, skeleton)
+        return TemplateOutput(self.trace, skeleton)
 
-    def lost(self, message: int, written: Iterable[Slot]) -> list[Source]:
-        """The parts of a message that these slots do not hold."""
-        if not isinstance(written, Written):
-            written = Written(written)
-        return [slot.source for slot in self.needed[message] if not self._kept(slot, written)]
+    def lost(self, message: int, written: "Written") -> list[Origin]:
+        """The parts of a message that these holes do not hold."""
+        return [hole.origin for hole in self.needed[message] if not self._kept(hole, written)]
 
-    def _kept(self, slot: Slot, written: "Written") -> bool:
-        if slot.source.kind == "tools":  # Templates rightly leave out parts of a schema.
-            return slot.source in written.sources or _ALL_TOOLS in written.sources
-        if slot.source.kind == "arguments" and slot.source not in written.sources:
+    def name_of(self, message: int) -> str:
+        """A message as errors name it, numbered as in the record."""
+        number = message + 1 - self.conversation.added
+        return f"message {number} ({self.messages[message].role})" if number else "the system message"
+
+    def is_empty(self, message: int) -> bool:
+        """Whether a message has nothing to lose: no text but white space, and no tool call."""
+        return not self.lost(message, Written())
+
+    def _kept(self, hole: Hole, written: "Written") -> bool:
+        if hole.origin.kind == "tools":  # Templates rightly leave out parts of a schema.
+            return hole.origin in written.origins or _ALL_TOOLS in written.origins
+        if hole.origin.kind == "arguments" and hole.origin not in written.origins:
             return False
-        return self.trace.kept(slot, written.codes)
+        return self.trace.kept(hole, written.origin_of)
 
 
-class Written(list[Slot]):
-    """Some slots, indexed for `Script.lost`."""
+class Written:
+    """Some holes that a template wrote, indexed for `TracedChat.lost`."""
 
-    def __init__(self, slots: Iterable[Slot]) -> None:
-        super().__init__(slots)
-        self.codes = {slot.code for slot in self}
-        self.sources = {slot.source for slot in self}
-
-
-def _untraced(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_untraced(key): _untraced(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_untraced(item) for item in value]
-    return plain(value) if isinstance(value, str) else value
+    def __init__(self, holes: Iterable[Hole] = ()) -> None:
+        self.origin_of = {hole.code: hole.origin for hole in holes}
+        self.origins = set(self.origin_of.values())

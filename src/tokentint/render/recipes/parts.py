@@ -10,6 +10,7 @@ from tokentint.core import limits
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL
 from tokentint.errors import RecipeError, TokenizerError
+from tokentint.wording import option
 
 STANDARD_ROLES = ("template", "instruction", "input", "response")
 """These have the same colours in every recipe."""
@@ -21,7 +22,7 @@ _KEEP = {None: 0, "head": KEEP_HEAD, "tail": KEEP_TAIL, "ends": KEEP_HEAD | KEEP
 
 
 @dataclass(frozen=True)
-class Part:
+class TemplatePart:
     """Literal text, a field, or one token with its spelling."""
 
     text: str = ""
@@ -31,16 +32,23 @@ class Part:
     flags: int = 0
 
 
-Variant = tuple[Part, ...]
+Variant = tuple[TemplatePart, ...]
+"""One of a recipe's templates, as its parts. A record gets the variant that suits the fields it fills."""
 
 
 def fields_of(variant: Variant) -> set[str]:
     return {part.field for part in variant if part.field}
 
 
+def prompt_of(variant: Variant) -> Variant:
+    return tuple(part for part in variant if not part.flags & GENERATED)
+
+
 def roles_of(recipe: Recipe) -> tuple[str, ...]:
-    own = [field.role or name for name, field in recipe.fields.items()]
-    return tuple(dict.fromkeys([*STANDARD_ROLES, *own, *(slot.role for slot in recipe.slots.values())]))
+    field_roles = [field.role or name for name, field in recipe.fields.items()]
+    return tuple(
+        dict.fromkeys([*STANDARD_ROLES, *field_roles, *(slot.role for slot in recipe.slots.values())])
+    )
 
 
 def views_of(recipe: Recipe) -> dict[str, View]:
@@ -86,7 +94,7 @@ def take_apart(recipe: Recipe, facts: TokenizerFacts) -> dict[str, list[Variant]
 
 
 def _wrong(recipe: Recipe, what: str, advice: str) -> RecipeError:
-    return RecipeError(f"The {recipe.name} recipe {what}.\n{advice}")
+    return RecipeError(f"The {recipe.name} recipe {what}.\n{advice}", code="bad_recipe")
 
 
 def _check_names(recipe: Recipe) -> None:
@@ -99,13 +107,16 @@ def _check_names(recipe: Recipe) -> None:
     if len(roles) > limits.ROLES:
         raise _wrong(recipe, f"has over {limits.ROLES} roles", "Let some fields share a role.")
     if bad := [role for role in roles if role in ("all", "last", "") or "," in role]:
-        raise _wrong(recipe, f'has a role named "{bad[0]}", which --train-on cannot name', "Rename it.")
+        what = f'has a role named "{bad[0]}", which {option("train_on")} cannot name'
+        raise _wrong(recipe, what, "Rename it.")
     text_roles = {"template", *(field.role or name for name, field in recipe.fields.items())}
     for spelling, slot in recipe.slots.items():
         if not spelling or slot.role in (*text_roles, "attention"):
-            raise _wrong(recipe, f'has a slot "{spelling}" without a name or role of its own', "Rename it.")
+            raise _wrong(
+                recipe, f'has a slot "{spelling}" without a name or role of its field_roles', "Rename it."
+            )
     if len({view.prefix for view in recipe.views.values()}) < len(recipe.views):
-        raise _wrong(recipe, "has two views with the same prefix", "Give each view its own `prefix`.")
+        raise _wrong(recipe, "has two views with the same prefix", "Give each view its field_roles `prefix`.")
     if clashing := sorted(_batch_keys(recipe).intersection(recipe.keep)):
         raise _wrong(recipe, f'keeps "{clashing[0]}", which batches use as a key', "Rename the column.")
     if not recipe.label and not any(field.generated for field in recipe.fields.values()):
@@ -128,16 +139,15 @@ def _check_names(recipe: Recipe) -> None:
 
 def _batch_keys(recipe: Recipe) -> set[str]:
     masks = [f"{slot.role}_mask" for slot in recipe.slots.values()]
-    return set(_EXAMPLE_KEYS) | {
-        view.prefix + key
-        for view in views_of(recipe).values()
-        for key in (*_VIEW_KEYS, *masks, *["text"] * view.keep_text)
-    }
+    keys = {view.prefix + key for view in views_of(recipe).values() for key in (*_VIEW_KEYS, *masks)}
+    text_keys = {f"{view.prefix}text" for view in recipe.views.values() if view.keep_text}
+    return {*_EXAMPLE_KEYS, *keys, *text_keys}
 
 
 def _check_cut_answers(variant: Variant, recipe: Recipe, facts: TokenizerFacts) -> None:
     """Fitting removes the EOS of an answer that lost its end, but no other text that follows it."""
-    last = len(variant) - 1 - (variant[-1].token >= 0 and variant[-1].text == facts.named.get("eos_token"))
+    ends_in_eos = variant[-1].token >= 0 and variant[-1].text == facts.named.get("eos_token")
+    last = len(variant) - (2 if ends_in_eos else 1)
     for place, part in enumerate(variant):
         keeps = part.flags & _KEEP["ends"]
         if part.flags & GENERATED and keeps and (keeps != KEEP_HEAD or place != last):
@@ -150,7 +160,8 @@ def _check_cut_answers(variant: Variant, recipe: Recipe, facts: TokenizerFacts) 
 
 
 def _variant(template: str, recipe: Recipe, facts: TokenizerFacts) -> Variant:
-    parts: list[Part] = []
+    """One template as parts: `"Q: {q}{a}"` gives BOS if it is wanted, `Q: `, field q, field a and EOS."""
+    parts: list[TemplatePart] = []
     generating = False
     for text, name in _placeholders(template, recipe):
         generated = GENERATED | FINAL if generating else 0
@@ -169,7 +180,7 @@ def _variant(template: str, recipe: Recipe, facts: TokenizerFacts) -> Variant:
                 )
             generating = field.generated
             flags = DATA | _KEEP[field.cut] | (GENERATED | FINAL if generating else 0)
-            parts.append(Part(field=name, role=field.role or name, flags=flags))
+            parts.append(TemplatePart(field=name, role=field.role or name, flags=flags))
 
     answers = [part for part in parts if part.field and part.flags & GENERATED]
     if not answers and (generating or any(field.generated for field in recipe.fields.values())):
@@ -192,9 +203,8 @@ def _variant(template: str, recipe: Recipe, facts: TokenizerFacts) -> Variant:
 
 def _placeholders(template: str, recipe: Recipe) -> Iterator[tuple[str, str | None]]:
     """Each literal text, and the name that follows it."""
-    advice = (
-        f"Its fields are {', '.join(recipe.fields) or 'not given'}. Write a literal brace twice: {{{{ }}}}."
-    )
+    fields = ", ".join(recipe.fields) or "not given"
+    advice = f"Its fields are {fields}. Write a literal brace twice: {{{{ }}}}."
     try:
         parsed = list(string.Formatter().parse(template))
     except ValueError as error:
@@ -212,32 +222,35 @@ def _placeholders(template: str, recipe: Recipe) -> Iterator[tuple[str, str | No
     yield text, None
 
 
-def _literal(text: str, recipe: Recipe, facts: TokenizerFacts) -> Iterator[Part]:
+def _literal(text: str, recipe: Recipe, facts: TokenizerFacts) -> Iterator[TemplatePart]:
     slots = "|".join(map(re.escape, sorted(recipe.slots, key=len, reverse=True)))
     for piece in re.split(f"({slots})", text) if slots else [text]:
         if slot := recipe.slots.get(piece):
-            spelling = (
-                facts.named.get("mask_token", facts.named.get("unk_token")) if slot.mask_token else piece
-            )
+            mask = facts.named.get("mask_token", facts.named.get("unk_token"))
+            spelling = mask if slot.mask_token else piece
             if spelling is None:
                 raise TokenizerError(
                     f"The slot {piece} stands for the mask token, and the tokenizer has neither that nor an "
-                    "unknown token.\nUse another tokenizer, or remove `mask_token` from the slot."
+                    "unknown token.\nUse another tokenizer, or remove `mask_token` from the slot.",
+                    code="missing_token",
+                    name="mask_token",
                 )
             if spelling not in facts.added:
                 raise _wrong(recipe, f"has a slot {piece} that is no token", "List it in `added_tokens`.")
-            yield Part(piece, token=facts.added[spelling], role=slot.role)
+            yield TemplatePart(piece, token=facts.added[spelling], role=slot.role)
         elif piece:
-            yield Part(piece)
+            yield TemplatePart(piece)
 
 
-def _named_token(kind: str, facts: TokenizerFacts) -> Part:
+def _named_token(kind: str, facts: TokenizerFacts) -> TemplatePart:
     spelling = facts.named.get(f"{kind}_token")
     if spelling is None:
         examples = sorted(facts.special, key=lambda token: (facts.added.get(token, 0), token))[:8]
+        hint = f" Its special tokens include: {' '.join(examples)}" if examples else ""
         raise TokenizerError(
             f"The recipe needs the {kind.upper()} token, and the tokenizer does not say which one that is.\n"
-            f"Name it with --{kind}-token."
-            + (f" Its special tokens include: {' '.join(examples)}" if examples else "")
+            f"Name it with {option(f'{kind}_token')}.{hint}",
+            code="missing_token",
+            name=f"{kind}_token",
         )
-    return Part(spelling, token=facts.added[spelling])
+    return TemplatePart(spelling, token=facts.added[spelling])

@@ -3,8 +3,7 @@
 import json
 
 from tokentint.config.recipe import Recipe
-from tokentint.core.spans import GENERATED
-from tokentint.render.recipes.parts import Part, Variant, fields_of
+from tokentint.render.recipes.parts import TemplatePart, Variant, fields_of, prompt_of
 
 
 def serving_template(recipe: Recipe, variants: list[Variant], spaced_bos: str | None) -> str | None:
@@ -13,13 +12,14 @@ def serving_template(recipe: Recipe, variants: list[Variant], spaced_bos: str | 
     Some tokenizers put a space before a whole text, but not after a special token. Their BOS is given as
     `spaced_bos`, and gets that space here: in training it was added apart from the text.
     """
-    prompts = [tuple(part for part in variant if not part.flags & GENERATED) for variant in variants]
+    prompts = list(map(prompt_of, variants))
     names = [name for name in recipe.fields if any(name in fields_of(prompt) for prompt in prompts)]
     if not names:
         return None
     main = min(names, key=lambda name: recipe.fields[name].optional)
 
     def value(name: str) -> str:
+        """The Jinja expression for a field, with the recipe's clean-up and its cap on characters."""
         field = recipe.fields[name]
         text = f"(message.get({_quoted('content' if name == main else name)}) or '')"
         text += "".join(f".replace({_quoted(old)}, {_quoted(new)})" for old, new in field.replace.items())
@@ -31,18 +31,18 @@ def serving_template(recipe: Recipe, variants: list[Variant], spaced_bos: str | 
             text = f"({text}[:{head}]{tail})"
         return text
 
-    def written(parts: tuple[Part, ...]) -> str:
-        return "".join(
-            f"{{{{ {value(part.field) if part.field else _quoted(part.text)} }}}}" for part in parts
-        )
+    def written(parts: tuple[TemplatePart, ...]) -> str:
+        expressions = (value(part.field) if part.field else _quoted(part.text) for part in parts)
+        return "".join("{{ " + expression + " }}" for expression in expressions)
 
+    # One `if` branch for each variant, those with the fewest fields first.
     branches = ""
     for prompt in sorted(prompts, key=lambda prompt: len(fields_of(prompt))):
         suits = " and ".join(f"not {value(name)}" for name in names if name not in fields_of(prompt))
         start = ""
         if prompt and prompt[0].token >= 0:
             spaced = prompt[0].text == spaced_bos and all(part.token < 0 for part in prompt[1:2])
-            start = written((Part(prompt[0].text + " " * spaced),))
+            start = written((TemplatePart(prompt[0].text + " " if spaced else prompt[0].text),))
             prompt = prompt[1:]
         end = max((place + 1 for place, part in enumerate(prompt) if part.field), default=0)
         branches += (

@@ -16,9 +16,11 @@ from tokentint.core.records import MISSING, Problem, Records
 from tokentint.core.spans import GENERATED
 from tokentint.errors import RecipeError
 from tokentint.render.base import Rendered
-from tokentint.render.recipes.parts import Part, Variant, fields_of, roles_of, take_apart, views_of
+from tokentint.render.recipes import parts as recipe_parts
+from tokentint.render.recipes.parts import TemplatePart, Variant, fields_of, prompt_of
 from tokentint.render.recipes.serving import serving_template
-from tokentint.render.recipes.values import Findings, capped, class_names, field_text
+from tokentint.render.recipes.values import RowReport, capped, class_names, field_text
+from tokentint.wording import option
 
 
 class TemplateRenderer:
@@ -37,37 +39,34 @@ class TemplateRenderer:
         """`serving_template` explains `space_after_bos`."""
         self.recipe, self.name, self._settings = recipe, recipe.name, settings
         prompt_only, allow_special = settings.prompt_only, settings.allow_special
-        self._whole = take_apart(recipe, facts)
+        self._with_answers = recipe_parts.take_apart(recipe, facts)
         self._answers = [name for name, field in recipe.fields.items() if field.generated]
-        self._views = self._whole
+        self._views = self._with_answers
         if prompt_only:
-            self._views = {
-                view: [tuple(part for part in variant if not part.flags & GENERATED) for variant in variants]
-                for view, variants in self._whole.items()
-            }
+            self._views = {view: list(map(prompt_of, variants)) for view, variants in self._views.items()}
             if not all(variant for variants in self._views.values() for variant in variants) or recipe.chunk:
-                raise RecipeError(f"The {recipe.name} recipe has no prompt.\nLeave out --prompt-only.")
+                message = f"The {recipe.name} recipe has no prompt.\nLeave out {option('prompt_only', True)}."
+                raise RecipeError(message, code="bad_recipe")
 
         self.stop_tokens = (facts.named["eos_token"],) if recipe.eos and self._answers else ()
-        self._own_stop = self.stop_tokens[0] if allow_special and self.stop_tokens else None
-        self._own_start = facts.named.get("bos_token", "") if allow_special else ""
+        self._eos_in_data = self.stop_tokens[0] if allow_special and self.stop_tokens else None
+        self._bos_in_data = facts.named.get("bos_token", "") if allow_special else ""
         self._after_bos = {
             second.field
-            for variants in self._whole.values()
+            for variants in self._with_answers.values()
             for first, second in (variant[:2] for variant in variants if len(variant) > 1)
-            if first.token >= 0 and first.text == self._own_start
+            if first.token >= 0 and first.text == self._bos_in_data
         }
         self.layout = self._layout()
         fields = [field.column or name for name, field in recipe.fields.items()]
-        self.columns = tuple(
-            dict.fromkeys([*fields, *recipe.keep, *([recipe.label.column] if recipe.label else [])])
-        )
+        label_columns = [recipe.label.column] if recipe.label else []
+        self.columns = tuple(dict.fromkeys([*fields, *recipe.keep, *label_columns]))
         # As text, because the order of fields and replacements matters, and a key's JSON is sorted.
         self.key: Json = {
             "recipe": msgspec.json.encode(msgspec.structs.replace(recipe, name="", description="")).decode(),
             "prompt_only": prompt_only,
         }
-        first = next(iter(self._whole.values()))
+        first = next(iter(self._with_answers.values()))
         servable = self.layout.task in ("generate", "prompt") and not recipe.slots
         spaced = facts.named.get("bos_token") if space_after_bos else None
         served = serving_template(recipe, first, spaced) if servable else None
@@ -83,59 +82,62 @@ class TemplateRenderer:
         recipe = self.recipe
         task: spans.Task = "classify" if not self._answers else "text" if recipe.chunk else "generate"
         views = []
-        for name, view in views_of(recipe).items():
+        for name, view in recipe_parts.views_of(recipe).items():
             used = {part.role for variant in self._views[name] for part in variant}
             slots = {f"{slot.role}_mask": slot.role for slot in recipe.slots.values() if slot.role in used}
             views.append(spans.ViewLayout(name, view.prefix, slots))
         return spans.Layout(
             "prompt" if self._settings.prompt_only and self._answers else task,
-            roles_of(recipe),
+            recipe_parts.roles_of(recipe),
             tuple(views),
             "class" if recipe.label else "none",
             recipe.label.names if recipe.label else (),
         )
 
     def render(self, records: Records) -> Rendered:
-        recipe, found = self.recipe, Findings(records, self.name, dict(records.problems))
-        texts = {name: self._text(name, found) for name in recipe.fields}
+        recipe, report = self.recipe, RowReport(records, self.name, dict(records.problems))
+        texts = {name: self._text(name, report) for name in recipe.fields}
         filled = {name: _filled(values) for name, values in texts.items()}
-        self._check_filled(texts, filled, found)
+        self._check_filled(texts, filled, report)
         for column in recipe.keep:
             absent = [row for row, value in enumerate(records.columns[column]) if value is MISSING]
-            found.note("kept_column_missing", absent, column=column)
-        labels = class_names(recipe.label, found) if recipe.label else None
-        kept = np.delete(np.arange(records.count), list(found.problems))
+            report.note("kept_column_missing", absent, column=column)
+        labels = class_names(recipe.label, report) if recipe.label else None
+        kept = np.delete(np.arange(records.count), list(report.problems))
 
         # For each sequence, its number among the variants of all views.
         firsts = offsets_of(np.array([len(variants) for variants in self._views.values()]))
-        chosen = [_choose(variants, filled)[kept] for variants in self._whole.values()]
+        chosen = [_best_variants(variants, filled)[kept] for variants in self._with_answers.values()]
         which = (np.stack(chosen, axis=1) + firsts[:-1]).ravel()
         pieces, caps = self._pieces(which, np.repeat(kept, len(chosen)), texts)
         return Rendered(
             pieces,
             kept,
-            found.problems,
-            found.notes,
+            report.problems,
+            report.notes,
             label=None if labels is None else [labels[row] for row in kept],
             extra=self._extras(kept, chosen, texts, records),
             caps=caps,
         )
 
-    def _text(self, name: str, found: Findings) -> list[str]:
+    def _text(self, name: str, report: RowReport) -> list[str]:
         field = self.recipe.fields[name]
         is_reference = field.generated and self._settings.prompt_only
-        values = field_text(name, field, found, optional=field.optional or is_reference)
+        values = field_text(name, field, report, optional=field.optional or is_reference)
         if is_reference:
             return values
         # With special tokens allowed, a record may bring the BOS or EOS that the recipe adds.
         if name in self._after_bos:
-            values = [value.removeprefix(self._own_start) for value in values]
-        if self._own_stop and name == self._answers[-1]:
-            values = [value.removesuffix(self._own_stop) for value in values]
-        return capped(name, field, values, found)
+            values = [value.removeprefix(self._bos_in_data) for value in values]
+        if self._eos_in_data and name == self._answers[-1]:
+            values = [value.removesuffix(self._eos_in_data) for value in values]
+        return capped(name, field, values, report)
 
-    def _check_filled(self, texts: dict[str, list[str]], filled: dict[str, Bools], found: Findings) -> None:
-        ends = {_prompt_end(variant).field for variants in self._whole.values() for variant in variants}
+    def _check_filled(self, texts: dict[str, list[str]], filled: dict[str, Bools], report: RowReport) -> None:
+        """Refuse rows with an empty answer or no text at all, and note other empty or odd fields."""
+        ends = {
+            _prompt_end(variant).field for variants in self._with_answers.values() for variant in variants
+        }
         trained = [] if self._settings.prompt_only else self._answers
         for name, field in self.recipe.fields.items():
             column, empty = field.column or name, np.flatnonzero(~filled[name]).tolist()
@@ -144,52 +146,63 @@ class TemplateRenderer:
                     problem = Problem(
                         "empty answer", f'"{column}" is empty, which would teach the model to say nothing.'
                     )
-                    found.problems = dict.fromkeys(empty, problem) | found.problems
+                    report.problems = dict.fromkeys(empty, problem) | report.problems
                 blank = np.frombuffer(bytes(map(str.isspace, texts[name])), bool)
-                found.note("blank_answer", np.flatnonzero(blank).tolist(), column=column)
+                report.note("blank_answer", np.flatnonzero(blank).tolist(), column=column)
             elif not field.optional and not field.generated:
-                found.note("empty_field", empty, column=column)
+                report.note("empty_field", empty, column=column)
             if name in ends:
                 spaced = [row for row, value in enumerate(texts[name]) if value.endswith(" ")]
-                found.note("prompt_ends_in_space", spaced)
+                report.note("prompt_ends_in_space", spaced)
         needed = trained or [name for name in texts if name not in self._answers]
         nothing = np.flatnonzero(~np.any([filled[name] for name in needed], axis=0)).tolist()
         columns = ", ".join(f'"{self.recipe.fields[name].column or name}"' for name in needed)
         problem = Problem("empty answer" if trained else "empty record", f"There is no text in {columns}.")
-        found.problems = dict.fromkeys(nothing, problem) | found.problems
+        report.problems = dict.fromkeys(nothing, problem) | report.problems
 
     def _pieces(
         self, which: Ints, rows: Ints, texts: dict[str, list[str]]
     ) -> tuple[Pieces, NDArray[np.int64] | None]:
+        """The pieces of each sequence, given its variant (`which`) and its row, and their caps on tokens.
+
+        With one variant, `Q: {q}`, and the texts `{"q": ["a", "b"]}`:
+
+            pool            ["Q: ", "", "a", "b"]     each part's text, then each field's column
+            start           [0, 2]                    for each part, where its text is or its column starts
+            part_of_piece   [0, 1, 0, 1]
+            picks           [0, 2, 0, 3]              which gives "Q: ", "a", "Q: ", "b"
+        """
         variants = [variant for view in self._views.values() for variant in view]
         parts = list(itertools.chain(*variants))
         sizes = np.array([len(variant) for variant in variants])
-        part = ranges(offsets_of(sizes)[which], sizes[which])
+        part_of_piece = ranges(offsets_of(sizes)[which], sizes[which])
         offsets = offsets_of(sizes[which])
 
         # Pieces are picked from one pool of strings, in one pass: each pass over them misses the cache.
-        pool = [own.text if own.token < 0 else "" for own in parts]
+        pool = [part.text if part.token < 0 else "" for part in parts]
         starts = {}
         for name, values in texts.items():
             starts[name] = len(pool)
             pool += values
-        start = np.array([starts[own.field] if own.field else at for at, own in enumerate(parts)])
-        is_field = np.array([own.field is not None for own in parts])
-        picks = start[part] + is_field[part] * np.repeat(rows, sizes[which])
+        start = np.array([starts[part.field] if part.field else at for at, part in enumerate(parts)])
+        is_field = np.array([part.field is not None for part in parts])
+        picks = start[part_of_piece] + np.where(is_field[part_of_piece], np.repeat(rows, sizes[which]), 0)
         pieces = Pieces(
             text=np.fromiter(pool, object, len(pool)).take(picks).tolist(),
-            token=np.array([own.token for own in parts], np.int32)[part],
-            role=np.array([self.layout.roles.index(own.role) for own in parts], np.uint8)[part],
-            turn=np.zeros(len(part), np.uint32),
-            flags=np.array([own.flags for own in parts], np.uint8)[part],
+            token=np.array([part.token for part in parts], np.int32)[part_of_piece],
+            role=np.array([self.layout.roles.index(part.role) for part in parts], np.uint8)[part_of_piece],
+            turn=np.zeros(len(part_of_piece), np.uint32),
+            flags=np.array([part.flags for part in parts], np.uint8)[part_of_piece],
             offsets=offsets,
         )
-        caps = np.array([(own.field and self.recipe.fields[own.field].max_tokens) or -1 for own in parts])
-        return pieces, caps[part] if caps.max() > 0 else None
+        caps = np.array([(part.field and self.recipe.fields[part.field].max_tokens) or -1 for part in parts])
+        return pieces, caps[part_of_piece] if caps.max() > 0 else None
 
     def _extras(
         self, kept: Ints, chosen: list[Ints], texts: dict[str, list[str]], records: Records
     ) -> list[Json] | None:
+        """What goes with each example: kept columns, a view's text, and a prompt's reference."""
+
         def joined(variants: list[Variant], which: Ints) -> list[str]:
             return [
                 "".join(texts[part.field][row] if part.field else part.text for part in variants[number])
@@ -200,13 +213,13 @@ class TemplateRenderer:
         for column in self.recipe.keep:
             values = records.columns[column]
             extras[column] = [None if values[row] is MISSING else values[row] for row in kept]
-        for (name, view), which in zip(views_of(self.recipe).items(), chosen, strict=True):
+        for (name, view), which in zip(recipe_parts.views_of(self.recipe).items(), chosen, strict=True):
             if view.keep_text:
                 extras[f"{view.prefix}text"] = joined(self._views[name], which)
         if self.layout.task == "prompt":
             answers = [
                 tuple(part for part in variant if part.flags & GENERATED and part.token < 0)
-                for variant in next(iter(self._whole.values()))
+                for variant in next(iter(self._with_answers.values()))
             ]
             extras["reference"] = [
                 text if any(texts[name][row] for name in self._answers) else None
@@ -219,17 +232,24 @@ def _filled(values: list[str]) -> Bools:
     return np.ones(len(values), bool) if all(values) else np.frombuffer(bytes(map(bool, values)), bool)
 
 
-def _prompt_end(variant: Variant) -> Part:
+def _prompt_end(variant: Variant) -> TemplatePart:
     """The part just before what the model generates; an empty one if there is none."""
-    prompt = [part for part in variant if not part.flags & GENERATED]
-    return prompt[-1] if 0 < len(prompt) < len(variant) else Part()
+    prompt = prompt_of(variant)
+    return prompt[-1] if 0 < len(prompt) < len(variant) else TemplatePart()
 
 
-def _choose(variants: list[Variant], filled: dict[str, Bools]) -> Ints:
-    """For each row, the first variant with the fewest empty fields among those that hold all its text."""
+def _best_variants(variants: list[Variant], filled: dict[str, Bools]) -> Ints:
+    """For each row, the first variant with the fewest empty fields among those that hold all its text.
+
+    >>> question, notes = TemplatePart(field="question"), TemplatePart(field="notes")
+    >>> filled = {"question": np.array([True, True]), "notes": np.array([False, True])}
+    >>> _best_variants([(question, notes), (question,)], filled).tolist()
+    [1, 0]
+    """
     every = set().union(*map(fields_of, variants))
+    losing_text = len(every) + 1  # It costs more than leaving every field empty.
     costs = [
-        [~filled[name] if name in used else filled[name] * (len(every) + 1) for name in every]
+        [~filled[name] if name in used else np.where(filled[name], losing_text, 0) for name in every]
         for used in map(fields_of, variants)
     ]
     best: Ints = np.sum(costs, axis=1).argmin(axis=0)

@@ -10,6 +10,7 @@ from typing import Any
 from tokentint.config.recipe import Field, Label
 from tokentint.core.notes import note
 from tokentint.core.records import MISSING, Problem, Records
+from tokentint.wording import option
 
 _KINDS = {bool: "true or false", list: "a list", dict: "an object", bytes: "binary data"}
 _LARGEST_CLASS = 100_000
@@ -17,7 +18,7 @@ _NO_CLASS = ("", "-1", "-1.0")
 
 
 @dataclass
-class Findings:
+class RowReport:
     """What is wrong with some records, or worth a warning. A row keeps its first problem."""
 
     records: Records
@@ -30,15 +31,16 @@ class Findings:
             self.notes.setdefault(note(code, **fields), []).extend(rows)
 
     def absent(self, row: int, name: str, column: str, value: Any, needed: str = "text") -> None:
+        """Refuse a row whose value is missing, null or of a type that the field cannot use."""
         if row in self.problems:
             return
         needs = f"and the {self.recipe} recipe needs {needed} there."
         if value is MISSING:
-            present = ", ".join(json.dumps(own, ensure_ascii=False) for own in self.records.names(row)[:40])
+            present = ", ".join(json.dumps(key, ensure_ascii=False) for key in self.records.names(row)[:40])
             self.problems[row] = Problem(
                 "missing field",
                 f'"{column}" is missing, {needs} The record has {present or "no fields"}; '
-                f"to read another column, pass --field {name}=COLUMN.",
+                f"to read another column, pass {option('fields', {name: 'COLUMN'})}.",
             )
         elif _is_null(value):
             self.problems[row] = Problem("null field", f'"{column}" is null, {needs}')
@@ -52,13 +54,13 @@ def _is_null(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def field_text(name: str, spec: Field, found: Findings, *, optional: bool) -> list[str]:
+def field_text(name: str, spec: Field, report: RowReport, *, optional: bool) -> list[str]:
     """The cleaned text of each row; empty for a row with a problem."""
     column = spec.column or name
-    values = found.records.columns[column]
-    if column not in found.records.only_text:
+    values = report.records.columns[column]
+    if column not in report.records.only_text:
         values = [
-            value if isinstance(value, str) else _as_text(value, row, name, column, optional, found)
+            value if isinstance(value, str) else _as_text(value, row, name, column, optional, report)
             for row, value in enumerate(values)
         ]
     for old, new in spec.replace.items():
@@ -66,21 +68,22 @@ def field_text(name: str, spec: Field, found: Findings, *, optional: bool) -> li
     return [value.strip() for value in values] if spec.strip else values
 
 
-def _as_text(value: Any, row: int, name: str, column: str, optional: bool, found: Findings) -> str:
+def _as_text(value: Any, row: int, name: str, column: str, optional: bool, report: RowReport) -> str:
     if type(value) is int or (type(value) is float and math.isfinite(value)):
-        found.note("number_as_text", [row], column=column)
+        report.note("number_as_text", [row], column=column)
         return repr(value)
     if not (optional and (value is MISSING or _is_null(value))):
-        found.absent(row, name, column, value)
+        report.absent(row, name, column, value)
     return ""
 
 
-def capped(name: str, spec: Field, values: list[str], found: Findings) -> list[str]:
+def capped(name: str, spec: Field, values: list[str], report: RowReport) -> list[str]:
+    """The texts, each cut to the field's `max_chars`, keeping the part that its `cut` names."""
     cap = spec.max_chars
     if cap is None:
         return values
     over = [row for row, value in enumerate(values) if len(value) > cap]
-    found.note("capped_characters", over, column=spec.column or name, cap=cap)
+    report.note("capped_characters", over, column=spec.column or name, cap=cap)
     head = spec.head_of(cap)
     values = list(values)
     for row in over:
@@ -88,35 +91,35 @@ def capped(name: str, spec: Field, values: list[str], found: Findings) -> list[s
     return values
 
 
-def class_names(spec: Label, found: Findings) -> list[str | None]:
+def class_names(spec: Label, report: RowReport) -> list[str | None]:
     """Each row's class: a declared name, else as written. None where it has none."""
     names: list[str | None] = []
-    stored = found.records.class_names.get(spec.column, ()) if spec.names else ()
+    stored = report.records.class_names.get(spec.column, ()) if spec.names else ()
     matched = match_classes(stored, spec.names)
     in_order = all(spec.names.index(name) == number for number, name in matched.items())
-    for row, value in enumerate(found.records.columns[spec.column]):
+    for row, value in enumerate(report.records.columns[spec.column]):
         name = None
         if type(value) is float and value.is_integer():
             value = int(value)
         if isinstance(value, bool):
-            value = next((own for own in spec.names if own.lower() == str(value).lower()), int(value))
+            value = next((each for each in spec.names if each.lower() == str(value).lower()), int(value))
         written = str(value).strip() if isinstance(value, str | int) else None
         if type(value) is int and value in matched:
             name = matched[value]
         elif type(value) is int and 0 <= value < len(stored):
-            name = _unmatched_class(value, stored[value], in_order, spec, row, found)
+            name = _unmatched_class(value, stored[value], in_order, spec, row, report)
         elif written is not None and (written not in _NO_CLASS or written.removesuffix(".0") in spec.names):
-            name = _class_name(written, spec, row, found)
+            name = _class_name(written, spec, row, report)
         elif spec.optional and (written is not None or value is MISSING or _is_null(value)):
-            found.note("no_class", [row], column=spec.column)
+            report.note("no_class", [row], column=spec.column)
         elif written is not None:
             message = (
                 f'"{spec.column}" is {written!r}, which stands for no class. Under [label] in the '
-                f"{found.recipe} recipe, set `optional = true` or list it in `names`."
+                f"{report.recipe} recipe, set `optional = true` or list it in `names`."
             )
-            found.problems.setdefault(row, Problem("no class", message))
+            report.problems.setdefault(row, Problem("no class", message))
         else:
-            found.absent(row, "label", spec.column, value, "a class")
+            report.absent(row, "label", spec.column, value, "a class")
         names.append(name)
     return names
 
@@ -156,19 +159,19 @@ def _abbreviates(one: str, other: str) -> bool:
 
 
 def _unmatched_class(
-    number: int, stored: str, in_order: bool, spec: Label, row: int, found: Findings
+    number: int, stored: str, in_order: bool, spec: Label, row: int, report: RowReport
 ) -> str | None:
     """A class that the recipe calls otherwise goes by its number, unless others show that to be wrong."""
     if not in_order:
         message = (
             f'"{spec.column}" is {number}, which the source calls {stored[:80]!r}, and the classes of the '
-            f"{found.recipe} recipe are {', '.join(spec.names)}. Put the source's names under [label]."
+            f"{report.recipe} recipe are {', '.join(spec.names)}. Put the source's names under [label]."
         )
-        found.problems.setdefault(row, Problem("unknown class", message))
+        report.problems.setdefault(row, Problem("unknown class", message))
         return None
-    name = _class_name(str(number), spec, row, found)
+    name = _class_name(str(number), spec, row, report)
     if name is not None and name != str(number):
-        found.note("class_by_number", [row], stored=stored[:80], name=name)
+        report.note("class_by_number", [row], stored=stored[:80], name=name)
     return name
 
 
@@ -178,7 +181,8 @@ def class_number(name: str) -> int | None:
     return int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 19 else None
 
 
-def _class_name(written: str, spec: Label, row: int, found: Findings) -> str | None:
+def _class_name(written: str, spec: Label, row: int, report: RowReport) -> str | None:
+    """The class that a value names or numbers. For an unknown one the row is refused."""
     for name in (written, written.removesuffix(".0")):
         if name in spec.names:
             return name
@@ -194,7 +198,7 @@ def _class_name(written: str, spec: Label, row: int, found: Findings) -> str | N
     else:
         known = f"{', '.join(spec.names)}, or their numbers from 0"
     message = (
-        f'"{spec.column}" is {written[:80]!r}, and the classes of the {found.recipe} recipe are {known}.'
+        f'"{spec.column}" is {written[:80]!r}, and the classes of the {report.recipe} recipe are {known}.'
     )
-    found.problems.setdefault(row, Problem("unknown class", message))
+    report.problems.setdefault(row, Problem("unknown class", message))
     return None

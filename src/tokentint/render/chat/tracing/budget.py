@@ -11,6 +11,7 @@ from typing import Any
 
 from tokentint.core import limits
 from tokentint.errors import RecipeError
+from tokentint.wording import option
 
 _CHECK_SECONDS = 0.02
 _REWRITES = 8
@@ -106,7 +107,8 @@ class Budget:
         if name in _WIDENING:
             numbers = [n for v in values for n in (v if isinstance(v, tuple) else (v,)) if isinstance(n, int)]
             if name in ("format", "%"):
-                size *= 1 + subject.count("%") + subject.count("{") if size > 2**20 else 1
+                if size > 2**20:  # Each field of the format may repeat the largest argument.
+                    size *= 1 + subject.count("%") + subject.count("{")
                 numbers = numbers if "*" in str.__str__(subject) or subject.count(":{") else []
                 numbers += map(int, _WIDTH.findall(subject))
             size += sum(map(abs, numbers)) * (1 + subject.count("\t"))
@@ -125,5 +127,6 @@ def _length(value: Any) -> int:
 def refusal(what: str) -> RecipeError:
     return RecipeError(
         f"The chat template {what} for one conversation, which no working template does. "
-        "Look for a runaway loop in it, or pass another with --chat-template."
+        f"Look for a runaway loop in it, or pass another with {option('chat_template')}.",
+        code="template_limit",
     )

@@ -22,13 +22,15 @@ from jinja2.visitor import NodeTransformer
 from tokentint.errors import RecipeError
 from tokentint.render.chat.tracing import strings
 from tokentint.render.chat.tracing.budget import Budget, refusal, size_of
-from tokentint.render.chat.tracing.trace import SLOT, Traced, UntraceableError
+from tokentint.render.chat.tracing.trace import HOLE, Traced, UntraceableError
+from tokentint.wording import option
 
 _budget: ContextVar[Budget] = ContextVar("budget")
+_SETTING = option("chat_template")
 
 # Filters and tests that touch a string only through its operators, or not at all.
-_BLIND_FILTERS = "attr count d default first items last length list map reject rejectattr reverse select"
-_BLIND_FILTERS += " selectattr"
+_UNWRAPPED_FILTERS = "attr count d default first items last length list map reject rejectattr reverse"
+_UNWRAPPED_FILTERS += " select selectattr"
 _READING_TESTS = ("lower", "upper", "filter", "test", "odd", "even", "divisibleby")
 _LAZY: Any = (Iterator, MappingView)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -125,6 +127,7 @@ def _join(separator: str, items: Iterable[str]) -> str:
 
 
 def _length_is(value: Any, name: str, bound: Any) -> Any:
+    """`value | length > 0` and the like, as one logged question. A bare length would forbid reuse."""
     compare = getattr(operator, name)
     if type(value) is Traced and type(bound) is int:
         return value._trace.ask(value._skeleton, ("length", name, bound), lambda v: compare(len(v), bound))
@@ -136,6 +139,7 @@ def _searched(value: Any) -> Any:
 
 
 def _method(text: str, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Call a string's method for the template, within the budget and without losing the trace."""
     if name == "join" and type(text) in (str, Traced):
         return _join(text, *args)
     if name == "replace" or kwargs or not all(arg is None or isinstance(arg, str) for arg in args):
@@ -250,7 +254,7 @@ def _environment() -> _Environment:
     )
     filters: dict[str, Any] = environment.filters
     tests: dict[str, Any] = environment.tests
-    for name in filters.keys() - {*_BLIND_FILTERS.split(), "random"}:
+    for name in filters.keys() - {*_UNWRAPPED_FILTERS.split(), "random"}:
         filters[name] = _followed(name, filters[name])
     for name in _READING_TESTS:
         tests[name] = _followed(name, tests[name])
@@ -276,6 +280,10 @@ def _environment() -> _Environment:
     return environment
 
 
+def _bad_template(rest_of_message: str) -> RecipeError:
+    return RecipeError(f"The chat template{rest_of_message}", code="bad_template")
+
+
 class Template:
     """A compiled chat template.
 
@@ -297,19 +305,16 @@ class Template:
             self._compiled = environment.from_string(tree)
         except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError, ValueError) as error:
             line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-            raise RecipeError(
-                f"The chat template{line}: {error}\nMend it, or pass another with --chat-template."
-            ) from None
+            raise _bad_template(f"{line}: {error}\nMend it, or pass another with {_SETTING}.") from None
         self.reads_clock = "strftime_now" in names
         if "random" in filters or "lipsum" in names:
-            raise RecipeError(
-                "The chat template writes random text, so training could not match inference. "
-                "Pass another with --chat-template."
+            raise _bad_template(
+                f" writes random text, so training could not match inference. Pass another with {_SETTING}."
             )
         if escapes:
-            raise RecipeError("The chat template has an autoescape block, which is for HTML. Remove it.")
-        if SLOT.search(source):
-            raise RecipeError("The chat template holds a character that Unicode has not assigned. Remove it.")
+            raise _bad_template(" has an autoescape block, which is for HTML. Remove it.")
+        if HOLE.search(source):
+            raise _bad_template(" holds a character that Unicode has not assigned. Remove it.")
 
     def render(self, variables: dict[str, Any], date: datetime.date, conversation_chars: int) -> str:
         """The template's output. An error that depends on the conversation is a `RefusedError`."""
@@ -322,9 +327,8 @@ class Template:
         except (MemoryError, OverflowError):
             raise refusal("asked for too large a range or value") from None
         except SecurityError as error:
-            raise RecipeError(
-                f"The chat template does what its sandbox forbids: {error} Pass another with --chat-template."
-            ) from None
+            forbidden = f" does what its sandbox forbids: {error} Pass another with {_SETTING}."
+            raise _bad_template(forbidden) from None
         except (RefusedError, RecipeError, UntraceableError):
             raise
         except Exception as error:

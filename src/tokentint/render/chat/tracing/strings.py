@@ -13,7 +13,7 @@ from typing import Any
 from jinja2 import Undefined
 from markupsafe import Markup, escape
 
-from tokentint.render.chat.tracing.trace import SLOT, Trace, Traced, UntraceableError, skeleton_of
+from tokentint.render.chat.tracing.trace import HOLE, Trace, Traced, UntraceableError, skeleton_of
 
 _QUESTIONS = ("startswith", "endswith", "count", "find", "rfind")
 _SPLITS = ("split", "rsplit", "splitlines", "partition", "rpartition")
@@ -23,6 +23,7 @@ _BETWEEN = "\ud800"
 
 
 def plain(text: str) -> str:
+    """The text as an ordinary `str`, without its skeleton."""
     return str.__str__(text)
 
 
@@ -54,39 +55,40 @@ def traced_in(value: Any) -> Iterator[Traced]:
             yield from traced_in(item)
 
 
-def _disguise(value: Any, as_text: Callable[[str], str], sort: bool = False) -> Any:
+def map_strings(value: Any, as_text: Callable[[str], str], sort: bool = False) -> Any:
+    """A copy of a nested value in which `as_text` has replaced each string, keys included."""
     if isinstance(value, str):
         return as_text(value)
     if isinstance(value, dict):
         keys = sorted(value) if sort else value
-        return {_disguise(key, as_text): _disguise(value[key], as_text, sort) for key in keys}
+        return {map_strings(key, as_text): map_strings(value[key], as_text, sort) for key in keys}
     if type(value) in (list, tuple):
-        return type(value)(_disguise(item, as_text, sort) for item in value)
+        return type(value)(map_strings(item, as_text, sort) for item in value)
     return value
 
 
 def follow(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a function that knows nothing of tracing, and find the record's text in what it gives."""
-    found = list(traced_in((args, kwargs)))
-    if not found:
+    traced = list(traced_in((args, kwargs)))
+    if not traced:
         return function(*args, **kwargs)
-    trace, skeletons = found[0]._trace, "".join(map(skeleton_of, found))
-    trace.pin(skeletons)
+    trace, skeletons = traced[0]._trace, "".join(map(skeleton_of, traced))
+    trace.forbid_reuse(skeletons)
     result = function(*args, **kwargs)
     if not isinstance(result, str) or type(result) is Traced:
         return result
     result = plain(result)
-    if len(found) == 1 and skeletons in trace.slots and args and args[0] is found[0]:
-        slot = trace.slots[skeletons]
-        changed = trace.fixed(result, slot.source)
-        if _letters(slot.value) <= _letters(result):
-            slot.heirs.append((changed,))
+    if len(traced) == 1 and skeletons in trace.holes and args and args[0] is traced[0]:
+        hole = trace.holes[skeletons]
+        changed = trace.fixed(result, hole.origin)
+        if _letters(hole.value) <= _letters(result):
+            hole.carried_by.append((changed,))
         return trace.text(changed)
     # A function that only copies the record's text does the same to a skeleton, line by line.
     for as_text in (skeleton_of, _by_line):
-        guess = function(*_disguise(args, as_text), **_disguise(kwargs, as_text))
+        guess = function(*map_strings(args, as_text), **map_strings(kwargs, as_text))
         if isinstance(guess, str) and trace.fill(plain(guess)) == result:
-            return trace.revive(plain(guess))
+            return trace.from_skeleton(plain(guess))
     raise UntraceableError(f"it passes the record's text, mixed with its own, to `{name}`")
 
 
@@ -95,52 +97,60 @@ def _letters(text: str) -> int:
 
 
 def _by_line(text: str) -> str:
+    """The text's skeleton with a hole for each line, for filters such as `indent`."""
     if type(text) is not Traced:
         return text
 
     def lines(match: re.Match[str]) -> str:
-        slot = text._trace.slots[match[0]]
-        heirs = tuple(text._trace.fixed(line, slot.source) for line in slot.value.split("\n"))
-        slot.heirs.append(heirs)
-        return "\n".join(heir.code if heir.value else "" for heir in heirs)
+        hole = text._trace.holes[match[0]]
+        line_holes = tuple(text._trace.fixed(line, hole.origin) for line in hole.value.split("\n"))
+        hole.carried_by.append(line_holes)
+        return "\n".join(line.code if line.value else "" for line in line_holes)
 
-    return SLOT.sub(lines, text._skeleton)
+    return HOLE.sub(lines, text._skeleton)
 
 
 def call_method(text: Traced, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`text.name(*args, **kwargs)`."""
     trace, skeleton = text._trace, text._skeleton
     if text._markup:
-        trace.pin(skeleton)  # Markup's methods escape HTML: leave it to the check against a plain render.
+        trace.forbid_reuse(
+            skeleton
+        )  # Markup's methods escape HTML: leave it to the check against a plain render.
     if next(traced_in((args, kwargs)), None) is not None:
-        trace.pin("".join(map(skeleton_of, traced_in((text, args, kwargs)))))
+        trace.forbid_reuse("".join(map(skeleton_of, traced_in((text, args, kwargs)))))
         if name == "replace" and len(args) == 2 and args[0]:
             return join(args[1], call_method(text, "split", (plain(args[0]),), {}))
-        args, kwargs = _disguise(args, plain), _disguise(kwargs, plain)
+        args, kwargs = map_strings(args, plain), map_strings(kwargs, plain)
     method, key = methodcaller(name, *args, **kwargs), (name, repr(args), repr(kwargs))
     if name in _QUESTIONS or name.startswith("is"):
         return trace.ask(skeleton, key, method)
     if name in ("strip", "lstrip", "rstrip"):
         return trace.traced(method(text), _strip(trace, skeleton, name, args))
-    if name in _CASES and skeleton in trace.slots:
-        return trace.text(trace.derive(trace.slots[skeleton], key, method))
+    if name in _CASES and skeleton in trace.holes:
+        return trace.text(trace.derive(trace.holes[skeleton], key, method))
     if name in (*_SPLITS, *_CASES, "replace", "removeprefix", "removesuffix"):
         guess = method(skeleton)
-        if _leaves_slots_alone(trace, skeleton, key, method, guess):
-            return trace.revive(guess) if isinstance(guess, str) else type(guess)(map(trace.revive, guess))
+        if _leaves_holes_alone(trace, skeleton, key, method, guess):
+            return (
+                trace.from_skeleton(guess)
+                if isinstance(guess, str)
+                else type(guess)(map(trace.from_skeleton, guess))
+            )
         return _edit(text, name, args, method)
     return follow(name, method, text)
 
 
 def _strip(trace: Trace, skeleton: str, name: str, args: tuple[Any, ...]) -> str:
-    if skeleton in trace.slots:
-        return trace.derive(trace.slots[skeleton], (name, args), methodcaller(name, *args)).code
+    """The skeleton after a strip. A hole at the edge is stripped too, and goes if that empties it."""
+    if skeleton in trace.holes:
+        return trace.derive(trace.holes[skeleton], (name, args), methodcaller(name, *args)).code
     for side in ("lstrip", "rstrip") if name == "strip" else (name,):
         method, left = methodcaller(side, *args), side == "lstrip"
         while skeleton := method(skeleton):
             edge, rest = (skeleton[0], skeleton[1:]) if left else (skeleton[-1], skeleton[:-1])
-            if edge in trace.slots:
-                edge = trace.derive(trace.slots[edge], (side, args), method).code
+            if edge in trace.holes:
+                edge = trace.derive(trace.holes[edge], (side, args), method).code
                 if not trace.filled(edge):
                     skeleton = rest
                     continue
@@ -149,15 +159,20 @@ def _strip(trace: Trace, skeleton: str, name: str, args: tuple[Any, ...]) -> str
     return skeleton
 
 
-def _leaves_slots_alone(
+def _leaves_holes_alone(
     trace: Trace, skeleton: str, key: Hashable, method: Callable[[str], Any], guess: Any
 ) -> bool:
+    """Whether a method gives the same on the text as on its skeleton, where it gave `guess`.
+
+    It does for `split("</think>")` on a message without that tag. The answer is logged.
+    """
+
     def flat(result: Any) -> str:
         return result if isinstance(result, str) else "".join(item + _BETWEEN for item in result)
 
-    if skeleton in trace.slots and guess == skeleton:
+    if skeleton in trace.holes and guess == skeleton:
         return bool(trace.ask(skeleton, key, lambda text: method(text) == text))
-    if skeleton in trace.slots and guess == [skeleton]:
+    if skeleton in trace.holes and guess == [skeleton]:
         return bool(trace.ask(skeleton, key, lambda text: method(text) == [text]))
     real = trace.derive(trace.subject(skeleton), ("flat", key), lambda text: flat(method(text)), whole=False)
     return trace.equal(real.code, flat(guess))
@@ -166,17 +181,17 @@ def _leaves_slots_alone(
 def _edit(text: Traced, name: str, args: tuple[Any, ...], method: Callable[[str], Any]) -> Any:
     """A method that changes or divides the record's own text."""
     trace, skeleton = text._trace, text._skeleton
-    trace.pin(skeleton)
+    trace.forbid_reuse(skeleton)
     value = plain(text)
     result = method(value)
     if name == "replace" and args and args[0]:
         pieces = _edit(text, "split", args[:1], methodcaller("split", args[0], *args[2:]))
-        if skeleton not in trace.slots:
+        if skeleton not in trace.holes:
             return join(args[1], pieces)
-        return trace.text(trace.derive(trace.slots[skeleton], (name, args), method))
+        return trace.text(trace.derive(trace.holes[skeleton], (name, args), method))
     if name in ("removeprefix", "removesuffix"):
         start = len(value) - len(result) if name == "removeprefix" else 0
-        return _pieces(text, [(start, start + len(result))])[0]
+        return _slices(text, [(start, start + len(result))])[0]
     if name in _SPLITS:
         gap = len(args[0]) if name in ("split", "rsplit") and args and args[0] else 0
         spans, at = [], 0
@@ -184,25 +199,25 @@ def _edit(text: Traced, name: str, args: tuple[Any, ...], method: Callable[[str]
             start = at if gap else value.index(piece, at)
             spans.append((start, start + len(piece)))
             at = start + len(piece) + gap
-        return type(result)(_pieces(text, spans))
+        return type(result)(_slices(text, spans))
     if name in _CASES:
-        guess = SLOT.sub(lambda m: trace.derive(trace.slots[m[0]], name, method).code, method(skeleton))
+        guess = HOLE.sub(lambda m: trace.derive(trace.holes[m[0]], name, method).code, method(skeleton))
         if trace.fill(guess) == result:
-            return trace.revive(guess)
+            return trace.from_skeleton(guess)
     return follow(name, method, text)
 
 
-def _pieces(text: Traced, spans: list[tuple[int, int]]) -> list[str]:
+def _slices(text: Traced, spans: list[tuple[int, int]]) -> list[str]:
     """Parts of a string that together say all that it does: only separators lie between them."""
     trace = text._trace
     skeletons = [trace.cut(text._skeleton, start, end) for start, end in spans]
-    heirs = [trace.slots[code] for code in SLOT.findall("".join(skeletons))]
-    for code in SLOT.findall(text._skeleton):
-        slot = trace.slots[code]
-        if slot not in heirs:
-            own = tuple(h for h in heirs if h.source == slot.source and h.code not in text._skeleton)
-            slot.heirs.append(own)
-    return [trace.revive(skeleton) for skeleton in skeletons]
+    new_holes = [trace.holes[code] for code in HOLE.findall("".join(skeletons))]
+    for code in HOLE.findall(text._skeleton):
+        hole = trace.holes[code]
+        if hole not in new_holes:
+            carriers = tuple(h for h in new_holes if h.origin == hole.origin and h.code not in text._skeleton)
+            hole.carried_by.append(carriers)
+    return [trace.from_skeleton(skeleton) for skeleton in skeletons]
 
 
 def safe(text: str) -> str:
@@ -233,8 +248,8 @@ def _escape(text: str) -> str:
     if type(text) is not Traced:
         return html(text)
     trace = text._trace
-    return trace.revive(
-        SLOT.sub(lambda m: trace.derive(trace.slots[m[0]], "html", html).code, html(text._skeleton))
+    return trace.from_skeleton(
+        HOLE.sub(lambda m: trace.derive(trace.holes[m[0]], "html", html).code, html(text._skeleton))
     )
 
 
@@ -246,7 +261,7 @@ def owner(value: Any) -> Trace | None:
     return first._trace if type(first) is Traced and id(value) in first._trace.containers else None
 
 
-def _whole(value: Any, key: Hashable, write: Callable[[Any], str]) -> str | None:
+def _written_at_once(value: Any, key: Hashable, write: Callable[[Any], str]) -> str | None:
     """A value written out at once, if all its strings are the record's or none is."""
     if trace := owner(value):
         return trace.text(trace.derive(trace.containers[id(value)], key, lambda _: write(value)))
@@ -270,7 +285,7 @@ def _represent(value: Any) -> str:
     if not isinstance(value, dict | list | tuple):
         raise UntraceableError(f"it prints a {type(value).__name__}")
     if owner(value):
-        return _whole(value, "repr", repr) or ""
+        return _written_at_once(value, "repr", repr) or ""
     if isinstance(value, dict):
         return "{" + join(", ", (_represent(k) + ": " + _represent(v) for k, v in value.items())) + "}"
     items = join(", ", map(_represent, value))
@@ -287,7 +302,7 @@ def to_json(
     """The `tojson` filter as transformers defines it: no HTML escapes, and keys in their own order."""
     layout: dict[str, Any] = {"indent": indent, "separators": separators}
     key = ("json", ensure_ascii, sort_keys, repr(layout))
-    whole = _whole(
+    whole = _written_at_once(
         value, key, lambda v: json.dumps(v, ensure_ascii=ensure_ascii, sort_keys=sort_keys, **layout)
     )
     if whole is not None:
@@ -298,10 +313,10 @@ def to_json(
         return json.dumps(text, ensure_ascii=ensure_ascii)[1:-1]
 
     def letter(match: re.Match[str]) -> str:
-        slot = trace.slots.get(match[0])
-        if slot is None:
+        hole = trace.holes.get(match[0])
+        if hole is None:
             return quote(match[0])
-        return trace.derive(slot, ("quote", ensure_ascii), quote).code
+        return trace.derive(hole, ("quote", ensure_ascii), quote).code
 
-    skeleton = json.dumps(_disguise(value, skeleton_of, sort_keys), ensure_ascii=False, **layout)
-    return trace.revive(re.sub(r"[^\x00-\x7e]", letter, skeleton))
+    skeleton = json.dumps(map_strings(value, skeleton_of, sort_keys), ensure_ascii=False, **layout)
+    return trace.from_skeleton(re.sub(r"[^\x00-\x7e]", letter, skeleton))

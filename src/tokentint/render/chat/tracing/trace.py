@@ -1,14 +1,14 @@
 """Strings that remember which of their characters came from the record.
 
 Beside its text, a traced string holds a *skeleton*: the same text with each run of record data, a
-*slot*, replaced by one unassigned character. Masks are worked out on skeletons alone, so nothing that
+*hole*, replaced by one unassigned character. Masks are worked out on skeletons alone, so nothing that
 a message says can be taken for a header or a stop token.
 
-The trace also logs each slot that is computed from a message and each question asked about one. Another
+The trace also logs each hole that is computed from a message and each question asked about one. Another
 conversation of the same shape that gives the same answers has the same skeletons, so it needs no render.
 
 >>> trace = Trace()
->>> text = "<user>" + trace.text(trace.variable(" hi ", Source(0, "content")))
+>>> text = "<user>" + trace.text(trace.variable(" hi ", Origin(0, "content")))
 >>> text, len(skeleton_of(text)), "bye" in text
 ('<user> hi ', 7, False)
 """
@@ -20,21 +20,21 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, SupportsIndex
 
 _FIRST_CODE, _LAST_CODE = 0x40000, 0xDFFFF
-SLOT = re.compile(f"([{chr(_FIRST_CODE)}-{chr(_LAST_CODE)}])")
-"""Finds the slots in a skeleton. Unicode assigns nothing in these planes."""
+HOLE = re.compile(f"([{chr(_FIRST_CODE)}-{chr(_LAST_CODE)}])")
+"""Finds the holes in a skeleton. Unicode assigns nothing in these planes."""
 
 COMPUTED = object()
-"""In place of an answer, for a step that computes a slot."""
+"""In place of an answer, for a step that computes a hole."""
 
-_MOST_LOGGED_SLOTS = 32
-"""A question about a string with more slots than this costs more to ask again than a render does."""
+_MOST_LOGGED_HOLES = 32
+"""A question about a string with more holes than this costs more to ask again than a render does."""
 
 
 class UntraceableError(Exception):
     """The template mixed the record's text with its own in a way that cannot be followed."""
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     """A part of a conversation. `message` is -1 for what belongs to no message."""
 
     message: int
@@ -43,51 +43,62 @@ class Source(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One logged operation on the record's text, which the cache repeats on other conversations."""
+
     function: Callable[..., Any]
     operands: int | tuple[int, ...]
-    """Places in the list of values, which starts as the conversation's texts and grows by each slot."""
+    """Places in the list of values, which starts as the conversation's texts and grows by each hole."""
     answer: Any
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class Hole:
+    """A run of the record's text. In a skeleton, the one character `code` stands for it."""
+
     code: str
     value: str
-    source: Source
+    origin: Origin
     place: int
     """Its place in the list of values, or -1 if all conversations of this shape agree on it."""
-    heirs: list[tuple["Slot", ...]] = field(default_factory=list)
-    """Groups of slots, any of which holds all that this one says."""
+    carried_by: list[tuple["Hole", ...]] = field(default_factory=list)
+    """The ways in which the template has passed this text on. Each is a group of holes that together hold it.
+
+    After `trim` there is a group of one, the trimmed text. After `split` there is a group of all the parts.
+    The text is not lost if every hole of any one group is written.
+    """
 
 
 class Trace:
-    """The slots of one conversation, shared by all its renders."""
+    """The holes of one conversation, shared by all its renders."""
 
     def __init__(self) -> None:
-        self.slots: dict[str, Slot] = {}
+        self.holes: dict[str, Hole] = {}
         self.steps: list[Step] = []
         self.reusable = True
         """Whether `steps` holds everything that was learnt about the conversation's texts."""
-        self.containers: dict[int, Slot] = {}
-        """The slot that stands for each list and object of the record, by `id`."""
+        self.containers: dict[int, Hole] = {}
+        """The hole that stands for each list and object of the record, by `id`."""
         self._places = 0
         self._known: dict[Hashable, Any] = {}
 
-    def fixed(self, value: str, source: Source) -> Slot:
-        if _FIRST_CODE + len(self.slots) > _LAST_CODE:
-            raise UntraceableError(f"it cuts the conversation into over {len(self.slots):,} pieces")
-        slot = Slot(chr(_FIRST_CODE + len(self.slots)), value, source, -1)
-        self.slots[slot.code] = slot
-        return slot
+    def fixed(self, value: str, origin: Origin) -> Hole:
+        """A new hole whose text is part of the cache's key, as a tool call's is."""
+        if _FIRST_CODE + len(self.holes) > _LAST_CODE:
+            raise UntraceableError(f"it cuts the conversation into over {len(self.holes):,} pieces")
+        hole = Hole(chr(_FIRST_CODE + len(self.holes)), value, origin, -1)
+        self.holes[hole.code] = hole
+        return hole
 
-    def variable(self, value: str, source: Source) -> Slot:
-        slot = self.fixed(value, source)
-        slot.place = self._places
+    def variable(self, value: str, origin: Origin) -> Hole:
+        """A new hole whose text may differ between conversations that share a cached render."""
+        hole = self.fixed(value, origin)
+        hole.place = self._places
         self._places += 1
-        return slot
+        return hole
 
-    def text(self, slot: Slot) -> str:
-        return self.traced(slot.value, slot.code)
+    def text(self, hole: Hole) -> str:
+        """The traced string that is just this hole."""
+        return self.traced(hole.value, hole.code)
 
     def traced(self, value: str, skeleton: str) -> str:
         text = Traced(value)
@@ -96,61 +107,62 @@ class Trace:
 
     def fill(self, skeleton: str) -> str:
         """The plain text that a skeleton stands for."""
-        parts = SLOT.split(skeleton)
-        parts[1::2] = [self.slots[code].value for code in parts[1::2]]
+        parts = HOLE.split(skeleton)
+        parts[1::2] = [self.holes[code].value for code in parts[1::2]]
         return "".join(parts)
 
-    def revive(self, skeleton: str) -> str:
-        return self.traced(self.fill(skeleton), skeleton) if SLOT.search(skeleton) else skeleton
+    def from_skeleton(self, skeleton: str) -> str:
+        """The string that a skeleton stands for: traced if it has a hole, else plain."""
+        return self.traced(self.fill(skeleton), skeleton) if HOLE.search(skeleton) else skeleton
 
-    def pin(self, skeleton: str) -> None:
-        """Note that these slots were read in a way that is not logged."""
-        if self.reusable and any(self.slots[code].place >= 0 for code in SLOT.findall(skeleton)):
+    def forbid_reuse(self, skeleton: str) -> None:
+        """Call when these holes were read in a way that is not logged. The render is then not cached."""
+        if self.reusable and any(self.holes[code].place >= 0 for code in HOLE.findall(skeleton)):
             self.reusable = False
 
-    def derive(self, slot: Slot, key: Hashable, function: Callable[[str], str], whole: bool = True) -> Slot:
-        """The slot `function(slot)`. `key` names the function; `whole` says that it loses nothing."""
-        found: Slot | None = self._known.get((slot, key))
-        if found is None:
-            if slot.place < 0:
-                found = self.fixed(function(slot.value), slot.source)
+    def derive(self, hole: Hole, key: Hashable, function: Callable[[str], str], whole: bool = True) -> Hole:
+        """The hole `function(hole)`. `key` names the function; `whole` says that it loses nothing."""
+        derived: Hole | None = self._known.get((hole, key))
+        if derived is None:
+            if hole.place < 0:
+                derived = self.fixed(function(hole.value), hole.origin)
             else:
-                found = self.variable(function(slot.value), slot.source)
-                self.steps.append(Step(function, slot.place, COMPUTED))
+                derived = self.variable(function(hole.value), hole.origin)
+                self.steps.append(Step(function, hole.place, COMPUTED))
             if whole:
-                slot.heirs.append((found,))
-            self._known[slot, key] = found
-        return found
+                hole.carried_by.append((derived,))
+            self._known[hole, key] = derived
+        return derived
 
-    def subject(self, skeleton: str) -> Slot:
-        """One slot with a whole skeleton's text, to ask questions of. It is never written out."""
-        found: Slot | None = self.slots.get(skeleton) or self._known.get(skeleton)
-        if found is not None:
-            return found
-        parts = SLOT.split(skeleton)
-        slots = [self.slots[code] for code in parts[1::2]]
-        places = tuple(slot.place for slot in slots if slot.place >= 0)
-        if len(slots) > _MOST_LOGGED_SLOTS:
-            self.pin(skeleton)
-            return Slot("", self.fill(skeleton), slots[0].source, -1)
+    def subject(self, skeleton: str) -> Hole:
+        """One hole with a whole skeleton's text, to ask questions of. It is never written out."""
+        combined: Hole | None = self.holes.get(skeleton) or self._known.get(skeleton)
+        if combined is not None:
+            return combined
+        parts = HOLE.split(skeleton)
+        holes = [self.holes[code] for code in parts[1::2]]
+        places = tuple(hole.place for hole in holes if hole.place >= 0)
+        if len(holes) > _MOST_LOGGED_HOLES:
+            self.forbid_reuse(skeleton)
+            return Hole("", self.fill(skeleton), holes[0].origin, -1)
         if places:
             parts[0::2] = [part.replace("%", "%%") for part in parts[0::2]]
-            parts[1::2] = ["%s" if s.place >= 0 else s.value.replace("%", "%%") for s in slots]
-            form = "".join(parts)
-            self.steps.append(Step(lambda *values: form % values, places, COMPUTED))
-        found = (self.variable if places else self.fixed)(self.fill(skeleton), Source(-1, "detail"))
-        self._known[skeleton] = found
-        return found
+            parts[1::2] = ["%s" if s.place >= 0 else s.value.replace("%", "%%") for s in holes]
+            pattern = "".join(parts)
+            self.steps.append(Step(lambda *values: pattern % values, places, COMPUTED))
+        combined = (self.variable if places else self.fixed)(self.fill(skeleton), Origin(-1, "detail"))
+        self._known[skeleton] = combined
+        return combined
 
     def ask(self, skeleton: str, key: Hashable, question: Callable[[str], Any]) -> Any:
         """The answer to a question about a skeleton's text. `key` names the question."""
-        slot = self.subject(skeleton)
-        if slot.place < 0:
-            return question(slot.value)
-        if (slot, key) not in self._known:
-            self._known[slot, key] = answer = question(slot.value)
-            self.steps.append(Step(question, slot.place, answer))
-        return self._known[slot, key]
+        hole = self.subject(skeleton)
+        if hole.place < 0:
+            return question(hole.value)
+        if (hole, key) not in self._known:
+            self._known[hole, key] = answer = question(hole.value)
+            self.steps.append(Step(question, hole.place, answer))
+        return self._known[hole, key]
 
     def equal(self, left: str, right: str) -> bool:
         """Whether two skeletons stand for the same text."""
@@ -169,33 +181,39 @@ class Trace:
         return bool(self._known[one, other])
 
     def filled(self, code: str) -> bool:
-        """Whether a slot has any text."""
+        """Whether a hole has any text."""
         return bool(self.ask(code, "filled", bool))
 
     def blank(self, code: str) -> bool:
         return not self.filled(code) or bool(self.ask(code, "space", str.isspace))
 
-    def kept(self, slot: Slot, written: Container[str]) -> bool:
-        """Whether the slots with the codes `written` hold all that `slot` says, white space aside."""
-        if slot.code in written or any(all(self.kept(h, written) for h in group) for group in slot.heirs):
-            return True
-        return self.blank(slot.code)
+    def kept(self, hole: Hole, written: Container[str]) -> bool:
+        """Whether the holes with the codes `written` hold all that `hole` says, white space aside."""
+        is_carried = (all(self.kept(part, written) for part in group) for group in hole.carried_by)
+        return hole.code in written or any(is_carried) or self.blank(hole.code)
 
     def cut(self, skeleton: str, start: int, end: int) -> str:
-        """The skeleton of characters `start` to `end` of a skeleton's text."""
-        self.pin(skeleton)
+        """The skeleton of characters `start` to `end` of a skeleton's text.
+
+        >>> trace = Trace()
+        >>> hole = trace.variable("hello", Origin(0, "content"))
+        >>> skeleton = trace.cut("<b>" + hole.code, 1, 5)
+        >>> trace.fill(skeleton), HOLE.sub("_", skeleton)
+        ('b>he', 'b>_')
+        """
+        self.forbid_reuse(skeleton)
         kept = []
-        for odd, part in enumerate(SLOT.split(skeleton)):
-            value = self.slots[part].value if odd % 2 else part
+        for index, part in enumerate(HOLE.split(skeleton)):
+            is_hole = index % 2 == 1
+            value = self.holes[part].value if is_hole else part
             piece = value[max(start, 0) : max(end, 0)]
-            if odd % 2 and piece and piece != value:
-                slot, span = self.slots[part], slice(max(start, 0), end)
+            if is_hole and piece and piece != value:
+                hole, span = self.holes[part], slice(max(start, 0), end)
                 whole = piece.strip() == value.strip()
-                kept.append(
-                    self.derive(slot, ("cut", span.start, end), operator.itemgetter(span), whole).code
-                )
+                cut_hole = self.derive(hole, ("cut", span.start, end), operator.itemgetter(span), whole)
+                kept.append(cut_hole.code)
             elif piece:
-                kept.append(part if odd % 2 else piece)
+                kept.append(part if is_hole else piece)
             start, end = start - len(value), end - len(value)
         return "".join(kept)
 
@@ -206,7 +224,7 @@ def skeleton_of(text: str) -> str:
 
 def _ordering(compare: Callable[[str, str], bool]) -> Callable[["Traced", str], bool]:
     def method(self: "Traced", other: str) -> bool:
-        self._trace.pin(self._skeleton + (skeleton_of(other) if isinstance(other, str) else ""))
+        self._trace.forbid_reuse(self._skeleton + (skeleton_of(other) if isinstance(other, str) else ""))
         return compare(self, other)
 
     return method
@@ -239,22 +257,22 @@ class Traced(str):
     __rmul__ = __mul__
 
     def __bool__(self) -> bool:
-        return any(code not in self._trace.slots or self._trace.filled(code) for code in self._skeleton)
+        return any(code not in self._trace.holes or self._trace.filled(code) for code in self._skeleton)
 
     def __len__(self) -> int:
-        self._trace.pin(self._skeleton)
+        self._trace.forbid_reuse(self._skeleton)
         return str.__len__(self)
 
     def __hash__(self) -> int:
-        self._trace.pin(self._skeleton)
+        self._trace.forbid_reuse(self._skeleton)
         return str.__hash__(self)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, str):
             return NotImplemented
-        slot = self._trace.slots.get(self._skeleton)
-        if slot is not None and slot.place < 0 and type(other) is str:
-            return slot.value == other
+        hole = self._trace.holes.get(self._skeleton)
+        if hole is not None and hole.place < 0 and type(other) is str:
+            return hole.value == other
         return self._trace.equal(self._skeleton, skeleton_of(other))
 
     def __ne__(self, other: object) -> bool:
@@ -267,13 +285,13 @@ class Traced(str):
         if type(part) is str:
             return bool(self._trace.ask(self._skeleton, ("in", part), lambda text: part in text))
         if isinstance(part, str):
-            self._trace.pin(self._skeleton + skeleton_of(part))
+            self._trace.forbid_reuse(self._skeleton + skeleton_of(part))
         return str.__contains__(self, part)  # type: ignore[operator]
 
     def __getitem__(self, key: SupportsIndex | slice) -> str:
         if isinstance(key, str):
             raise TypeError("string indices must be integers")
-        self._trace.pin(self._skeleton)
+        self._trace.forbid_reuse(self._skeleton)
         value, trace = str.__getitem__(self, key), self._trace
         places = range(str.__len__(self))[key]
         if isinstance(places, int):
@@ -283,12 +301,12 @@ class Traced(str):
         return trace.traced(value, "".join(trace.cut(self._skeleton, at, at + 1) for at in places))
 
     def __iter__(self) -> Iterator[str]:
-        self._trace.pin(self._skeleton)
+        self._trace.forbid_reuse(self._skeleton)
         for code in self._skeleton:
-            slot = self._trace.slots.get(code)
-            if slot is None:
+            hole = self._trace.holes.get(code)
+            if hole is None:
                 yield code
                 continue
-            letters = tuple(self._trace.fixed(letter, slot.source) for letter in slot.value)
-            slot.heirs.append(letters)
+            letters = tuple(self._trace.fixed(letter, hole.origin) for letter in hole.value)
+            hole.carried_by.append(letters)
             yield from map(self._trace.text, letters)

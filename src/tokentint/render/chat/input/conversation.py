@@ -1,0 +1,54 @@
+"""The one form to which every record is brought, and the error for a record that gives no example."""
+
+from collections.abc import Container
+from typing import Literal, NamedTuple
+
+from tokentint.core.records import Problem
+
+
+class RowError(Exception):
+    """A record that gives no example."""
+
+    def __init__(self, reason: str, message: str, advice: str = "") -> None:
+        """`advice` follows the message in an error. `tokentint check` shows the message alone."""
+        super().__init__(reason, message)
+        self.problem, self.cause = Problem(reason, message + advice), message
+
+
+class Message(NamedTuple):
+    """A message without its content and reasoning, which are kept apart so that shapes repeat."""
+
+    role: str
+    has_content: bool = True
+    """False for a null or absent content; its text is then empty."""
+    has_reasoning: bool = False
+    tags: tuple[str, str] | None = None
+    """For reasoning written inline, what stood before it and between it and the content."""
+    calls: str = ""
+    """The tool calls as JSON, in OpenAI's form but with objects for arguments."""
+    details: str = ""
+    """Other keys that the template may read, as JSON."""
+    use: Literal["train", "muted", "prompt"] = "train"
+    """`muted` by the record's train flag, or `prompt` for an answer inside a prompt. Neither is trained."""
+
+    @property
+    def is_trained(self) -> bool:
+        return self.role == "assistant" and self.use == "train"
+
+
+class Conversation(NamedTuple):
+    messages: tuple[Message, ...]
+    texts: list[str]
+    """For each message, its reasoning if it has any, and then its content."""
+    tools: str = ""
+    """As JSON, like `variables`."""
+    variables: str = ""
+    added: int = 0
+    """How many messages were put before the record's own, which errors do not count."""
+
+
+Parsed = tuple[list[Message], list[str]]
+"""Some messages and their texts, as in a `Conversation`."""
+Words = Container[str]
+"""The words in the template's source. A message's other keys cannot matter, and so are not kept."""
+SYSTEM = Message("system")
