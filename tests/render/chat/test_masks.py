@@ -505,3 +505,7 @@ def test_check(name, lost, rewrites, contradicts, clock):
         clock,
     )
     assert not render(template(name), report.sample).problems
+
+
+def test_an_answer_that_is_only_a_closing_tag_is_refused():
+    assert problem(template("qwen3"), [user("q"), assistant("</think>")]).reason == "empty answer"

@@ -95,7 +95,7 @@ def assert_reuse_is_invisible(source, conversations):
     @given(st.lists(conversations, min_size=2, max_size=4))
     def check(rows):
         used = render(renderer, *rows)
-        kept, renderer._caches = renderer._planners, {}
+        kept, renderer._caches = renderer._caches, {}
         fresh = []
         for row in rows:
             renderer._caches = {}

@@ -108,6 +108,8 @@ class _TurnFinder:
         example = ChatExample(output, message + 1, lost=chat.lost(message, output.written))
         if example.lost:
             return example  # Reported later, together with all else that is lost.
+        if message not in output.first_hole:  # It is only a separator, such as `</think>`.
+            raise RowError("empty answer", f"the chat template writes nothing of {chat.name_of(message)}.")
         end = find_stop(chat, profile, output, message)
         if end is None:
             if output.last_hole(message) < len(output.holes) - 1:
