@@ -4,12 +4,12 @@ UV ?= $(BIN)/uv
 # Other releases of torch pull gigabytes of GPU libraries, which no test needs.
 TORCH := torch==2.13.0
 CORE_TESTS := tests/project/test_dependencies.py tests/test_preparation.py \
-	$(addprefix tests/,compatibility sources render tokenize store plan batch report cli) \
+	$(addprefix tests/,compatibility config sources render tokenize store plan batch report cli) \
 	tests/exports/test_exporting.py
 # The test libraries are compiled on first use, which is quicker than compiling all of them on install.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-floors lint
+.PHONY: demo test test-floors lint reference
 
 demo: .venv/core
 	$(BIN)/tokentint prepare examples/data/alpaca.jsonl --tokenizer openai-community/gpt2 --out out/demo
@@ -28,6 +28,9 @@ lint: .venv/test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: .venv/core
+	$(BIN)/python scripts/make_reference.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
