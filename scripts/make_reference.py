@@ -22,7 +22,7 @@ ERRORS = "## Errors\n"
 _OPENING = """\
 # Reference
 
-<!-- Down to "Errors", scripts/make_reference.py writes this page. Change the source, and run: make reference -->
+<!-- Down to "Errors", scripts/make_reference.py writes this page from the source: make reference -->
 
 A setting has one name in Python and in TOML, and a flag in the command. `help(tt.prepare)` and
 `tokentint prepare --help` show the same texts. The last column says what a setting changes:
@@ -102,7 +102,8 @@ def commands() -> Iterator[str]:
     for name, command in app.commands.items():
         context = click.Context(command, info_name=f"tokentint {name}")
         yield f"### tokentint {name}\n"
-        yield f"`{command.get_usage(context).removeprefix('Usage: ')}`\n\n{inspect.cleandoc(command.help or '')}\n"
+        usage = command.get_usage(context).removeprefix("Usage: ")
+        yield f"`{usage}`\n\n{inspect.cleandoc(command.help or '')}\n"
         options = [each for each in command.params if isinstance(each, click.Option) and not each.hidden]
         shared = [each for each in options if each.name in declared and each.help == declared[each.name].doc]
         if rows := [each.get_help_record(context) for each in options if each not in shared]:

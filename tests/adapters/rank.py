@@ -7,7 +7,7 @@ import torch
 
 import tokentint as tt
 from tests.adapters.helpers import numbers_in, tiny_llama, watch, weights
-from tests.adapters.lightning_parts import Tuned, quiet_trainer
+from tests.adapters.on_lightning.lightning_parts import Tuned, quiet_trainer
 from tests.adapters.trainers import make_trainer
 from tokentint.adapters.lightning import DataModule
 from tokentint.adapters.torch import DataLoader

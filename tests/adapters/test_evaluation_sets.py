@@ -4,7 +4,7 @@ import pytest
 from trl import DPOConfig
 
 from tests.adapters.helpers import ANSWER, BOS, EOS, VOCAB, plain_descent, tiny_llama
-from tests.adapters.lightning_parts import Tuned, quiet_trainer
+from tests.adapters.on_lightning.lightning_parts import Tuned, quiet_trainer
 from tests.adapters.trainers import KINDS, make_trainer, toy_tokenizer
 from tests.stores import LAYOUT, make_store
 from tokentint.adapters.lightning import DataModule

@@ -42,7 +42,7 @@ def prepare(row, tokenizer, **settings):
 def test_an_unused_chat_template_is_mentioned_unless_the_recipe_was_named(smollm2, row, recipe):
     chosen, named = prepare(row, smollm2), prepare(row, smollm2, recipe=recipe)
     (warning,) = chosen.warnings
-    assert "--recipe chat" in warning
+    assert 'recipe="chat"' in warning
     assert not named.warnings
     assert chosen[0].ids.tolist() == named[0].ids.tolist()
 
@@ -52,7 +52,7 @@ def test_an_unused_chat_template_is_mentioned_unless_the_recipe_was_named(smollm
 
 
 def test_prompts_for_inference_get_the_warning_too(smollm2):
-    assert "--recipe chat" in prepare(ALPACA, smollm2, prompt_only=True).warnings[0]
+    assert 'recipe="chat"' in prepare(ALPACA, smollm2, prompt_only=True).warnings[0]
 
 
 def test_no_warning_where_no_template_is_passed_over(smollm2, gpt2, tmp_path):
@@ -62,11 +62,11 @@ def test_no_warning_where_no_template_is_passed_over(smollm2, gpt2, tmp_path):
         "prompt": "<|im_start|>user\nA bird?<|im_end|>\n<|im_start|>assistant\n",
         "completion": "Wren.",
     }
-    assert "--recipe" not in "".join(prepare(rendered, smollm2, allow_special=True).warnings)
+    assert "recipe=" not in "".join(prepare(rendered, smollm2, allow_special=True).warnings)
 
     prepare(ALPACA, smollm2, out=tmp_path / "store")
     assert not prepare(ALPACA, tmp_path / "store/tokenizer").warnings
-    assert "--recipe chat" in prepare(GLUED, tmp_path / "store/tokenizer").warnings[0]
+    assert 'recipe="chat"' in prepare(GLUED, tmp_path / "store/tokenizer").warnings[0]
 
 
 def test_a_chat_template_replaces_the_named_recipe_with_a_warning(smollm2):

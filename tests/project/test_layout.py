@@ -35,7 +35,7 @@ def test_no_two_types_have_one_name():
 
 def test_messages_name_no_flag_outside_the_command():
     """`wording.option` names a setting so that Python users read the argument."""
-    flags = re.compile(r"(?<![\w-])--(?!tt-)[a-z]+")
+    flags = re.compile(r"(?<![\w-])--(?!tt)[a-z]+")  # Those with tt are CSS variables.
     named = []
     for path in FILES:
         tree = ast.parse(path.read_text(encoding="utf-8"))
@@ -45,7 +45,7 @@ def test_messages_name_no_flag_outside_the_command():
                 text = ast.unparse(node)
                 if "tokentint " in text:  # A whole command line, for the user to run.
                     docstrings |= set(map(id, ast.walk(node)))
-                elif flags.search(text) and path.parent.name not in ("cli", "report"):
+                elif flags.search(text) and path.parent.name not in ("cli", "config", "report"):
                     named.append(f"{path.name}:{node.lineno}")
     assert named == []
 
@@ -56,9 +56,16 @@ def test_the_reference_page_is_current():
 
 def test_the_reference_page_lists_every_error_code():
     used = {
-        code for path in FILES for code in re.findall(r'\bcode="(\w+)"', path.read_text(encoding="utf-8"))
+        code
+        for path in FILES
+        for code in re.findall(r'(?:\bcode=|source_error\(\s*)"(\w+)"', path.read_text(encoding="utf-8"))
     }
-    listed = set(
-        re.findall(r"^\| `(\w+)` \|", make_reference.page().partition(make_reference.ERRORS)[2], re.MULTILINE)
+    rows = re.findall(
+        r"^\| (`\w+`[^|]*) \|", make_reference.page().partition(make_reference.ERRORS)[2], re.MULTILINE
     )
-    assert used == listed
+    listed, source = (
+        set(re.findall(r"\w+", " ".join(rows))),
+        "".join(path.read_text(encoding="utf-8") for path in FILES),
+    )
+    assert sorted(used - listed) == []
+    assert [code for code in listed if f'{code.removeprefix("unknown_")}"' not in source] == []

@@ -96,7 +96,7 @@ def test_a_bad_row_stops_the_run_or_is_listed(gpt2, tmp_path, row, message):
     assert [example.record for example in data] == [0, 1, 3]
     assert (data.summary["records"], data.summary["skipped"]) == (4, 1)
     for out in (None, tmp_path / "fresh"):  # The first finds the store that was made above.
-        with pytest.raises(DataError, match=r"train.jsonl, line 3: .*\n.*--on-error skip") as caught:
+        with pytest.raises(DataError, match=r'train.jsonl, line 3: .*\n.*on_error="skip"') as caught:
             tt.prepare(path, gpt2, out=out)
         assert message in str(caught.value)
 

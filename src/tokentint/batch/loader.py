@@ -26,7 +26,7 @@ class _Data:
 
 
 @dataclass(frozen=True)
-class _Arguments(LoaderSettings, _Data):
+class _LoaderArguments(LoaderSettings, _Data):
     """What `Loader` takes: the data, and then the settings."""
 
 
@@ -39,8 +39,8 @@ class Loader:
             loss = model(batch["input_ids"], batch["attention_mask"], labels=batch["labels"]).loss
     """
 
-    @method_keywords_of(_Arguments)
-    def __init__(self, given: _Arguments) -> None:
+    @method_keywords_of(_LoaderArguments)
+    def __init__(self, given: _LoaderArguments) -> None:
         """Fit the examples, and warn of what that cut or dropped."""
         data, settings = given.data, LoaderSettings.part_of(given)
         self._settings, self.seed = settings, settings.seed

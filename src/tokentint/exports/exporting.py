@@ -53,12 +53,12 @@ class _Target:
 
 
 @dataclass(frozen=True)
-class _Arguments(ExportSettings, _Target):
+class _ExportArguments(ExportSettings, _Target):
     """What `export` takes: the data and where it goes, and then the settings."""
 
 
-@keywords_of(_Arguments)
-def export(given: _Arguments) -> Export:
+@keywords_of(_ExportArguments)
+def export(given: _ExportArguments) -> Export:
     """Write the examples in source order, and warn of what fitting cut or dropped.
 
     `to` is by default what the suffix of `out` says. A mix gives each store its quota, one after

@@ -9,8 +9,7 @@ import regex
 
 from tokentint.core.arrays import Bools, Ints
 from tokentint.core.escapes import printable
-from tokentint.paint.phrases import counted as counted
-from tokentint.paint.phrases import one_line
+from tokentint.paint.phrases import counted, one_line
 
 TokenBytes = Callable[[int], bytes]
 

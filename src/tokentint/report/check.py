@@ -15,7 +15,7 @@ from tokentint.paint.phrases import one_line
 from tokentint.paint.picture import Picture
 from tokentint.paint.terminal import print_pictures
 from tokentint.preparation import PreparationWarning, prepare
-from tokentint.render.chat import TemplateReport, check_template
+from tokentint.render.chat.capabilities import TemplateReport, check_template
 from tokentint.report.showing import make_pictures
 from tokentint.store import Store
 from tokentint.tokenize import Tokenizer

@@ -10,7 +10,8 @@ from tokentint.core.arrays import Bools, Ints, ranges
 from tokentint.core.spans import Sequences
 from tokentint.core.trained import token_trained
 from tokentint.errors import DataError, SettingError
-from tokentint.paint.picture import Folding, Panel, Picture, counted, describe_example, make_rows
+from tokentint.paint.phrases import counted
+from tokentint.paint.picture import Folding, Panel, Picture, describe_example, make_rows
 from tokentint.plan import Fit, fit
 from tokentint.plan.fitted import LABELLED_FALSE, NOTHING_TRAINED, TOO_LONG
 from tokentint.plan.sequences import shorten

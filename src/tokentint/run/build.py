@@ -73,7 +73,7 @@ class Build:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.source.warnings, *self.job.tokenizer.warnings, *self.job.renderer.warnings]
+        return [*self.source.warnings, *self.job.tokenizer.spec.warnings, *self.job.renderer.warnings]
 
     def renamed(self, manifest: Manifest) -> Manifest:
         """A manifest of the same content, under the names that this run's inputs have."""

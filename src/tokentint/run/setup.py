@@ -16,7 +16,7 @@ from tokentint.render.choose import (
 from tokentint.render.recipes.template import TemplateRenderer
 from tokentint.run.job import Job
 from tokentint.sources import column_key
-from tokentint.tokenize import Tokenizer, load_tokenizer
+from tokentint.tokenize import Tokenizer, load_from_settings
 from tokentint.wording import option
 
 
@@ -34,7 +34,7 @@ def make_job(samples: list[Sample], tokenizer_source: Any, settings: PrepareSett
             raise no_such_column(name, column, present)
 
     if isinstance(recipe, str) and recipe in CHAT_RECIPES:
-        from tokentint.render.chat import ChatRenderer, PreferenceRenderer
+        from tokentint.render.chat.renderer import ChatRenderer, PreferenceRenderer
 
         replaced = asked_for in READ_BY_CHAT
         if changes:
@@ -113,17 +113,9 @@ def _label_token(token: str | int, tokenizer: Tokenizer) -> int:
 
 def tokenizer_for(source: Any, settings: TokenizerSettings, recipe: Recipe | None = None) -> Tokenizer:
     """The user's padding token beats the recipe's."""
-    return load_tokenizer(
-        source,
-        settings.tokenizer_preset,
-        revision=settings.tokenizer_revision,
-        pattern=settings.tokenizer_pattern,
-        special_tokens=list(settings.special_tokens) or None,
-        bos_token=settings.bos_token,
-        eos_token=settings.eos_token,
-        pad_token=settings.pad_token or (recipe.pad_token if recipe else None),
-        added_tokens=recipe.added_tokens if recipe else (),
-    )
+    pad_token = settings.pad_token or (recipe.pad_token if recipe else None)
+    added = recipe.added_tokens if recipe else ()
+    return load_from_settings(source, dataclasses.replace(settings, pad_token=pad_token), added)
 
 
 def columns_of(samples: list[Sample]) -> list[str]:

@@ -12,15 +12,3 @@ turns          finds what the model generates for each assistant message
 roles          cuts the output into pieces, each with its role and flags
 capabilities   what a template keeps and loses, for `tokentint check`
 """
-
-from importlib import import_module
-from typing import Any
-
-
-def __getattr__(name: str) -> Any:
-    """These names load on first use, so that importing `input` does not pay for Jinja."""
-    if name in ("ChatRenderer", "PreferenceRenderer"):
-        return getattr(import_module(f"{__name__}.renderer"), name)
-    if name in ("TemplateReport", "check_template"):
-        return getattr(import_module(f"{__name__}.capabilities"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from tokentint.config.recipe import Recipe, View
 from tokentint.core import limits
+from tokentint.core.columns import COLUMNS
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL
 from tokentint.errors import RecipeError, TokenizerError
@@ -16,7 +17,10 @@ STANDARD_ROLES = ("template", "instruction", "input", "response")
 """These have the same colours in every recipe."""
 
 _RESERVED = ("bos", "eos", "generate")
-_EXAMPLE_KEYS = ("record", "label", "idx", "reference", "poison_idx")
+_EXAMPLE_KEYS = (
+    "reference",
+    *(column.name for column in COLUMNS if column.level == "example" and column.carried != "on request"),
+)
 _VIEW_KEYS = ("input_ids", "attention_mask", "labels", "colors")
 _KEEP = {None: 0, "head": KEEP_HEAD, "tail": KEEP_TAIL, "ends": KEEP_HEAD | KEEP_TAIL}
 

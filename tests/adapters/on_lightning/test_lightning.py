@@ -3,7 +3,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.adapters.helpers import reference_steps, tiny_llama, weights
-from tests.adapters.lightning_parts import Tuned, quiet_trainer
+from tests.adapters.on_lightning.lightning_parts import Tuned, quiet_trainer
 from tokentint.adapters.lightning import DataModule
 from tokentint.errors import SettingError
 
