@@ -33,7 +33,17 @@ CHANGE_NOTHING = {
 }
 # Add a name here only if what the setting selects is hashed, or is recorded under the other's name.
 RECORDED_THROUGH = {
-    "source": {"split", "config", "revision", "url", "encoding", "delimiter", "sheet", "columns"},
+    "source": {
+        "split",
+        "config",
+        "revision",
+        "url",
+        "encoding",
+        "delimiter",
+        "sheet",
+        "columns",
+        "transform",
+    },
     "recipe": {"recipe", "fields", "changes", "chat_template", "date", "stop_tokens"},
     "tokenizer": {
         *("tokenizer_preset", "tokenizer_pattern", "special_tokens", "tokenizer_revision"),

@@ -3,7 +3,7 @@
 import codecs
 import datetime
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -78,6 +78,10 @@ class ReadSettings(Settings):
         None, affects="content", through="source", takes="A,B,C", convert=_column_names
     )
     """Column names for a table without a header."""
+    transform: str | Callable[[dict[str, Any]], Any] | None = setting(
+        None, affects="content", through="source", takes="FILE.py:NAME"
+    )
+    """A function that takes each record, and gives a record, several or None."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +100,14 @@ class RecipeSettings(Settings):
         None, affects="content", through="recipe", flag="--set", takes="KEY=VALUE"
     )
     """Change keys of the recipe, such as fields.article.max_tokens."""
+    messages: Mapping[str, str] | None = setting(None, affects="content", flag="--message", takes="ROLE=TEXT")
+    """Build a chat from columns, in your own words: system, user, reasoning, assistant, chosen, rejected."""
+    keep: Sequence[str] = setting((), affects="content", takes="COLUMN")
+    """Columns to carry into exports and unpacked batches, such as an id."""
+    added_tokens: Sequence[str] = setting((), affects="content", flag="--add-token", takes="TEXT")
+    """Special tokens to add to the tokenizer, in order."""
+    empty_answers: Literal["refuse", "keep", "drop"] = setting("refuse", affects="content")
+    """For a chat with an empty answer: refuse it, keep that turn untrained, or drop that exchange."""
     prompt_only: bool = setting(False, affects="content")
     """Keep only prompts, for inference, with answers as references."""
 

@@ -38,6 +38,8 @@ class CachedRender:
     lengths: tuple[int, ...]
     """The number of pieces in each example."""
     notes: tuple[str, ...]
+    content_of: tuple[int, ...]
+    """For each piece, the message whose content it is, in whole or in part; or -1."""
 
 
 def _describe(chat: TracedChat, origin: Origin) -> str:
@@ -86,13 +88,15 @@ def _freeze(examples: list[list[Piece]], notes: set[str]) -> CachedRender:
     they are kept in reverse, and their places do not depend on the number of values.
     """
     constants: dict[str, int] = {}
-    places, labels, lengths = [], [], []
+    places, labels, lengths, messages = [], [], [], {}
     for pieces in examples:
         merged: list[tuple[list[str] | int, tuple[int, int, int]]] = []
         for text, role, flags, turn in pieces:
             label = (turn, ROLES.index(role), flags)
             if isinstance(text, Hole) and text.place >= 0:
                 merged.append((text.place, label))
+                if text.origin.kind == "content":
+                    messages[text.place] = text.origin.message
                 continue
             value = text.value if isinstance(text, Hole) else text
             if merged and merged[-1][1] == label and isinstance(merged[-1][0], list):
@@ -107,7 +111,10 @@ def _freeze(examples: list[list[Piece]], notes: set[str]) -> CachedRender:
         lengths.append(len(merged))
     select = itemgetter(*places) if len(places) > 1 else lambda values: [values[at] for at in places]
     packed_labels = np.array(labels, LABEL).tobytes()
-    return CachedRender(list(constants)[::-1], select, packed_labels, tuple(lengths), tuple(sorted(notes)))
+    content_of = tuple(messages.get(place, -1) for place in places)
+    return CachedRender(
+        list(constants)[::-1], select, packed_labels, tuple(lengths), tuple(sorted(notes)), content_of
+    )
 
 
 def _render_anew(chat: TracedChat, profile: TemplateProfile, prompt_only: bool) -> CachedRender:
@@ -133,7 +140,7 @@ def _render_anew(chat: TracedChat, profile: TemplateProfile, prompt_only: bool) 
 class RenderCache:
     """Gives each conversation's pieces, by a render or from the cached render of one like it.
 
-    The steps of the traces of one shape setup a tree that forks at each question. A conversation that
+    The steps of the traces of one shape form a tree that forks at each question. A conversation that
     reaches a leaf would have taken the same path through the template and through this package, so the
     result never depends on what was seen before.
 

@@ -6,6 +6,7 @@ from typing import Any
 from tokentint.config.preparing import PrepareSettings
 from tokentint.core.notes import note
 from tokentint.core.pieces import Json, TokenizerFacts
+from tokentint.core.records import MISSING, Records
 from tokentint.render.chat.input.conversation import RowError
 from tokentint.render.chat.profile import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM, THOUGHT, TOOLS
 from tokentint.render.chat.renderer import ChatRenderer
@@ -35,9 +36,12 @@ def check_template(facts: TokenizerFacts, settings: PrepareSettings) -> Template
 
     def cause(messages: list[Any], tools: bool = False) -> str | None:
         """Why this conversation gives no example, if it does not."""
-        row = {"messages": ("messages", messages), "tools": ("tools", TOOLS if tools else None)}
+        record = {"messages": messages, "tools": TOOLS if tools else MISSING}
+        columns = {name: [record.get(name, MISSING)] for name in renderer.columns}
+        records = Records(1, columns, lambda _: ("sample", ""), lambda _: list(record))
+        ((_, (reading,)),) = renderer.reader.read(records, {}, {})
         try:
-            cached, _ = renderer.render_conversation(renderer.read_conversation(row)[0])
+            cached, _ = renderer.render_conversation(reading.views[0])
         except RowError as error:
             return error.cause
         notes.update(cached.notes)

@@ -13,13 +13,13 @@ from tokentint.config.preparing import PrepareSettings
 from tokentint.core.arrays import offsets_of
 from tokentint.core.notes import note
 from tokentint.core.pieces import Json, Pieces, TokenizerFacts
-from tokentint.core.records import Problem, Records
+from tokentint.core.records import Records
 from tokentint.core.spans import Layout, ViewLayout
 from tokentint.errors import RecipeError, SettingError
 from tokentint.render.base import Rendered
 from tokentint.render.chat.cache import LABEL, CachedRender, RenderCache
-from tokentint.render.chat.input import shapes
 from tokentint.render.chat.input.conversation import Conversation, RowError
+from tokentint.render.chat.input.reader import ConversationReader, Reading
 from tokentint.render.chat.profile import learn
 from tokentint.render.chat.roles import ROLES
 from tokentint.render.chat.tracing.sandbox import compile_template
@@ -67,8 +67,8 @@ class _ChatTemplateRenderer:
 
     name: str
 
-    def __init__(self, facts: TokenizerFacts, settings: PrepareSettings, fields: shapes.FieldColumns) -> None:
-        self._variables, columns = dict(settings.variables or {}), dict(settings.fields or {})
+    def __init__(self, facts: TokenizerFacts, settings: PrepareSettings) -> None:
+        self._variables = dict(settings.variables or {})
         for name, value in self._variables.items():
             if name in _RESERVED or not name.isidentifier():
                 raise SettingError(f'{option("variables")}: a template variable cannot be named "{name}".')
@@ -81,7 +81,6 @@ class _ChatTemplateRenderer:
         if "" in settings.stop_tokens:
             raise SettingError(f"{option('stop_tokens')} cannot be given an empty text.")
         self._settings = settings
-        self._fields = shapes.columns_of(fields, columns)
         self._date = settings.date if isinstance(settings.date, datetime.date) else datetime.date.today()
         self._profiles = {
             name: learn(source, facts, self._variables, self._date, tuple(settings.stop_tokens))
@@ -89,6 +88,7 @@ class _ChatTemplateRenderer:
         }
         templates = [compile_template(profile.setup.source) for profile in self._profiles.values()]
         self._words = frozenset().union(*(template.words for template in templates))
+        self.reader = ConversationReader(self.name, settings, self._words)
         self.reads_clock = any(template.reads_clock for template in templates)
         self._caches: dict[str, RenderCache] = {}
         self.warnings = self._template_warnings()
@@ -98,7 +98,7 @@ class _ChatTemplateRenderer:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(column for columns in self._fields.values() for column in columns))
+        return self.reader.columns
 
     @property
     def key(self) -> Json:
@@ -154,40 +154,35 @@ class _ChatTemplateRenderer:
             self._caches[name] = RenderCache(self._profiles[name], self._settings.prompt_only)
         return self._caches[name].pieces(conversation)
 
-    def _render_row(self, row: shapes.RecordFields) -> tuple[list[tuple[CachedRender, Any]], Any]:
-        """The pieces of each view, and a detail that `render` needs, such as the label."""
-        raise NotImplementedError
+    def _render_views(self, reading: Reading) -> list[tuple[CachedRender, Any]]:
+        return [self.render_conversation(reading.views[0])]
 
-    def _render(self, records: Records) -> tuple[Rendered, list[Any]]:
-        """The examples, and for each the detail that `_render_row` gave."""
+    def _render(self, records: Records) -> tuple[Rendered, list[Reading]]:
+        """The examples, and the reading that each came from."""
         texts: list[str] = []
         labels: list[bytes] = []
         lengths: list[int] = []
         rows: list[int] = []
-        details: list[Any] = []
+        sources: list[Reading] = []
         problems = dict(records.problems)
         notes: dict[str, list[int]] = {}
-        for at, row in enumerate(shapes.rows_of(records, self._fields)):
-            if at in problems:
-                continue
+        for at, readings in self.reader.read(records, problems, notes):
             try:
-                views, detail = self._render_row(row)
+                rendered = [*map(self._render_views, readings)]
             except RowError as error:
                 problems[at] = error.problem
                 continue
-            except shapes.MissingFieldError as error:
-                problems[at] = self._missing(records, at, error.args[0])
-                continue
-            for cached, pieces in views:
-                texts += pieces
-                labels.append(cached.labels)
-                lengths += cached.lengths
-                for key in cached.notes:
-                    if notes.setdefault(key, [])[-1:] != [at]:
-                        notes[key].append(at)
-            for _ in views[0][0].lengths:
-                rows.append(at)
-                details.append(detail)
+            for reading, views in zip(readings, rendered, strict=True):
+                for cached, pieces in views:
+                    texts += pieces
+                    labels.append(cached.labels)
+                    lengths += cached.lengths
+                    for key in cached.notes:
+                        if notes.setdefault(key, [])[-1:] != [at]:
+                            notes[key].append(at)
+                for _ in views[0][0].lengths:
+                    rows.append(at)
+                    sources.append(reading)
         label = np.frombuffer(b"".join(labels), LABEL)
         flat = Pieces(
             texts,
@@ -197,22 +192,7 @@ class _ChatTemplateRenderer:
             label["flags"].copy(),
             offsets_of(np.array(lengths, np.int64)),
         )
-        return Rendered(flat, np.array(rows, np.int64), dict(sorted(problems.items())), notes), details
-
-    def _missing(self, records: Records, at: int, field: str) -> Problem:
-        """The problem of a record that lacks a field: one of its columns is null, or none is there."""
-        usual = ("prompt", "instruction") if field == "messages" else ()
-        others = {"output": ("completion",), "completion": ("output",)}.get(field, usual)
-        columns = [column for name in (field, *others) for column in self._fields[name]]
-        for column in columns:
-            if records.columns[column][at] is None:
-                return Problem("null field", f'"{column}" is null, and the {self.name} recipe needs it.')
-        has = ", ".join(f'"{name}"' for name in records.names(at)) or "no fields"
-        return Problem(
-            "missing field",
-            f'there is no "{next(iter(columns), field)}", which the {self.name} recipe needs. '
-            f"The record has {has}. Name the column with {option('fields', {field: 'COLUMN'})}.",
-        )
+        return Rendered(flat, np.array(rows, np.int64), dict(sorted(problems.items())), notes), sources
 
 
 class ChatRenderer(_ChatTemplateRenderer):
@@ -220,20 +200,17 @@ class ChatRenderer(_ChatTemplateRenderer):
 
     name = "chat"
 
-    def __init__(self, facts: TokenizerFacts, settings: PrepareSettings) -> None:
-        super().__init__(facts, settings, shapes.CHAT_FIELDS)
-
     @property
     def layout(self) -> Layout:
         task = "prompt" if self._settings.prompt_only else "generate"
         return Layout(task, ROLES, label="boolean", label_names=("false", "true"))  # type: ignore[arg-type]
 
     def render(self, records: Records) -> Rendered:
-        rendered, details = self._render(records)
-        labels, extra = [label for label, _ in details], None
+        rendered, readings = self._render(records)
+        labels, extra = [reading.label for reading in readings], None
         noted_labels = {"": note("odd_label")}
         if self._settings.prompt_only:
-            extra = [{} if text is None else {"reference": text} for _, text in details]
+            extra = [{} if each.reference is None else {"reference": each.reference} for each in readings]
         else:
             noted_labels["false"] = note("labelled_false")
         for label, label_note in noted_labels.items():
@@ -241,19 +218,6 @@ class ChatRenderer(_ChatTemplateRenderer):
                 has_label = [each == label for each in labels]
                 rendered.notes[label_note] = sorted(set(rendered.record[has_label].tolist()))
         return replace(rendered, label=[label or None for label in labels], extra=extra)
-
-    def read_conversation(self, row: shapes.RecordFields) -> tuple[Conversation, str | None]:
-        """What to render for a record; and, if only prompts are wanted, the answer that was taken off."""
-        prompt_only = self._settings.prompt_only
-        conversation = shapes.conversation_of(row, self._settings.system, self._words, not prompt_only)
-        return shapes.without_answer(conversation) if prompt_only else (conversation, None)
-
-    def _render_row(self, row: shapes.RecordFields) -> tuple[list[tuple[CachedRender, Any]], Any]:
-        conversation, reference = self.read_conversation(row)
-        return [self.render_conversation(conversation)], (
-            shapes.label_of(row) if "label" in row else None,
-            reference,
-        )
 
 
 class PreferenceRenderer(_ChatTemplateRenderer):
@@ -265,7 +229,7 @@ class PreferenceRenderer(_ChatTemplateRenderer):
         if settings.prompt_only:
             advice = f"Use {option('recipe', 'chat')} for prompts."
             raise SettingError(f"The preference recipe has no prompt-only form. {advice}")
-        super().__init__(facts, settings, shapes.PAIR_FIELDS)
+        super().__init__(facts, settings)
 
     @property
     def layout(self) -> Layout:
@@ -273,15 +237,15 @@ class PreferenceRenderer(_ChatTemplateRenderer):
         return Layout("preference", ROLES, views)
 
     def render(self, records: Records) -> Rendered:
-        rendered, identical = self._render(records)
+        rendered, readings = self._render(records)
+        identical = [reading.views[0] == reading.views[1] for reading in readings]
         if any(identical):
             rendered.notes[note("identical_pair")] = rendered.record[np.array(identical)].tolist()
         return rendered
 
-    def _render_row(self, row: shapes.RecordFields) -> tuple[list[tuple[CachedRender, Any]], Any]:
+    def _render_views(self, reading: Reading) -> list[tuple[CachedRender, Any]]:
         views = []
-        pair = shapes.pair_of(row, self._settings.system, self._words)
-        for side, conversation in zip(("chosen", "rejected"), pair, strict=True):
+        for side, conversation in zip(("chosen", "rejected"), reading.views, strict=True):
             try:
                 views.append(self.render_conversation(conversation))
             except RowError as error:
@@ -293,4 +257,4 @@ class PreferenceRenderer(_ChatTemplateRenderer):
                     f"the {side} answer has several assistant turns, and the chat template rewrites the "
                     "earlier ones, so no one sequence holds them as they were generated.",
                 )
-        return views, pair[0] == pair[1]
+        return views

@@ -1,7 +1,7 @@
 """The one form to which every record is brought, and the error for a record that gives no example."""
 
-from collections.abc import Container
-from typing import Literal, NamedTuple
+from collections.abc import Container, Sequence
+from typing import Literal, NamedTuple, Self
 
 from tokentint.core.records import Problem
 
@@ -13,6 +13,26 @@ class RowError(Exception):
         """`advice` follows the message in an error. `tokentint check` shows the message alone."""
         super().__init__(reason, message)
         self.problem, self.cause = Problem(reason, message + advice), message
+
+
+PartKind = Literal["plain", "untrained", "wording"]
+"""`untrained`: the record says not to train it. `wording`: the user's own words, which are never cut."""
+
+
+class PartedText(str):
+    """A message's content whose parts are treated differently. A template sees it as one text.
+
+    >>> text = PartedText([("41.", "untrained"), (" No, 42.", "plain")])
+    >>> text, text.parts
+    ('41. No, 42.', (('41.', 'untrained'), (' No, 42.', 'plain')))
+    """
+
+    parts: tuple[tuple[str, PartKind], ...]
+
+    def __new__(cls, parts: Sequence[tuple[str, PartKind]]) -> Self:
+        whole = super().__new__(cls, "".join([text for text, _ in parts]))
+        whole.parts = tuple(parts)
+        return whole
 
 
 class Message(NamedTuple):
