@@ -30,6 +30,8 @@ class Rendered:
     """For each piece, the most tokens that it may keep, or -1."""
     columns: dict[str, ArrayLike] = field(default_factory=dict)
     """Values to store, by their names in core/columns.py: one for each piece, or for each example."""
+    tokenized: tuple[NDArray[np.uint32], NDArray[np.int64]] | None = None
+    """For records that hold ids: all the ids, and how many each piece has. The pieces then have no text."""
 
 
 class Renderer(Protocol):

@@ -18,8 +18,9 @@ from tokentint.core.spans import Layout, ViewLayout
 from tokentint.errors import RecipeError, SettingError
 from tokentint.render.base import Rendered
 from tokentint.render.chat.cache import LABEL, CachedRender, RenderCache
-from tokentint.render.chat.input.conversation import Conversation, RowError
+from tokentint.render.chat.input.conversation import Conversation, PartedText, RowError
 from tokentint.render.chat.input.reader import ConversationReader, Reading
+from tokentint.render.chat.message_parts import pieces_with_parts
 from tokentint.render.chat.profile import learn
 from tokentint.render.chat.roles import ROLES
 from tokentint.render.chat.tracing.sandbox import compile_template
@@ -152,6 +153,8 @@ class _ChatTemplateRenderer:
         name = "tool_use" if conversation.tools and "tool_use" in self._profiles else "default"
         if name not in self._caches:
             self._caches[name] = RenderCache(self._profiles[name], self._settings.prompt_only)
+        if PartedText in map(type, conversation.texts):
+            return pieces_with_parts(self._caches[name], conversation)
         return self._caches[name].pieces(conversation)
 
     def _render_views(self, reading: Reading) -> list[tuple[CachedRender, Any]]:
