@@ -17,6 +17,7 @@ from tokentint.errors import SettingError
 from tokentint.plan import Mix, Pool, describe, ordering
 from tokentint.plan.pool import Shares
 from tokentint.store import Store
+from tokentint.store.internals import places_of
 from tokentint.wording import option, warn
 
 
@@ -129,11 +130,23 @@ class Loader:
 
     def batch(self, step: int, epoch: int | None = None) -> Batch:
         """This rank's batch in any step, by default of the current epoch. Does not move the loader."""
-        items, sizes = self._dealt(step, epoch)
-        if self._settings.sort:
-            items = items[np.argsort(-self.pool.lengths[items, 0], kind="stable")]
+        items, sizes = self._in_batch_order(step, epoch, self.rank)
         filler = self._step_rows // self.world_size - len(sizes) if self.world_size > 1 else 0
         return self.collate.collate(read_columns(self.pool, items), sizes, filler)
+
+    def places(self, step: int, epoch: int | None = None, *, all_ranks: bool = False) -> list[str]:
+        """The file and line of each example in `batch(step, epoch)`, in its order. Filler rows have none.
+
+        With `all_ranks`, those of rank 0 come first, then those of rank 1, and so on. For example, after a
+        loss spike: `print(loader.places(812, epoch=0, all_ranks=True))`.
+        """
+        ranks = range(self.world_size) if all_ranks else [self.rank]
+        items = np.concatenate([self._in_batch_order(step, epoch, rank)[0] for rank in ranks])
+        places = np.empty(len(items), object)
+        for fitted, first in zip(self.pool.fits, self.pool.offsets, strict=False):
+            is_from_store = (first <= items) & (items < first + len(fitted))
+            places[is_from_store] = places_of(fitted.store, fitted.index[items[is_from_store] - first])
+        return list(places)
 
     def trained_tokens(
         self, step: int | None = None, epoch: int | None = None, *, all_ranks: bool = False
@@ -143,7 +156,11 @@ class Loader:
         For example: `loss = summed_loss / loader.trained_tokens(all_ranks=True)`.
         """
         if step is not None:
-            return int(self.pool.trained[self._dealt(step, epoch, all_ranks)[0]].sum(dtype=np.int64))
+            return int(
+                self.pool.trained[self._dealt(step, epoch, None if all_ranks else self.rank)[0]].sum(
+                    dtype=np.int64
+                )
+            )
         if self._latest is None:
             raise SettingError("The loader has given no batch yet. Name a step: trained_tokens(0).")
         return self._latest[all_ranks]
@@ -218,14 +235,20 @@ class Loader:
         start = self._origin(epoch) + step * self._step_rows
         return start, min(start + self._step_rows, len(self.rows(epoch)))
 
-    def _dealt(self, step: int, epoch: int | None, all_ranks: bool = False) -> tuple[Ints, Ints]:
-        """The items that this rank, or every rank, gets in a step, and how many are in each row."""
+    def _dealt(self, step: int, epoch: int | None, rank: int | None) -> tuple[Ints, Ints]:
+        """The items that a rank, or with None every rank, gets in a step, and how many are in each row."""
         epoch = self._epoch if epoch is None else epoch
         start, stop = self._bounds(step, epoch)
         first, last = (
-            (0, stop - start) if all_ranks else ordering.deal(stop - start, self.rank, self.world_size)
+            (0, stop - start) if rank is None else ordering.deal(stop - start, rank, self.world_size)
         )
         return self.rows(epoch).between(start + first, start + last)
+
+    def _in_batch_order(self, step: int, epoch: int | None, rank: int) -> tuple[Ints, Ints]:
+        items, sizes = self._dealt(step, epoch, rank)
+        if self._settings.sort:
+            items = items[np.argsort(-self.pool.lengths[items, 0], kind="stable")]
+        return items, sizes
 
     def _arrange(self, seeds: ordering.Seeds) -> ordering.Rows:
         items, lengths, collate = self.pool.draw(seeds), self.pool.lengths, self.collate

@@ -2,8 +2,10 @@
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from tokentint.core.places import Positions
 
 
 class Missing(enum.Enum):
@@ -48,3 +50,16 @@ class Records:
     unread: Callable[[], dict[str, int]] = dict
     """The fields that were not asked for and hold something, each with the first row in which it does."""
     class_names: ClassNames = field(default_factory=dict)
+    positions: Callable[[], Positions] = dict
+    """The numbers behind `place`, for all rows at once."""
+
+    def with_problems(self, problems: dict[int, Problem]) -> Self:
+        """The same records, with these rows unreadable too."""
+        if problems.keys() <= self.problems.keys():
+            return self
+        columns = {
+            name: [MISSING if row in problems else value for row, value in enumerate(values)]
+            for name, values in self.columns.items()
+        }
+        every = dict(sorted((problems | self.problems).items()))
+        return replace(self, columns=columns, problems=every, only_text=frozenset())

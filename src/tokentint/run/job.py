@@ -11,6 +11,7 @@ from tokentint.core.arrays import Ints, offsets_of, ranges, row_sums
 from tokentint.core.characters import CharacterEdges
 from tokentint.core.columns import declared
 from tokentint.core.notes import note
+from tokentint.core.places import positions_at
 from tokentint.core.spans import SPAN, Sequences, ends_kept
 from tokentint.errors import TokentintError
 from tokentint.render.base import Rendered, Renderer
@@ -88,6 +89,7 @@ class Job:
             labels=labels,
             remarks=Remarks(skipped, {key: rows for key, rows in kept.items() if rows}),
             unread=unread_in_chunk(records),
+            positions=positions_at(records.positions(), rendered.record),
         )
         return parts, outcome
 

@@ -12,7 +12,17 @@ splits.py says what the names of files mean, and explaining.py words the errors.
 
 from tokentint.sources.chunks.chunk import Chunk
 from tokentint.sources.chunks.column_names import column_key
+from tokentint.sources.chunks.paths import has_column, with_paths
 from tokentint.sources.find.flan import FLAN_URL, flan_subsets
 from tokentint.sources.source import Source, open_source
 
-__all__ = ["FLAN_URL", "Chunk", "Source", "column_key", "flan_subsets", "open_source"]
+__all__ = [
+    "FLAN_URL",
+    "Chunk",
+    "Source",
+    "column_key",
+    "flan_subsets",
+    "has_column",
+    "open_source",
+    "with_paths",
+]

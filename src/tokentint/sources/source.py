@@ -95,11 +95,11 @@ def _dicts(chunk: Chunk) -> list[dict[str, Any]]:
     every = list(dict.fromkeys(itertools.chain(*names.values())))
     columns: dict[str, list[Any]] = {}
     with contextlib.suppress(DataError):
-        records = chunk.read(every)
+        records = chunk.parse(every)
         columns = records.columns if records.problems.keys().isdisjoint(rows) else {}
     for name in [name for name in every[:100] if name not in columns]:
         with contextlib.suppress(DataError):
-            columns |= chunk.read([name]).columns
+            columns |= chunk.parse([name]).columns
 
     def value(name: str, row: int) -> Any:
         return None if columns[name][row] is MISSING else columns[name][row]

@@ -2,7 +2,8 @@
 
 `format` has the files: the manifest and the shards. `writing` makes and publishes a build, `checking` finds
 damage in one, and `opening` opens one, through `remote` if it is at a URL. `table` reads all shards as one
-table. `store` is the public face of that table, and gives an `example`; `internals` is its face towards plan/
+table, and `places` says where its rows came from.
+`store` is the public face of that table, and gives an `example`; `internals` is its face towards plan/
 and batch/. `passes` go over the examples to choose some of them.
 """
 

@@ -38,6 +38,8 @@ class Example:
     views: dict[str, "Example"] = field(repr=False)
     _tokenizer: Callable[[], "Tokenizer"] = field(repr=False)
     _label_names: tuple[str, ...] = field(default=(), repr=False)
+    place: str = field(default="", kw_only=True)
+    """Its file and its position there: `train.jsonl, line 12`."""
 
     @property
     def labels(self) -> NDArray[np.int64]:
@@ -68,7 +70,9 @@ class Example:
         )
 
 
-def first_example(batch: Sequences, layout: Layout, tokenizer: Callable[[], "Tokenizer"]) -> Example:
+def first_example(
+    batch: Sequences, layout: Layout, tokenizer: Callable[[], "Tokenizer"], place: str
+) -> Example:
     label = None if batch.label is None or batch.label[0] < 0 else int(batch.label[0])
     views: dict[str, Example] = {}
     ids, colors, trained = batch.ids.astype(np.int64), batch.colors.astype(np.int64), token_trained(batch)
@@ -85,5 +89,6 @@ def first_example(batch: Sequences, layout: Layout, tokenizer: Callable[[], "Tok
             views=views,
             _tokenizer=tokenizer,
             _label_names=layout.label_names,
+            place=place,
         )
     return views[layout.views[0].name]

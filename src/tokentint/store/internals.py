@@ -1,9 +1,10 @@
-"""What plan/ and batch/ need to know about a store, and its users do not.
+"""What the layers above need to know about a store, and its users do not.
 
 These are functions and not methods, so that they stay out of `Store`'s public face.
 """
 
 import weakref
+from collections.abc import Sequence
 
 import numpy as np
 import xxhash
@@ -11,6 +12,7 @@ import xxhash
 from tokentint.core.arrays import Ints
 from tokentint.core.characters import CharacterEdges
 from tokentint.store.passes.duplicates import blocks
+from tokentint.store.places import places_at
 from tokentint.store.store import Store
 from tokentint.store.table import UnreadIds
 
@@ -39,6 +41,17 @@ def first_key(store: Store) -> str:
     if (key := store._manifest.first_key) is None:
         return store.key
     return key if store.key == store._manifest.key else store._selection_key(key)
+
+
+def places_of(store: Store, indices: Sequence[int] | Ints) -> list[str]:
+    """`store[index].place` for many examples at once."""
+    return store._places(np.asarray(indices, np.int64))
+
+
+def places_of_records(store: Store, records: Sequence[int]) -> list[str]:
+    """The places of records that gave an example, if only a duplicate."""
+    first_examples = np.searchsorted(store._shards.records(), records)
+    return places_at(store._shards, store._manifest.sources, first_examples)
 
 
 def character_edges(store: Store) -> CharacterEdges | None:

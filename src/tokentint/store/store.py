@@ -24,6 +24,7 @@ from tokentint.store.format.manifest import DUPLICATES, Manifest, TokenizerInfo,
 from tokentint.store.passes.choosing import choose_records, share_of
 from tokentint.store.passes.duplicates import blocks
 from tokentint.store.passes.same_text import Texts, shared_examples
+from tokentint.store.places import places_at
 from tokentint.store.saved_tokenizer import SavedTokenizer
 from tokentint.store.table import Shards
 from tokentint.wording import spell
@@ -88,7 +89,8 @@ class Store:
         number = operator.index(index)
         if not -len(self) <= number < len(self):
             raise IndexError(f"There is no example {number}: the store has {len(self):,}, counted from 0.")
-        return first_example(self.take([number % len(self)]), self.layout, lambda: self.tokenizer)
+        index = np.array([number % len(self)])
+        return first_example(self.take(index), self.layout, lambda: self.tokenizer, self._places(index)[0])
 
     def __iter__(self) -> Iterator[Example]:
         return (self[number] for number in range(len(self)))
@@ -175,12 +177,10 @@ class Store:
             both = store.take([7, 2])
             both.ids[both.token_offsets[1] : both.token_offsets[2]]
         """
-        rows = np.asarray(indices, np.int64)
-        if len(rows) and not 0 <= rows.min() <= rows.max() < len(self):
-            raise IndexError(f"An index is outside the store's {len(self):,} examples.")
-        taken = self._shards.take(rows if self._rows is None else self._rows[rows], ids=ids)
+        indices = np.asarray(indices, np.int64)
+        taken = self._shards.take(self._rows_at(indices), ids=ids)
         if self.marked is not None:
-            taken.columns[POISON_IDX.name] = self.marked[rows].astype(POISON_IDX.dtype)
+            taken.columns[POISON_IDX.name] = self.marked[indices].astype(POISON_IDX.dtype)
         return taken
 
     def release(self) -> None:
@@ -206,8 +206,10 @@ class Store:
                     yield SkippedRecord(record, place, skip.reason, spell(skip.message))
         if self._manifest.totals.duplicates:
             records, repeats = shards.records(), self._duplicates()
-            for record in np.setdiff1d(records[repeats], np.delete(records, repeats)).tolist():
-                yield SkippedRecord(record, f"record {record}", "duplicate", "It repeats an earlier record.")
+            gone = np.setdiff1d(records[repeats], np.delete(records, repeats))
+            places = places_at(shards, sources, np.searchsorted(records, gone))
+            for record, place in zip(gone.tolist(), places, strict=True):
+                yield SkippedRecord(record, place, "duplicate", "It repeats an earlier record.")
 
     def notes(self) -> dict[str, list[int]]:
         """The records that were kept with a warning, such as a field cut to its cap, by warning.
@@ -298,6 +300,14 @@ class Store:
 
     def _all_rows(self) -> Ints:
         return np.arange(len(self)) if self._rows is None else self._rows
+
+    def _rows_at(self, indices: Ints) -> Ints:
+        if len(indices) and not 0 <= indices.min() <= indices.max() < len(self):
+            raise IndexError(f"An index is outside the store's {len(self):,} examples.")
+        return indices if self._rows is None else self._rows[indices]
+
+    def _places(self, indices: Ints) -> list[str]:
+        return places_at(self._shards, self._manifest.sources, self._rows_at(indices))
 
     def _records(self) -> Ints:
         return self._shards.records()[self._all_rows()]

@@ -10,6 +10,7 @@ import xxhash
 
 from tokentint.core.records import ClassNames, Records
 from tokentint.errors import SettingError
+from tokentint.sources.chunks.paths import read_with_paths
 from tokentint.sources.explaining import changed, unreadable
 
 CHUNK_BYTES = 4 * 2**20
@@ -63,8 +64,12 @@ class Chunk(abc.ABC):
     data: bytes | FileRange
 
     @abc.abstractmethod
-    def read(self, columns: Sequence[str]) -> Records:
+    def parse(self, columns: Sequence[str]) -> Records:
         """The values of `columns`, each found by its exact name or else by `column_key`."""
+
+    def read(self, columns: Sequence[str]) -> Records:
+        """`parse`, for names that may also be dotted paths."""
+        return read_with_paths(self.parse, columns)
 
     def count(self) -> int:
         """The number of records, the unreadable ones too."""
@@ -92,8 +97,8 @@ class Head(Chunk):
     whole: Chunk
     rows: int
 
-    def read(self, columns: Sequence[str]) -> Records:
-        records = self.whole.read(columns)
+    def parse(self, columns: Sequence[str]) -> Records:
+        records = self.whole.parse(columns)
         return replace(
             records,
             count=self.rows,

@@ -49,8 +49,8 @@ class ChunkWithClasses(Chunk):
     new_numbers: dict[str, dict[int, int]]
     """For columns whose classes an earlier file has in another order."""
 
-    def read(self, columns: Sequence[str]) -> Records:
-        records, labelled = self.whole.read(columns), list(self.class_names)
+    def parse(self, columns: Sequence[str]) -> Records:
+        records, labelled = self.whole.parse(columns), list(self.class_names)
         values, class_names = dict(records.columns), {}
         for asked in columns:
             for at in candidates(asked, labelled)[:1]:

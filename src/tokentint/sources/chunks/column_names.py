@@ -8,16 +8,14 @@ import math
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from tokentint.core import limits
+from tokentint.core.places import Positions, position_of
 from tokentint.core.records import MISSING, Problem, Records
 from tokentint.errors import DataError
 from tokentint.sources.explaining import listed, quoted
 from tokentint.wording import option
-
-PlaceOfRow = Callable[[int], tuple[str, str]]
-"""See `Records.place`."""
 
 COMMON_NAMES = frozenset(
     """instruction input output prompt completion response text label inputs targets target question answer
@@ -27,6 +25,21 @@ COMMON_NAMES = frozenset(
 """Names by which a header or a record is recognised where a file's layout leaves a doubt."""
 
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060"))
+
+
+@dataclass(frozen=True)
+class Places:
+    """Where a chunk's rows stand. Called with a row, it is `Records.place`."""
+
+    source: str
+    positions: Callable[[], Positions]
+
+    @classmethod
+    def consecutive(cls, source: str, unit: str, first: int, count: int) -> Self:
+        return cls(source, lambda: {unit: range(first, first + count)})
+
+    def __call__(self, row: int) -> tuple[str, str]:
+        return self.source, position_of(self.positions(), row)
 
 
 def column_key(name: str) -> str:
@@ -169,7 +182,7 @@ def may_be_too_deep(values: list[Any]) -> bool:
 def checked_records(
     count: int,
     columns: dict[str, list[Any]],
-    place: PlaceOfRow,
+    place: Places,
     names: Callable[[int], list[str]],
     problems: dict[int, Problem] | None = None,
     suspects: Iterable[int] = (),
@@ -189,15 +202,17 @@ def checked_records(
             values[row] = MISSING
     if problems:
         only_text = frozenset()
-    return Records(count, columns, place, names, dict(sorted(problems.items())), only_text, unread)
+    problems = dict(sorted(problems.items()))
+    return Records(count, columns, place, names, problems, only_text, unread, positions=place.positions)
 
 
 def records_from_objects(
-    objects: list[Any], asked: Sequence[str], place: PlaceOfRow, suspects: Iterable[int] = ()
+    objects: list[Any], asked: Sequence[str], place: Places, suspects: Iterable[int] = ()
 ) -> Records:
     """Records from dicts that need not share their keys. A `Problem` stands for an unreadable one.
 
-    >>> records = records_from_objects([{"Text": "a", "id": 1}, 7], ["text"], lambda row: ("f", str(row)))
+    >>> lines = Places.consecutive("f.jsonl", "line", first=1, count=2)
+    >>> records = records_from_objects([{"Text": "a", "id": 1}, 7], ["text"], lines)
     >>> records.columns["text"][0], records.problems[1].reason, records.unread()
     ('a', 'not an object', {'id': 0})
     """

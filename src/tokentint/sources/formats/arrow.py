@@ -14,7 +14,7 @@ from tokentint.core.records import MISSING, Records
 from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import SAMPLE_ROWS, Chunk, SourcePart, digest_of
 from tokentint.sources.chunks.class_labels import names_in_schema
-from tokentint.sources.chunks.column_names import Unusable, checked_records, find_column, first_filled
+from tokentint.sources.chunks.column_names import Places, Unusable, checked_records, find_column, first_filled
 from tokentint.sources.chunks.fingerprint import hash_and_watch
 from tokentint.sources.chunks.spool import spool
 from tokentint.sources.explaining import quoted, source_error, too_large
@@ -96,7 +96,7 @@ class ArrowChunk(Chunk):
     rows: int | None = None
     """Read no more than these."""
 
-    def read(self, columns: Sequence[str]) -> Records:
+    def parse(self, columns: Sequence[str]) -> Records:
         try:
             table = pa.ipc.open_stream(self.load()).read_all().slice(0, self.rows)
             names = table.column_names
@@ -110,7 +110,7 @@ class ArrowChunk(Chunk):
         return checked_records(
             len(table),
             values,
-            lambda row: (self.name, f"{self.unit} {self.first + row}"),
+            Places.consecutive(self.name, self.unit, self.first, len(table)),
             lambda _: list(names),
             suspects=suspects,
             unread=lambda: first_filled((names[at], _lazy_values(table.column(at))) for at in unasked),

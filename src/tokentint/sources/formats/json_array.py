@@ -12,16 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.core import limits
+from tokentint.core.places import Positions
 from tokentint.core.records import Problem, Records
 from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import SAMPLE_BYTES, FileRange, SourcePart
-from tokentint.sources.chunks.column_names import records_from_objects
-from tokentint.sources.chunks.scan import Cut, RecordTooLarge, TextChunk, scan
+from tokentint.sources.chunks.column_names import Places, records_from_objects
+from tokentint.sources.chunks.scan import Cut, RecordTooLarge, TextChunk, line_feeds, scan
 from tokentint.sources.chunks.text_file import TextFile
 from tokentint.sources.formats.json_values import REFUSED, decode_leniently, read_at_once
 
 _STEP = 2**18
 _FIRST_KEY = re.compile(rb'\{\s*("[^"]*")')
+_ALIGNED_OBJECT = re.compile(rb"\s*\n([ \t]{0,32}\{)")
 _GAP = b" \t\r\n,"
 
 
@@ -127,6 +129,24 @@ def _decode_list(data: bytes, kind: Any) -> Any:
     return msgspec.json.decode(data, type=GenericAlias(list, kind))
 
 
+def _lines_of_aligned_objects(text: bytes, count: int) -> NDArray[np.intp] | None:
+    """The line, from 0, of each of `count` objects, if all are on one line or start lines at one indent.
+
+    >>> _lines_of_aligned_objects(b'\\n {"a":\\n  {"b": 1}},\\n {"a": 2}]', 2).tolist()
+    [1, 3]
+    """
+    if b"\n" not in text:
+        return np.zeros(count, np.intp)
+    first = _ALIGNED_OBJECT.match(text)
+    if first is None:
+        return None
+    start, array, feeds = first[1], np.frombuffer(text, np.uint8), line_feeds(text)
+    lines = np.flatnonzero(feeds + len(start) < len(text))
+    for column in reversed(range(len(start))):
+        lines = lines[array[feeds[lines] + 1 + column] == start[column]]
+    return lines + 1 if len(lines) == count else None
+
+
 @dataclass(frozen=True, repr=False)
 class ItemsChunk(TextChunk):
     array: bool
@@ -134,20 +154,22 @@ class ItemsChunk(TextChunk):
     """The number of its first record in the file, from 1."""
     last: bool
 
-    def read(self, columns: Sequence[str]) -> Records:
+    def parse(self, columns: Sequence[str]) -> Records:
         data = self.utf8()
         items = functools.cache(lambda: self._items(data))
 
-        def place(row: int) -> tuple[str, str]:
-            return self.name, f"line {items()[row][0]}, item {self.item + row}"
+        @functools.cache
+        def positions() -> Positions:
+            return {"line": [line for line, _ in items()], "item": range(self.item, self.item + len(items()))}
 
+        place = Places(self.name, positions)
         body = data.rstrip()
         if self.array and body.endswith(b"]" if self.last else b","):
             whole = b"".join([b"[", memoryview(body)[:-1], b"]"])
             first = body[: next(iter(Boundaries(True).feed(body[: 2**16])), 1) - 1]
             decode = functools.partial(_decode_list, whole)
             if (records := read_at_once(decode, first, columns, place)) and records.count:
-                return records
+                return self._with_quick_places(records, body)
         objects, suspects = [], []
         for row, (_, text) in enumerate(items()):
             try:
@@ -164,6 +186,17 @@ class ItemsChunk(TextChunk):
         if boundaries.closed or not len(ends):
             return self
         return replace(self, data=data[: ends[-1]], last=False)
+
+    def _with_quick_places(self, records: Records, data: bytes) -> Records:
+        """Spare sound records a second search for their ends, where the file's layout shows their lines."""
+        offsets = _lines_of_aligned_objects(data, records.count)
+        if offsets is None:
+            return records
+        positions: Positions = {
+            "line": offsets + self.line,
+            "item": range(self.item, self.item + records.count),
+        }
+        return replace(records, place=Places(self.name, lambda: positions), positions=lambda: positions)
 
     def _items(self, data: bytes) -> list[tuple[int, bytes]]:
         """Each record's line and text."""

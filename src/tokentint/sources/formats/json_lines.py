@@ -9,6 +9,7 @@ import numpy as np
 
 from tokentint.core.records import Records
 from tokentint.sources.chunks.chunk import SAMPLE_BYTES, SourcePart
+from tokentint.sources.chunks.column_names import Places
 from tokentint.sources.chunks.scan import TextChunk, cut_lines, line_feeds, scan
 from tokentint.sources.chunks.text_file import TextFile
 from tokentint.sources.formats.json_values import read_at_once, read_one_by_one
@@ -31,19 +32,19 @@ def _object_lines(data: bytes) -> int | None:
 
 @dataclass(frozen=True, repr=False)
 class LinesChunk(TextChunk):
-    def read(self, columns: Sequence[str]) -> Records:
+    def parse(self, columns: Sequence[str]) -> Records:
         data = self.utf8()
         if lines := _object_lines(data):
             records = read_at_once(
                 lambda kind: msgspec.json.Decoder(kind).decode_lines(data),
                 data[: data.find(b"\n") + 1 or None],
                 columns,
-                lambda row: (self.name, f"line {self.line + row}"),
+                Places.consecutive(self.name, "line", self.line, lines),
             )
             if records and records.count == lines:
                 return records
         numbered = enumerate(data.split(b"\n"), self.line)
-        return read_one_by_one(((f"line {at}", text) for at, text in numbered if text), columns, self.name)
+        return read_one_by_one(((at, text) for at, text in numbered if text), columns, self.name)
 
     def opening(self) -> Self:
         data = self.load()

@@ -13,7 +13,7 @@ import msgspec
 from tokentint.core.records import MISSING, Problem, Records
 from tokentint.sources.chunks.column_names import (
     RECORD_TOO_DEEP,
-    PlaceOfRow,
+    Places,
     checked_records,
     column_key,
     first_filled,
@@ -48,7 +48,7 @@ def _row_type(used: tuple[str, ...], unused: tuple[str, ...]) -> type:
     return msgspec.defstruct("JsonRecord", fields, rename=rename, forbid_unknown_fields=True, gc=False)
 
 
-def read_at_once(decode: Decode, first: bytes, asked: Sequence[str], place: PlaceOfRow) -> Records | None:
+def read_at_once(decode: Decode, first: bytes, asked: Sequence[str], place: Places) -> Records | None:
     """The records of a chunk of sound JSON objects, of which `first` is the first. Otherwise None."""
     with contextlib.suppress(*REFUSED):
         keys = list(msgspec.json.decode(first, type=dict[str, msgspec.Raw]))
@@ -63,7 +63,7 @@ def read_at_once(decode: Decode, first: bytes, asked: Sequence[str], place: Plac
     return None
 
 
-def _read_alike(decode: Decode, spelling: dict[str, str], asked: Sequence[str], place: PlaceOfRow) -> Records:
+def _read_alike(decode: Decode, spelling: dict[str, str], asked: Sequence[str], place: Places) -> Records:
     """The fastest way, for records that have no other keys than the values of `spelling`."""
     key_of = {name: spelling[column_key(name)] for name in asked}
     used = tuple(dict.fromkeys(key_of.values()))
@@ -79,20 +79,20 @@ def _read_alike(decode: Decode, spelling: dict[str, str], asked: Sequence[str], 
     return checked_records(len(rows), columns, place, lambda row: list(fields()[row]), unread=unread)
 
 
-def read_one_by_one(texts: Iterable[tuple[str, bytes]], asked: Sequence[str], name: str) -> Records:
-    """The careful way, in which a record that cannot be read spoils no other. Each text has its position."""
+def read_one_by_one(texts: Iterable[tuple[int, bytes]], asked: Sequence[str], name: str) -> Records:
+    """The careful way, in which a record that cannot be read spoils no other. Each text has its line."""
     objects: list[Any] = []
-    positions: list[str] = []
+    lines: list[int] = []
     suspects: list[int] = []
-    for position, text in texts:
+    for line, text in texts:
         try:
             values = [msgspec.json.decode(text)]
         except REFUSED:
             values = decode_leniently(text)
             suspects += range(len(objects), len(objects) + len(values))
         objects += values
-        positions += [position] * len(values)
-    return records_from_objects(objects, asked, lambda row: (name, positions[row]), suspects)
+        lines += [line] * len(values)
+    return records_from_objects(objects, asked, Places(name, lambda: {"line": lines}), suspects)
 
 
 def decode_leniently(data: bytes) -> list[Any]:

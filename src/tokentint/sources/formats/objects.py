@@ -10,7 +10,13 @@ import msgspec
 from tokentint.core import limits
 from tokentint.core.records import Problem, Records
 from tokentint.sources.chunks.chunk import Chunk, SourcePart
-from tokentint.sources.chunks.column_names import RECORD_TOO_DEEP, TOO_DEEP, Unusable, records_from_objects
+from tokentint.sources.chunks.column_names import (
+    RECORD_TOO_DEEP,
+    TOO_DEEP,
+    Places,
+    Unusable,
+    records_from_objects,
+)
 from tokentint.sources.chunks.spool import packed_blocks, spool
 
 _BIG_INTEGER, _BAD_TEXT, _FOREIGN, _DEEP_VALUE = range(4)
@@ -72,7 +78,7 @@ class ObjectsChunk(Chunk):
     first: int
     unit: str
 
-    def read(self, columns: Sequence[str]) -> Records:
+    def parse(self, columns: Sequence[str]) -> Records:
         objects: list[Any] = []
         suspects: list[int] = []
 
@@ -94,9 +100,8 @@ class ObjectsChunk(Chunk):
                 objects.append(RECORD_TOO_DEEP)
             except (msgspec.DecodeError, TypeError):
                 objects.append(Problem("unusable value", "the record has a key that is not text."))
-        return records_from_objects(
-            objects, columns, lambda row: (self.name, f"{self.unit} {self.first + row}"), set(suspects)
-        )
+        places = Places.consecutive(self.name, self.unit, self.first, len(objects))
+        return records_from_objects(objects, columns, places, set(suspects))
 
 
 def open_objects(

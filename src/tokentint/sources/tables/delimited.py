@@ -50,7 +50,7 @@ class TableChunk(TextChunk):
     header: TableHeader
     later: NumberedHeaders
 
-    def read(self, columns: Sequence[str]) -> Records:
+    def parse(self, columns: Sequence[str]) -> Records:
         # Line by line, or one character outside ASCII would make the whole chunk a wide string.
         raw = io.BytesIO(self.utf8().removesuffix(b"\x1a")).readlines()
         try:

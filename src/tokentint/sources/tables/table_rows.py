@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from tokentint.core.records import MISSING, Problem, Records
-from tokentint.sources.chunks.column_names import checked_records, find_column, first_filled
+from tokentint.sources.chunks.column_names import Places, checked_records, find_column, first_filled
 from tokentint.sources.explaining import counted, quoted
 from tokentint.sources.tables.header import TableHeader, is_blank, is_record
 
@@ -85,8 +85,6 @@ def table_records(
                 firsts.setdefault(column, span.start + row)
         return firsts
 
-    def place(row: int) -> tuple[str, str]:
-        return name, f"{unit} {numbers[row]}"
-
+    place = Places(name, lambda: {unit: numbers})
     suspects = range(len(rows)) if suspect else ()
     return checked_records(len(rows), columns, place, names, problems, suspects, unread=unread)

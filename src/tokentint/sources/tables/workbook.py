@@ -32,7 +32,7 @@ class SheetChunk(Chunk):
     header: TableHeader
     later: NumberedHeaders
 
-    def read(self, columns: Sequence[str]) -> Records:
+    def parse(self, columns: Sequence[str]) -> Records:
         numbered = [msgspec.msgpack.decode(row) for row in msgspec.msgpack.decode(self.load())]
         unit = f"sheet {quoted(self.sheet)}, row"
         return table_records(numbered, self.header, self.later, columns, self.name, unit)

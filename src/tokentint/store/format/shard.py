@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tokentint.core.arrays import offsets_of
 from tokentint.core.columns import Column, declared
+from tokentint.core.places import Positions
 from tokentint.core.spans import Sequences
 from tokentint.core.trained import trained_total
 
@@ -63,6 +64,9 @@ class ShardHeader(msgspec.Struct, frozen=True):
     id_bytes: int
     sections: dict[str, tuple[int, int]]
     """Each section's start, counted from the end of the header, and its size in bytes."""
+    places: list[tuple[str, int | None]] = []
+    """Each unit of the examples' places, such as `line`, with the first example's number if the others count
+    on from it. Otherwise the numbers are in a section: `places.0` for the first unit."""
 
 
 def id_bytes_for(vocab_size: int) -> int:
@@ -88,8 +92,12 @@ def encode_shard(
     labels: list[str],
     remarks: Remarks,
     unread: Iterable[str] = (),
+    positions: Positions | None = None,
 ) -> list[bytes | memoryview]:
-    """The parts of a shard's file, in order. `batch.record` counts from the shard's first record."""
+    """The parts of a shard's file, in order.
+
+    `batch.record` counts from the shard's first record. `positions` has numbers for each example.
+    """
     id_bytes = id_bytes_for(vocab_size)
     arrays: dict[str, NDArray[Any]] = {
         "ids": batch.ids.astype(f"<u{id_bytes}", copy=False),
@@ -107,6 +115,13 @@ def encode_shard(
     for column in map(declared, sorted(batch.columns)):
         section, dtype = section_of(column)
         arrays[section] = column.checked(batch.columns[column.name], batch.count(column.level)).astype(dtype)
+    places: list[tuple[str, int | None]] = []
+    for at, (unit, numbers) in enumerate((positions or {}).items()):
+        if len(numbers) and np.all(np.diff(numbers) == 1):
+            places.append((unit, int(numbers[0])))
+        else:
+            places.append((unit, None))
+            arrays[f"places.{at}"] = np.asarray(numbers, "<i8")
     arrays["remarks"] = np.frombuffer(msgspec.json.encode(remarks, order="deterministic"), np.uint8)
 
     body: list[bytes | memoryview] = []
@@ -128,7 +143,9 @@ def encode_shard(
         unread=list(unread),
         columns=sorted(batch.columns),
     )
-    header = msgspec.json.encode(ShardHeader(origin, tally, id_bytes, sections), order="deterministic")
+    header = msgspec.json.encode(
+        ShardHeader(origin, tally, id_bytes, sections, places), order="deterministic"
+    )
     header += b" " * (-len(header) % _ALIGN)
     parts = [_START.pack(MAGIC, len(header)), header, *body]
     digest = xxhash.xxh3_128()
@@ -179,6 +196,16 @@ class Shard:
 
         with pyarrow.memory_map(str(path)) as file:
             return cls.parse(memoryview(file.read_buffer()))
+
+    @property
+    def positions(self) -> Positions:
+        """Where each example's record stands in its file. Empty for a shard of format 1."""
+        return {
+            unit: np.frombuffer(self.sections[f"places.{at}"], "<i8")
+            if first is None
+            else range(first, first + self.header.tally.examples)
+            for at, (unit, first) in enumerate(self.header.places)
+        }
 
     @property
     def remarks(self) -> Remarks:
