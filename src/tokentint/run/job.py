@@ -20,6 +20,7 @@ from tokentint.sources import Chunk
 from tokentint.store.format.disk import write_atomically
 from tokentint.store.format.shard import Remarks, Skip, encode_shard
 from tokentint.tokenize import Encoder, Tokenizer
+from tokentint.tokenize.encoding.encoder import Encoded
 
 
 class WrongFastIdsError(TokentintError):
@@ -51,12 +52,15 @@ class Job:
     settings: PrepareSettings
     fast: bool = True
     """Whether to try the fast encoder."""
+    data_tokens: frozenset[str] = frozenset()
+    """The special tokens that the records may spell."""
 
     @functools.cached_property
     def encoder(self) -> Encoder:
         return Encoder(
             self.tokenizer,
             self.settings,
+            allowed=self.data_tokens,
             markers=self.renderer.markers,
             fast=self.fast,
         )
@@ -96,7 +100,10 @@ class Job:
     def tokenize(self, rendered: Rendered) -> tuple[Sequences, list[str], dict[str, list[int]], Outcome]:
         """The examples, the names of their label numbers, and the rows under each warning."""
         pieces, layout = rendered.pieces, self.renderer.layout
-        encoded = self.encoder.encode(pieces)
+        if rendered.tokenized is None:
+            encoded = self.encoder.encode(pieces)
+        else:
+            encoded = Encoded(*rendered.tokenized, {}, engine="none", fallback=None, caught=False)
         if encoded.caught:
             raise WrongFastIdsError(str(encoded.fallback))
         ids: Ints = encoded.ids
