@@ -102,8 +102,10 @@ def _template_lines(report: TemplateReport) -> Iterator[Line]:
     rewritten = "rewritten: a conversation can give several examples, each with the context seen at inference"
     yield Line("History", rewritten if report.rewrites_history else "not rewritten", report.rewrites_history)
     if report.contradicts_prompt:
-        text = "a finished turn starts otherwise than the generation prompt; training starts where they part"
+        text = "the generation prompt is for another mode than some answers are written in"
         yield Line("Prompt", text, doubtful=True)
+    for data, switch in report.switches.items():
+        yield Line("Variable", f"for {data}, pass {option('variables', switch)}", doubtful=True)
     if report.reads_clock:
         yield Line("Date", f"the template reads the clock; {option('date')} pins it", doubtful=True)
 

@@ -112,12 +112,22 @@ def test_turns_whose_context_holds_share_an_example():
     assert render(QWEN3, TWO).notes == {note("only_last_answer_wrapped"): [0]}
 
 
-def test_a_contradicted_generation_prompt_is_reported():
+def test_a_block_that_the_prompt_opens_is_closed():
     source = CHATML.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
     result = render(
         source, [user("Is 9 odd?"), assistant("Yes.")], [user("a"), assistant("<think>\nx</think>y")]
     )
-    assert [s.trained for s in result.sequences] == [["Yes.<|im_end|>"], ["x</think>y<|im_end|>"]]
+    assert [s.trained for s in result.sequences] == [
+        ["\n</think>\n\nYes.<|im_end|>"],
+        ["x</think>y<|im_end|>"],
+    ]
+    assert result.notes == {note("empty_reasoning"): [0]}
+
+
+def test_a_contradicted_generation_prompt_is_reported():
+    source = CHATML.replace("assistant\n{% endif", "robot\n{% endif")
+    result = render(source, TWO)
+    assert [s.trained for s in result.sequences] == [["assistant\nb<|im_end|>", "assistant\nd<|im_end|>"]]
     assert result.notes == {note("prompt_contradicted"): [0]}
 
 
@@ -130,8 +140,8 @@ def test_a_prompt_that_differs_before_the_header_does_not_train_the_header():
         "{{ m.content }}", "{{ m.content }}{{ ' /go' if loop.last and m.role == 'user' }}"
     )
     result = render(source, TWO)
-    assert [s.trained for s in result.sequences] == [["b<|im_end|>", "d<|im_end|>"]]
-    assert note("prompt_contradicted") in result.notes
+    assert [s.trained for s in result.sequences] == [["b<|im_end|>"], ["d<|im_end|>"]]
+    assert result.sequences[1].text == oracle.reference(source, TWO[:3], prompt=True) + "d<|im_end|>\n"
 
 
 def test_an_opening_greeting_has_no_prompt():
@@ -208,7 +218,7 @@ def test_a_tool_that_is_left_out_is_named():
 
 def test_a_templates_own_refusal_is_passed_on():
     found = problem(template("gemma"), [system("s"), *TWO])
-    assert found.message == "the chat template refuses it: System role not supported"
+    assert found.message.splitlines()[0] == "the chat template refuses it: System role not supported"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama3_1", "deepseekv3", "gptoss", "gemma4_v5"])
@@ -464,7 +474,9 @@ def test_work_grows_linearly_with_turns(name, monkeypatch):
 )
 def test_one_odd_turn_in_a_long_conversation_is_found(oddity):
     source = f"{{% if add_generation_prompt and ({oddity}) %}}odd{{% endif %}}"
-    assert note("prompt_contradicted") in render(source + CHATML, exchanges(40)).notes
+    sequences = render(source + CHATML, exchanges(40)).sequences
+    (holder,) = (sequence for sequence in sequences if "tock 23<|im_end|>" in sequence.trained)
+    assert holder.text.startswith("odd")
 
 
 def test_reasoning_in_the_middle_of_a_long_conversation_is_trained():

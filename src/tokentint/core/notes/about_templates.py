@@ -8,7 +8,20 @@ SENTENCES = {
     "inference",
     "prompt_contradicted": "the template writes a turn otherwise than its generation prompt; trained from "
     "where they part",
+    "other_mode": "written for another mode than the template's generation prompt is in; {variable} suits "
+    "them, in training and in serving",
+    "history_switch": "with {variable} the template keeps earlier reasoning, so that turns can share an "
+    "example; pass it only if the model will be served so",
+    "reasoning_inline": "the template does not write the reasoning of an answer; it is trained between the "
+    "model's own tags, as it is generated",
+    "empty_reasoning": "the generation prompt opens a block of reasoning, and an answer has none; it is "
+    "trained to close the block at once",
+    "developer_as_system": "developer messages are given as system messages, since the template has no case "
+    "for them",
+    "call_ids_respelt": "tool calls and their results are given new ids, of the form that the template wants",
+    "null_content_respelt": "a null content beside tool calls is given as no text, since the template does "
+    "not take null",
     "no_prompt": "the template has no prompt for an assistant message; trained from its first word",
-    "only_last_answer_wrapped": "earlier answers are trained without the text that the template adds only to "
-    "the last, such as an empty think block; their prompts are those of inference",
+    "only_last_answer_wrapped": "earlier answers are trained without the empty think block that the template "
+    "adds only to the last message; their prompts are those of inference",
 }

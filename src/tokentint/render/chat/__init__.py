@@ -8,7 +8,10 @@ profile        what a template wants and how it ends a turn, learnt once
 cache          renders a conversation, or reuses the result for one of the same shape
 traced_chat    gives the messages to the template, with their text traced
 tracing/       runs the template, and remembers which characters are the record's
+adapting/      respells a record for a template, and finds the variable or the spelling that it wants
 turns          finds what the model generates for each assistant message
+joining        joins a turn to its inference prompt, where the template writes the two otherwise
+losses         refuses a conversation that the template rejects or cuts
 roles          cuts the output into pieces, each with its role and flags
 capabilities   what a template keeps and loses, for `tokentint check`
 """

@@ -7,6 +7,7 @@ from tokentint.config.preparing import PrepareSettings
 from tokentint.core.notes import note
 from tokentint.core.pieces import Json, TokenizerFacts
 from tokentint.core.records import MISSING, Records
+from tokentint.render.chat.adapting.switches import Switch, switches_of
 from tokentint.render.chat.input.conversation import RowError
 from tokentint.render.chat.profile import ANSWER, CALL, FOLLOW_UP, QUESTION, RESULT, SYSTEM, THOUGHT, TOOLS
 from tokentint.render.chat.renderer import ChatRenderer
@@ -23,7 +24,9 @@ class TemplateReport:
     rewrites_history: bool
     """Whether some conversations give several examples."""
     contradicts_prompt: bool
-    """Whether a finished turn starts otherwise than the generation prompt."""
+    """Whether some finished turns start otherwise than the generation prompt, and are trained so."""
+    switches: dict[str, Switch]
+    """For each kind of data that the template is not set for, the variable that suits it."""
     reads_clock: bool
     stop_tokens: tuple[str, ...]
     warnings: tuple[str, ...]
@@ -69,11 +72,18 @@ def check_template(facts: TokenizerFacts, settings: PrepareSettings) -> Template
         ([*start, answer] if answer is thinking else [*start, answer, *FOLLOW_UP], False),
     ]
     messages, tools = next((sample for sample in samples if not cause(*sample)), ([*start, ANSWER], False))
+    advised = switches_of(renderer._profiles["default"])
+    switches = {
+        "answers with reasoning": advised.for_reasoning,
+        "answers without reasoning": advised.for_plain_answers,
+        "keeping earlier reasoning": advised.for_history,
+    }
     return TemplateReport(
         sample={"messages": messages, **({"tools": TOOLS} if tools else {})},
         features=features,
         rewrites_history=note("split_chat") in notes,
-        contradicts_prompt=note("prompt_contradicted") in notes,
+        contradicts_prompt=any(each.startswith(("prompt_contradicted", "other_mode")) for each in notes),
+        switches={data: switch for data, switch in switches.items() if switch},
         reads_clock=renderer.reads_clock,
         stop_tokens=renderer.stop_tokens,
         warnings=tuple(map(spell, renderer.warnings)),

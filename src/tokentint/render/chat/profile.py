@@ -6,9 +6,11 @@ import json
 import os.path
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+from jinja2.exceptions import SecurityError
 
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.errors import RecipeError, TokenizerError
@@ -27,8 +29,11 @@ FOLLOW_UP = [
     {"role": "assistant", "content": "Yes, take one."},
 ]
 THOUGHT = "Oslo is often wet."
+REASONED_ANSWER = {**ANSWER, "reasoning_content": THOUGHT}
+CALL_ID_LENGTH = 9
+"""The length of the id below, which is the one that some templates insist on."""
 _CALL = {"id": "call00001", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
-CALL = {"role": "assistant", "tool_calls": [_CALL]}
+CALL: dict[str, Any] = {"role": "assistant", "tool_calls": [_CALL]}
 RESULT = {"role": "tool", "tool_call_id": "call00001", "name": "weather", "content": "rain, 9 C"}
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}}
 _TOOL = {"name": "weather", "description": "The weather now.", "parameters": {**_CITY, "required": ["city"]}}
@@ -36,6 +41,23 @@ TOOLS = [{"type": "function", "function": _TOOL}]
 
 _TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
 _THINKING = re.compile("think|thought|reason", re.IGNORECASE)
+
+
+class ThoughtBlock(NamedTuple):
+    """What the model writes before and after its reasoning, with the white space that goes with it."""
+
+    opening: str
+    closing: str
+
+    @property
+    def tags(self) -> tuple[str, str]:
+        return self.opening.strip(), self.closing.strip()
+
+    def is_opened_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.tags[0])
+
+    def is_closed_by(self, prompt: str) -> bool:
+        return prompt.rstrip().endswith(self.tags[1])
 
 
 @dataclass(frozen=True)
@@ -51,9 +73,15 @@ class TemplateProfile:
     """The same after tool calls."""
     stops: tuple[str, ...]
     markers: frozenset[str]
-    wraps_only_last_answer: bool
-    """The last answer starts otherwise than earlier ones: it may get an empty think block."""
+    thought: ThoughtBlock | None
+    knows_developer: bool
+    """It has a case for the role `developer`."""
+    call_ids: Literal["optional", "needed", "short"]
+    refuses_null: bool
+    """It writes tool calls, but not beside a null content."""
     warnings: list[str]
+    learnt_later: dict[Any, Any] = field(default_factory=dict, compare=False)
+    """What `adapting/` has found by further probes, which are made only when a record calls for them."""
 
     @cached_property
     def control(self) -> re.Pattern[str]:
@@ -69,11 +97,16 @@ def _any_of(texts: Iterable[str], *patterns: str) -> re.Pattern[str]:
     return re.compile("|".join([*map(re.escape, sorted(texts, key=len, reverse=True)), *patterns]))
 
 
-def is_thinking_tag(token: str) -> bool:
-    return bool(_THINKING.search(token))
+def is_about_thinking(text: str) -> bool:
+    return bool(_THINKING.search(text))
 
 
-def _probe(
+def is_sandbox_error(error: RecipeError) -> bool:
+    """Whether the template did something forbidden, and did not just pass a limit."""
+    return isinstance(error.__context__, SecurityError)
+
+
+def probe(
     setup: TemplateSetup, messages: list[Any], prompt: bool = False, tools: bool = False
 ) -> TemplateOutput | None:
     """The render of some messages, unless the template refuses them or loses part of the last."""
@@ -84,6 +117,10 @@ def _probe(
         output = chat.render(range(len(parsed)), prompt)
     except (RefusedError, UntraceableError):
         return None
+    except RecipeError as error:
+        if is_sandbox_error(error):  # Other conversations may never reach that branch.
+            return None
+        raise
     return None if chat.lost(len(parsed) - 1, output.written) else output
 
 
@@ -115,7 +152,7 @@ def _text_from(output: TemplateOutput | None, message: int) -> str:
 
 def _writes_an_exchange(setup: TemplateSetup) -> bool:
     """A template that expects text may print a list of parts as it is, which keeps every word."""
-    outputs = (_probe(setup, [*start, ANSWER]) for start in ([QUESTION], [SYSTEM, QUESTION]))
+    outputs = (probe(setup, [*start, ANSWER]) for start in ([QUESTION], [SYSTEM, QUESTION]))
     printed = re.compile("""["']type["']: ?["']text["']""")
     return any(output and not (setup.parts and printed.search(output.text)) for output in outputs)
 
@@ -127,25 +164,61 @@ def _find_setup(setup: TemplateSetup) -> TemplateSetup:
     nulls: tuple[NullContent, ...] = ("absent", "empty", "none")
     for as_text, null in itertools.product((False, True), nulls):
         trial = replace(setup, text_arguments=as_text, null_content=null)
-        written = _text_from(_probe(trial, [QUESTION, CALL], tools=True), 1)
+        written = _text_from(probe(trial, [QUESTION, CALL], tools=True), 1)
         # A template that expects text prints an object as Python does, and a null as a word.
         if written and "{'city': 'Oslo'}" not in written and "None" not in written:
-            takes_empty = _probe(trial, [QUESTION, {**CALL, "content": ""}], tools=True)
+            takes_empty = probe(trial, [QUESTION, {**CALL, "content": ""}], tools=True)
             setup = replace(trial, empty_as_null=not takes_empty)
             break
     else:
         # It knows no tool calls. Let it write such a message, so that the error says what is left out.
         setup = replace(setup, null_content="empty")
-    thinking = [QUESTION, {**ANSWER, "reasoning_content": THOUGHT}]
-    if not _probe(setup, thinking):
-        written = _text_from(_probe(replace(setup, reasoning="part"), thinking), 1)
+    thinking = [QUESTION, REASONED_ANSWER]
+    if not probe(setup, thinking):
+        written = _text_from(probe(replace(setup, reasoning="part"), thinking), 1)
         if not written or re.search("""["']type["']""", written):  # It may merely print the part.
             return setup
         setup = replace(setup, reasoning="part")
-    inline = _probe(setup, [QUESTION, {**ANSWER, "content": f"<think>\n{THOUGHT}\n</think>\n\nYes."}])
+    inline = probe(setup, [QUESTION, {**ANSWER, "content": f"<think>\n{THOUGHT}\n</think>\n\nYes."}])
     return replace(
         setup, keep_inline="</think>" in setup.source and _text_from(inline, 1).count("</think>") == 1
     )
+
+
+def _find_thought_block(setup: TemplateSetup) -> ThoughtBlock | None:
+    """The tags that the template writes around reasoning, or else those that its source mentions."""
+    for message in (REASONED_ANSWER, {**CALL, "reasoning_content": THOUGHT}):
+        output = probe(setup, [QUESTION, message], tools="tool_calls" in message)
+        if output is None:
+            continue
+        index = output.first_hole[1]
+        opening = re.search(rf"(?:{_TAG})\w*\s*\Z", _text_before(output, 1))
+        closing = re.match(rf"\s*(?:{_TAG})\s*", output.text[output.after(index) :])
+        if opening and closing and is_about_thinking(opening[0]):
+            return ThoughtBlock(opening[0], closing[0])
+        return None
+    tag = re.search(r"</?((?:\w+:)?(?:think|thinking|thought|reasoning))>", setup.source)
+    return ThoughtBlock(f"<{tag[1]}>\n", f"\n</{tag[1]}>\n\n") if tag else None
+
+
+def _find_call_ids(setup: TemplateSetup) -> Literal["optional", "needed", "short"]:
+    def takes(call_id: str | None) -> bool:
+        call = {**CALL, "tool_calls": [{**_CALL, "id": call_id}]}
+        messages = [QUESTION, call, {**RESULT, "tool_call_id": call_id}]
+        return probe(setup, messages, prompt=True, tools=True) is not None
+
+    if not takes("0" * CALL_ID_LENGTH):
+        return "optional"
+    if not takes("call_" + "0" * 24):
+        return "short"
+    return "optional" if takes(None) else "needed"
+
+
+def _refuses_null(setup: TemplateSetup) -> bool:
+    if setup.null_content == "none" or not probe(setup, [QUESTION, CALL], tools=True):
+        return False
+    written = _text_from(probe(replace(setup, null_content="none"), [QUESTION, CALL], tools=True), 1)
+    return not written or "None" in written
 
 
 class _Probes:
@@ -156,31 +229,34 @@ class _Probes:
     """
 
     def __init__(self, setup: TemplateSetup, facts: TokenizerFacts) -> None:
-        start = [QUESTION] if _probe(setup, [QUESTION, ANSWER]) else [SYSTEM, QUESTION]
+        start = [QUESTION] if probe(setup, [QUESTION, ANSWER]) else [SYSTEM, QUESTION]
         one_exchange, two_exchanges = (
-            _probe(setup, [*start, ANSWER]),
-            _probe(setup, [*start, ANSWER, *FOLLOW_UP]),
+            probe(setup, [*start, ANSWER]),
+            probe(setup, [*start, ANSWER, *FOLLOW_UP]),
         )
         if one_exchange is None:
             raise _unusable(setup)
         at = len(start)
-        called = _probe(setup, [*start, CALL, RESULT], prompt=True, tools=True)
-        twice = _probe(setup, [*start, {**CALL, "tool_calls": [_CALL, _CALL]}], tools=True)
-        instructed = _probe(setup, [SYSTEM, QUESTION, ANSWER])
-        self.prompt = _text_after(_probe(setup, start, prompt=True), at - 1)
-        self.has_prompt = self.prompt != _text_after(_probe(setup, start), at - 1)
+        called = probe(setup, [*start, CALL, RESULT], prompt=True, tools=True)
+        twice = probe(setup, [*start, {**CALL, "tool_calls": [_CALL, _CALL]}], tools=True)
+        # A template that knows no calls may still have a header for results.
+        told = probe(setup, [*start, ANSWER, RESULT], prompt=True)
+        self.before_result = _text_after(told, at)
+        instructed = probe(setup, [SYSTEM, QUESTION, ANSWER])
+        self.prompt = _text_after(probe(setup, start, prompt=True), at - 1)
+        self.has_prompt = self.prompt != _text_after(probe(setup, start), at - 1)
         self.before_last, self.after_last = _text_before(one_exchange, at), _text_after(one_exchange, at)
         self.before_past, self.after_past = (
             _text_before(two_exchanges or one_exchange, at),
             _text_after(two_exchanges, at),
         )
         self.around_system = _text_before(instructed, 0) + "\n" + _text_after(instructed, 0)
-        self.after_last_call = _text_after(_probe(setup, [*start, CALL], tools=True), at)
-        self.after_spoken_call = _text_after(_probe(setup, [*start, {**ANSWER, **CALL}], tools=True), at)
+        self.after_last_call = _text_after(probe(setup, [*start, CALL], tools=True), at)
+        self.after_spoken_call = _text_after(probe(setup, [*start, {**ANSWER, **CALL}], tools=True), at)
         self.after_past_call, self.after_result = _text_after(called, at), _text_after(called, at + 1)
         self.between_calls = twice.text[twice.start_of(at) : twice.holes[-1][0]] if twice else ""
 
-        outputs = filter(None, (one_exchange, two_exchanges, called, instructed))
+        outputs = filter(None, (one_exchange, two_exchanges, called, told, instructed))
         written = "\n".join([setup.source, *facts.named.values(), *(output.text for output in outputs)])
         self.tokens = tuple(token for token in facts.added if token.strip() and token in written)
         self.controls: Callable[[str], list[str]] = _any_of(self.tokens, _TAG).findall
@@ -207,7 +283,8 @@ class _Probes:
             # Nothing closes an answer, so the model stops on the header of the next message.
             if not past or not (past[0] in self.tokens or "|" in past[0]):
                 return next(iter(self.known), None), None
-            return past[0], next(iter(self.controls(self.after_past_call)[len(after_call) :]), None)
+            result_headers = self.controls(self.after_past_call)[len(after_call) :]
+            return past[0], next(iter(result_headers or self.controls(self.before_result)), None)
         if any(
             token in self.after_last_call + self.after_spoken_call for token in [answer_stop, *self.known]
         ):
@@ -222,7 +299,7 @@ class _Probes:
         headers = (self.around_system, self.prompt, self.before_past, self.after_past, self.after_last)
         results = self.controls(self.after_past_call + "\n" + self.after_result)
         tokens = self.controls("\n".join(headers)) + [t for t in results if not re.fullmatch(r"</?\w+>", t)]
-        return {token for token in tokens if not is_thinking_tag(token)}
+        return {token for token in tokens if not is_about_thinking(token)}
 
 
 def learn(
@@ -252,7 +329,10 @@ def learn(
         call_stop or answer_stop,
         stops,
         frozenset(token for token in (*probes.markers(), *stops) if token in facts.added),
-        wraps_only_last_answer=probes.before_past != probes.before_last,
+        thought=_find_thought_block(setup),
+        knows_developer=bool(re.search("""["']developer["']""", source)),
+        call_ids=_find_call_ids(setup),
+        refuses_null=_refuses_null(setup),
         warnings=_warnings(setup, facts, probes, [answer_stop, call_stop or answer_stop]),
     )
 

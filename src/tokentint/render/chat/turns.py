@@ -1,20 +1,20 @@
 """Which render each assistant turn is trained in, and from where to where.
 
-A turn is trained in the longest render that holds all of it, ends it with a stop token, and gives it the
-context that inference would. Working back from the end, a turn for which that fails starts a new example:
-the conversation up to and including that turn.
+A turn is its inference prompt, followed by what the model generates: the turn as the template writes it when
+it comes last. It is trained in the longest example that holds just that. Working back from the end, a turn
+for which that fails starts a new example, which is its prompt joined to the turn.
 """
 
 import bisect
-import os.path
-import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokentint.core.notes import note
+from tokentint.render.chat.adapting.switches import switches_of
 from tokentint.render.chat.input.conversation import RowError
-from tokentint.render.chat.profile import TemplateProfile, is_thinking_tag
+from tokentint.render.chat.joining import Joint, join_with_reasoning, join_written_turn
+from tokentint.render.chat.profile import TemplateProfile
 from tokentint.render.chat.traced_chat import TemplateOutput, TracedChat, Written
 from tokentint.render.chat.tracing.sandbox import RefusedError
 from tokentint.render.chat.tracing.trace import HOLE, Origin, Trace
@@ -43,14 +43,15 @@ class ChatExample:
     """What the template left out of the last turn, which therefore has no region."""
 
 
-class _TurnStart(NamedTuple):
-    """Where a turn starts in an output, and how the text before it compares with its inference prompt."""
+class _Match(NamedTuple):
+    """How a turn stands in a longer example, when it may be trained there."""
 
-    position: int
-    same_history: bool
-    """The two agree through the text of the last message before the turn."""
-    same_header: bool
-    """They agree on the template's text between that message and the turn."""
+    prompted: int
+    """The length of the part of its header that is not generated."""
+    notes: frozenset[str]
+    for_any_text: bool
+    """It holds for other turns like this one. It may not if the two renders only happen to agree, as when
+    one trims a text that has nothing to trim."""
 
 
 def find_examples(chat: TracedChat, profile: TemplateProfile) -> list[ChatExample]:
@@ -91,6 +92,14 @@ class _TurnFinder:
         self.chat, self.profile = chat, profile
         self.answers = [at for at, message in enumerate(chat.messages) if message.role == "assistant"]
         self.questions = [at for at, message in enumerate(chat.messages) if message.role == "user"]
+        self.switches = switches_of(profile, chat.conversation.variables)
+        self.with_reasoning = {
+            at
+            for at in self.answers
+            if chat.messages[at].has_reasoning and not chat.trace.blank(chat.needed[at][0].code)
+        }
+        self._prompts: dict[int, TemplateOutput | None] = {}
+        self._matches: dict[Hashable, _Match] = {}
 
     def longest_example(self, last_trained: int) -> ChatExample:
         """The example for the last trained turn. Later messages stay as context, unless they change it."""
@@ -101,15 +110,27 @@ class _TurnFinder:
                 return example
         return self.example_ending_with(last_trained)
 
-    def example_ending_with(self, message: int) -> ChatExample:
-        """The conversation through one turn, with that turn trained."""
+    def example_ending_with(self, message: int, verify: bool = True) -> ChatExample:
+        """A turn's inference prompt and the turn, with that turn trained."""
         chat, profile = self.chat, self.profile
-        output = chat.render(range(message + 1), verify=True)
-        example = ChatExample(output, message + 1, lost=chat.lost(message, output.written))
-        if example.lost:
-            return example  # Reported later, together with all else that is lost.
-        if message not in output.first_hole:  # It is only a separator, such as `</think>`.
+        finished = chat.render(range(message + 1), verify=verify)
+        lost = chat.lost(message, finished.written)
+        prompt = self._prompt(message)
+        joint = None
+        if prompt is not None and message in finished.first_hole:
+            joint = self._joint(prompt, finished, message, lost)
+        if lost and joint is None:
+            return ChatExample(finished, message + 1, lost=lost)  # Reported with all else that is lost.
+        if message not in finished.first_hole:  # It is only a separator, such as `</think>`.
             raise RowError("empty answer", f"the chat template writes nothing of {chat.name_of(message)}.")
+
+        if prompt is None or joint is None:
+            output, start, notes = finished, finished.start_of(message), {note("no_prompt")}
+        else:
+            output, start = self._joined(prompt, joint, finished, message)
+            notes = set(joint.notes)
+            if verify and output is not finished:
+                chat.render(range(message), prompt=True, verify=True)
         end = find_stop(chat, profile, output, message)
         if end is None:
             if output.last_hole(message) < len(output.holes) - 1:
@@ -118,50 +139,122 @@ class _TurnFinder:
                     f"the chat template writes other text of the record inside {chat.name_of(message)}, "
                     "before any stop token, so what the model generates cannot be told apart.",
                 )
-            output.text += profile.call_stop if chat.messages[message].calls else profile.answer_stop
+            awaits_result = chat.messages[message].calls or self._role_at(message + 1) == "tool"
+            output.text += profile.call_stop if awaits_result else profile.answer_stop
             end = len(output.text)
-        prompt = self._try_render(range(message), prompt=True)
-        if prompt is None:
-            start = output.start_of(message)
-            example.notes.add(note("no_prompt"))
-        else:
-            start, same_history, same_header = self._turn_start(prompt, output, message)
-            if not (same_history and same_header):
-                example.notes.add(note("prompt_contradicted"))
-        example.regions.append(Region(message, start, end))
-        return example
+        return ChatExample(output, message + 1, [Region(message, start, end)], notes)
+
+    def _joint(
+        self, prompt: TemplateOutput, finished: TemplateOutput, message: int, lost: list[Origin]
+    ) -> Joint | None:
+        """The turn's header; None if the template leaves out something that cannot be put back."""
+        headers = prompt.text[_header_start(prompt) :], _header(finished, message)
+        first_text = self.chat.needed[message][0]
+        if [origin.kind for origin in lost] == ["reasoning"]:
+            _, between = self.chat.messages[message].tags or ("", "")
+            return join_with_reasoning(self.profile, self.switches, *headers, first_text.code, between)
+        if lost:
+            return None
+        reasons, thought = message in self.with_reasoning, self.profile.thought
+        if thought and not self.chat.messages[message].has_reasoning:
+            reasons = thought.tags[1] in self.chat.trace.text(first_text)  # It was left in the content.
+        return join_written_turn(
+            self.profile,
+            self.switches,
+            *headers,
+            turn_reasons=reasons,
+            record_reasons=bool(self.with_reasoning),
+        )
+
+    def _joined(
+        self, prompt: TemplateOutput, joint: Joint, finished: TemplateOutput, message: int
+    ) -> tuple[TemplateOutput, int]:
+        """The prompt's history, the header and the turn's own tail; and where the model takes over."""
+        context = prompt.text[: _header_start(prompt)] + joint.prompted
+        head, tail_start = context + joint.generated, finished.start_of(message)
+        if _same(self.chat.trace, head, finished.text[:tail_start]):
+            return finished, len(context)
+        return TemplateOutput(self.chat.trace, head + finished.text[tail_start:]), len(context)
 
     def add_turn(self, example: ChatExample, message: int, in_full: bool = True) -> bool:
         """Train an earlier turn in `example` too, if possible. Say whether it was.
 
-        All of the turn must be there, with a stop token. And the text before it must be its inference
-        prompt, or at least the same as in an example that ends with this turn, which would be no better.
-        Without `in_full`, only the recent history is compared.
+        The history before it must be that of its inference prompt, and the turn must be written as in an
+        example that ends with it. Without `in_full`, only the recent history is compared.
         """
         output = example.output
         end = find_stop(self.chat, self.profile, output, message) if message in output.first_hole else None
         if end is None:
             return False
-        history, since = (list(range(message)), None) if in_full else self._recent_history(message)
-        prompt = self._try_render(history, prompt=True)
+        if in_full:
+            prompt, since = self._prompt(message), None
+        else:
+            history, since = self._recent_history(message)
+            prompt = self._try_render(history, prompt=True)
         if prompt is None:
             if in_full:
                 example.notes.add(note("no_prompt"))
                 example.regions.append(Region(message, output.start_of(message), end))
             return in_full
-        start, same_history, same_header = self._turn_start(prompt, output, message, since)
-        if not (same_history and same_header):
-            as_last = self._try_render([*history, message])
-            if as_last is None or message not in as_last.first_hole or not (in_full or same_history):
-                return False
-            start_as_last = self._turn_start(prompt, as_last, message).position
-            if not self._same_up_to(as_last, start_as_last, output, start, since):
-                return False
-            example.notes.add(note("prompt_contradicted"))
-        elif self.profile.wraps_only_last_answer and self.chat.messages[message + 1].role == "user":
-            example.notes.add(note("only_last_answer_wrapped"))
-        example.regions.append(Region(message, start, end))
+        header_start = _header_start(output, message)
+        if not self._same_up_to(prompt, _header_start(prompt), output, header_start, since):
+            return False
+
+        # Turns that have the same template text in the same surroundings need one comparison between them.
+        likeness = (
+            prompt.text[_header_start(prompt) :],
+            HOLE.sub(lambda code: self.chat.trace.holes[code[0]].origin.kind, output.text[header_start:end]),
+            self._role_at(message - 1),
+            self._role_at(message + 1),
+        )
+        match = self._matches.get(likeness) or self._match(output, message, end)
+        if match is None:
+            return False
+        if match.for_any_text:
+            self._matches[likeness] = match
+        example.notes.update(match.notes)
+        example.regions.append(Region(message, header_start + match.prompted, end))
         return True
+
+    def _match(self, output: TemplateOutput, message: int, end: int) -> _Match | None:
+        """Compare a turn in a longer output with the example that ends with it."""
+        try:
+            alone = self.example_ending_with(message, verify=False)
+        except RefusedError:
+            return None
+        if alone.lost:
+            return None
+        _, start, alone_end = alone.regions[0]
+        prompted = alone.output.text[_header_start(alone.output, message) : start]
+        if not _header(output, message).startswith(prompted):
+            return None
+        # Which stop token ends a turn may depend on what follows it.
+        generated = self._without_stop(alone.output.text[start:alone_end])
+        here = self._without_stop(output.text[_header_start(output, message) + len(prompted) : end])
+        if _same(self.chat.trace, generated, here):
+            return _Match(len(prompted), frozenset(alone.notes), generated == here)
+        if self._lacks_only_an_empty_block(here, generated):
+            return _Match(len(prompted), frozenset({*alone.notes, note("only_last_answer_wrapped")}), True)
+        return None
+
+    def _without_stop(self, turn: str) -> str:
+        return min((turn.removesuffix(stop) for stop in self.profile.stops), key=len)
+
+    def _lacks_only_an_empty_block(self, as_history: str, as_last: str) -> bool:
+        if self.profile.thought is None:
+            return False
+        opening, closing = self.profile.thought.tags
+        block, _, rest = as_last.partition(closing)
+        return block.strip() == opening and HOLE.split(rest.lstrip())[::2] == HOLE.split(as_history)[::2]
+
+    def _role_at(self, message: int) -> str:
+        return self.chat.messages[message].role if 0 <= message < len(self.chat.messages) else ""
+
+    def _prompt(self, message: int) -> TemplateOutput | None:
+        """A turn's inference prompt. Only the latest is kept, since all would take quadratic memory."""
+        if message not in self._prompts:
+            self._prompts = {message: self._try_render(range(message), prompt=True)}
+        return self._prompts[message]
 
     def with_all_turns_by_sampling(self, example: ChatExample, trained: list[int]) -> ChatExample | None:
         """A long conversation's one example; None if it is short, or if any turn cannot be added.
@@ -196,17 +289,6 @@ class _TurnFinder:
         history = [*range(self.questions[0]), question, *range(answer, message)]
         return history, question if question == answer - 1 else answer
 
-    def _turn_start(
-        self, prompt: TemplateOutput, output: TemplateOutput, message: int, since: int | None = None
-    ) -> _TurnStart:
-        prompt_header_start = prompt.after(len(prompt.holes) - 1)
-        prompt_header = prompt.text[prompt_header_start:]
-        header_start = output.after(output.first_hole[message] - 1)
-        header = output.text[header_start : output.start_of(message)]
-        length = _prompted_length(self.profile.control, prompt_header, header)
-        same_history = self._same_up_to(prompt, prompt_header_start, output, header_start, since)
-        return _TurnStart(header_start + length, same_history, header[:length] == prompt_header)
-
     def _same_up_to(
         self, one: TemplateOutput, end: int, other: TemplateOutput, other_end: int, since: int | None
     ) -> bool:
@@ -225,6 +307,15 @@ class _TurnFinder:
         return output.text[:end]
 
 
+def _header_start(output: TemplateOutput, message: int | None = None) -> int:
+    """Where the template's text before a message starts; without one, that of the generation prompt."""
+    return output.after((len(output.holes) if message is None else output.first_hole[message]) - 1)
+
+
+def _header(output: TemplateOutput, message: int) -> str:
+    return output.text[_header_start(output, message) : output.start_of(message)]
+
+
 def _same(trace: Trace, left: str, right: str) -> bool:
     """Whether two skeletons are one text with the same origins, though perhaps trimmed by other steps."""
     if left == right:
@@ -233,27 +324,3 @@ def _same(trace: Trace, left: str, right: str) -> bool:
         return False
     pairs = zip(HOLE.findall(left), HOLE.findall(right), strict=True)
     return all(trace.holes[a].origin == trace.holes[b].origin and trace.equal(a, b) for a, b in pairs)
-
-
-def _prompted_length(control: re.Pattern[str], prompt_header: str, header: str) -> int:
-    """How much of `header`, the template's text before a turn's first word, the generation prompt gives.
-
-    The model generates the rest. The boundary is never inside a word or a token that `control` finds.
-
-    >>> control = re.compile("<[a-z/]+>")
-    >>> _prompted_length(control, "<bot>", "<bot><think>"), _prompted_length(control, "<bot><a>", "<bot><b>")
-    (5, 5)
-    """
-    at = len(os.path.commonprefix([prompt_header, header]))  # noqa: RUF071
-    if at == len(prompt_header):
-        return at
-    for text in (prompt_header, header):
-        for unit in re.finditer(control.pattern + r"|\w+", text):
-            if unit.start() < at < unit.end():
-                at = unit.start()
-    # They may differ in how the last message ends, and agree again on the assistant's header.
-    for token in control.finditer(prompt_header, at):
-        again = header.find(token[0], at)
-        if again >= 0 and not is_thinking_tag(token[0]):
-            return again + _prompted_length(control, prompt_header[token.start() :], header[again:])
-    return at

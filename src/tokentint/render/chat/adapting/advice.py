@@ -1,0 +1,137 @@
+"""For a record that a template refuses or cuts: how to write it so that this template takes it.
+
+Each way out is tried on a made-up conversation first, so only what this template needs is advised.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tokentint.render.chat.adapting.switches import switches_of
+from tokentint.render.chat.input.conversation import Conversation
+from tokentint.render.chat.profile import (
+    ANSWER,
+    CALL,
+    FOLLOW_UP,
+    QUESTION,
+    RESULT,
+    SYSTEM,
+    TemplateProfile,
+    probe,
+)
+from tokentint.render.chat.tracing.sandbox import compile_template
+from tokentint.render.chat.tracing.trace import Origin
+from tokentint.wording import option
+
+_MARK = "[made up]"
+
+
+def _writes(profile: TemplateProfile, messages: list[Any], tools: bool = False) -> bool:
+    """Whether every message is written, in the finished conversation or in the prompt for its last."""
+    outputs = [probe(profile.setup, messages, tools=tools), probe(profile.setup, messages[:-1], True, tools)]
+    written = {at for output in outputs if output for at in output.first_hole}
+    return outputs[0] is not None and written >= set(range(len(messages)))
+
+
+def _key_that_is_written(profile: TemplateProfile, around: Callable[[dict[str, str]], list[Any]]) -> str:
+    """A key about tools whose text the template writes, when a message has it; or nothing."""
+    for word in sorted(compile_template(profile.setup.source).words):
+        if re.search("tool|function", word):
+            output = probe(profile.setup, around({word: _MARK}))
+            if output and _MARK in output.trace.fill(output.text):
+                return word
+    return ""
+
+
+def _for_tools(profile: TemplateProfile) -> str:
+    output = probe(profile.setup, [QUESTION, ANSWER], tools=True)
+    if output and any(hole.origin.kind == "tools" for _, hole in output.holes):
+        return ""
+    if key := _key_that_is_written(profile, lambda extra: [{**SYSTEM, **extra}, QUESTION, ANSWER]):
+        example = json.dumps({"role": "system", "content": "...", key: '[{"name": ...}]'})
+        return f"It wants tools as JSON text in the system message, and no tools column: {example}."
+    role = "system" if _writes(profile, [SYSTEM, QUESTION, ANSWER]) else "first user"
+    return f"It has no place for tools: describe them in the {role} message, and remove the tools column."
+
+
+def _for_calls(profile: TemplateProfile) -> str:
+    if _writes(profile, [QUESTION, CALL], tools=True):
+        return ""
+    if key := _key_that_is_written(profile, lambda extra: [QUESTION, {**ANSWER, **extra}]):
+        example = json.dumps({"role": "assistant", "content": "", key: "name(argument=1)"})
+        return f"It wants calls as text, and no tool_calls: {example}."
+    example = json.dumps({"role": "assistant", "content": '{"name": ..., "arguments": ...}'})
+    return f"It writes no tool_calls: write each call as the model should, in the content: {example}."
+
+
+def _for_parallel_calls(profile: TemplateProfile) -> str:
+    twice = {**CALL, "tool_calls": [*CALL["tool_calls"], *CALL["tool_calls"]]}
+    if _for_calls(profile) or _writes(profile, [QUESTION, twice], tools=True):
+        return ""
+    return "It takes one call at a time: give each call its own assistant message, followed by its result."
+
+
+def _for_text_beside_calls(profile: TemplateProfile) -> str:
+    if _for_calls(profile) or _writes(profile, [QUESTION, {**ANSWER, **CALL}], tools=True):
+        return ""
+    return "It has no place for content beside tool calls: make that content null."
+
+
+def _for_results(profile: TemplateProfile) -> str:
+    before = [QUESTION, ANSWER if _for_calls(profile) else CALL]
+    for role in ("tool", "ipython", "environment"):
+        if _writes(profile, [*before, {**RESULT, "role": role}, FOLLOW_UP[1]], tools=True):
+            return "" if role == "tool" else f'It wants results under the role "{role}".'
+    return 'It has no place for results: give them the role "user".'
+
+
+def _for_system(profile: TemplateProfile) -> str:
+    if _writes(profile, [SYSTEM, QUESTION, ANSWER]):
+        return ""
+    return "It has no place for a system message: put that text at the start of the first user message."
+
+
+def _for_later_system(profile: TemplateProfile) -> str:
+    if _for_system(profile) or _writes(profile, [SYSTEM, SYSTEM, QUESTION, ANSWER]):
+        return ""
+    return "It takes one system or developer message, at the start: join their texts there."
+
+
+def _for_reasoning(profile: TemplateProfile, conversation: Conversation) -> str:
+    if switch := switches_of(profile, conversation.variables).for_reasoning:
+        return f"It takes reasoning with {option('variables', switch)}."
+    if profile.thought or probe(profile.setup, [QUESTION, {**ANSWER, "reasoning_content": _MARK}]):
+        return "It has no place for this reasoning: remove it."
+    example = json.dumps({"role": "assistant", "content": "<think>...</think>..."})
+    return f"It has no field for reasoning: write it at the start of the content: {example}."
+
+
+def how_to_respell(profile: TemplateProfile, conversation: Conversation, lost: Sequence[Origin] = ()) -> str:
+    """Sentences for all that the conversation has and the template does not take, each after a space."""
+    messages = conversation.messages
+    instructions = [at for at, message in enumerate(messages) if message.role in ("system", "developer")]
+    calling = [message for message in messages if message.calls]
+    lost_beside_calls = (each.kind == "content" and messages[each.message].calls for each in lost)
+    applies: dict[Callable[[TemplateProfile], str], object] = {
+        _for_system: instructions,
+        _for_later_system: any(at > 0 for at in instructions),
+        _for_tools: conversation.tools,
+        _for_calls: calling,
+        _for_parallel_calls: any(len(json.loads(message.calls)) > 1 for message in calling),
+        _for_text_beside_calls: any(lost_beside_calls if lost else (each.has_content for each in calling)),
+        _for_results: any(message.role == "tool" for message in messages),
+    }
+    sentences = list(_remembered(profile, (find for find, needed in applies.items() if needed)))
+    if any(origin.kind == "reasoning" for origin in lost):
+        sentences.append(_for_reasoning(profile, conversation))
+    return "".join(f" {sentence}" for sentence in sentences if sentence)
+
+
+def _remembered(
+    profile: TemplateProfile, finders: Iterable[Callable[[TemplateProfile], str]]
+) -> Iterable[str]:
+    for find in finders:
+        if find.__name__ not in profile.learnt_later:
+            profile.learnt_later[find.__name__] = find(profile)
+        yield profile.learnt_later[find.__name__]

@@ -1,0 +1,118 @@
+"""Which of a template's own variables suits the data, found by trying each on a made-up exchange."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from tokentint.render.chat.profile import (
+    ANSWER,
+    FOLLOW_UP,
+    QUESTION,
+    REASONED_ANSWER,
+    THOUGHT,
+    TemplateProfile,
+    is_about_thinking,
+    probe,
+)
+from tokentint.render.chat.traced_chat import TemplateSetup
+from tokentint.render.chat.tracing.sandbox import compile_template
+
+Switch = dict[str, Any]
+"""One variable and its value, such as `{"enable_thinking": False}`."""
+
+_NOT_SWITCHES = {"messages", "tools", "documents", "add_generation_prompt", "bos_token", "eos_token"}
+_TURNS_OFF = re.compile("(^|_)(no|non|disable|skip|without)", re.IGNORECASE)
+
+
+def _values_by_name(source: str) -> dict[str, list[Any]]:
+    """The variables that a caller may set, those about thinking first, and the values worth trying.
+
+    >>> _values_by_name("{% set n = 1 %}{{ n if mode == 'fast' or think is defined }}")
+    {'think': [True, False], 'mode': [True, False, 'fast']}
+    """
+    assigned = set(re.findall(r"\w+", " ".join(re.findall(r"\b(?:set|for) (\w+(?:, *\w+)*)", source))))
+    optional = set(re.findall(r"(\w+)\s*(?:is (?:not |un)?defined|\|\s*default)", source))
+    names = compile_template(source).names - (assigned - optional) - _NOT_SWITCHES
+    values = {}
+    for name in sorted(names, key=lambda name: (not is_about_thinking(name), name)):
+        compared = re.findall(
+            rf"""\b{name}\s*(?:[=!]=|\bin\b|not in)\s*([(\[].*?[)\]]|["']\w+["'])""", source
+        )
+        values[name] = [True, False, *dict.fromkeys(re.findall(r"""["'](\w+)["']""", " ".join(compared)))]
+    return values
+
+
+class Switches:
+    """What to advise for one template under one choice of variables. Each is found when first asked for."""
+
+    def __init__(self, profile: TemplateProfile, setup: TemplateSetup) -> None:
+        self._thought, self._setup = profile.thought, setup
+
+    @cached_property
+    def for_reasoning(self) -> Switch | None:
+        """What to set for answers with reasoning, unless the template is already set for them."""
+        if not self._suits({}, reasoning=True):
+            return next((each for each in self._candidates() if self._suits(each, reasoning=True)), None)
+        # Some templates take reasoning in either mode, and only ask for it in one.
+        as_set = self._text({}, [QUESTION], prompt=True)
+        for name in _values_by_name(self._setup.source):
+            if is_about_thinking(name) and not _TURNS_OFF.search(name):
+                off, on = (self._text({name: value}, [QUESTION], prompt=True) for value in (False, True))
+                if off == as_set != on and self._suits({name: True}, reasoning=True):
+                    return {name: True}
+        return None
+
+    @cached_property
+    def for_plain_answers(self) -> Switch | None:
+        """The same for answers without reasoning."""
+        if self._suits({}, reasoning=False):
+            return None
+        return next((each for each in self._candidates() if self._suits(each, reasoning=False)), None)
+
+    @cached_property
+    def for_history(self) -> Switch | None:
+        """What makes the template keep the reasoning of earlier answers, if it does not as it is."""
+
+        def keeps(switch: Switch) -> bool:
+            return THOUGHT in self._text(switch, [QUESTION, REASONED_ANSWER, FOLLOW_UP[0]], prompt=True)
+
+        return None if keeps({}) else next(filter(keeps, self._candidates()), None)
+
+    def _candidates(self) -> Iterator[Switch]:
+        for name, values in _values_by_name(self._setup.source).items():
+            yield from ({name: value} for value in values)
+
+    def _text(self, switch: Switch, messages: list[Any], prompt: bool = False) -> str:
+        setup = replace(self._setup, variables={**self._setup.variables, **switch})
+        output = probe(setup, messages, prompt)
+        return output.trace.fill(output.text) if output else ""
+
+    def _suits(self, switch: Switch, reasoning: bool) -> bool:
+        """Whether the generation prompt leads to an answer with reasoning, or to one without."""
+        prompt = self._text(switch, [QUESTION], prompt=True)
+        if not prompt:
+            return False
+        if self._thought and self._thought.is_opened_by(prompt) and reasoning:
+            return True
+        if self._thought and self._thought.is_closed_by(prompt):
+            return not reasoning
+        finished = self._text(switch, [QUESTION, REASONED_ANSWER if reasoning else ANSWER])
+        if reasoning and not finished:  # It has no field for reasoning, which is then written inline.
+            finished = self._text(switch, [QUESTION, ANSWER])
+        return finished.startswith(prompt)
+
+
+def switches_of(profile: TemplateProfile, record_variables: str = "") -> Switches:
+    """The advice for a record with these variables of its own, given as JSON."""
+    given = json.loads(record_variables or "{}")
+    # Long values, such as documents, differ from record to record, and switch nothing.
+    given = {name: value for name, value in given.items() if len(str(value)) <= 16}
+    key = ("switches", json.dumps(given))
+    if key not in profile.learnt_later:
+        setup = replace(profile.setup, variables={**profile.setup.variables, **given})
+        profile.learnt_later[key] = Switches(profile, setup)
+    switches: Switches = profile.learnt_later[key]
+    return switches
