@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,21 @@ from tokentint.config.preparing import PrepareSettings
 from tokentint.core.escapes import printable
 from tokentint.core.progress import Bar
 from tokentint.core.user_cache import cache_folder
-from tokentint.errors import DataError, RecipeError
+from tokentint.errors import DataError, RecipeError, StoreError
 from tokentint.run.build import Build, build_store, stop_at_bad_row
+from tokentint.run.inputs import note_inputs, read_settings
 from tokentint.run.setup import make_job
 from tokentint.sources import Source, open_source
 from tokentint.store import Store, writing
+from tokentint.store.format import disk
+from tokentint.store.format.manifest import MANIFEST, MARKER, Manifest, encode_manifest, read_manifest
 from tokentint.store.opening import is_remote
 from tokentint.store.passes.choosing import share_of
+from tokentint.store.provenance import LiveInputs, remember_inputs
 from tokentint.wording import warn
+
+_KEPT_BYTES = 64 * 2**20
+"""A store keeps Python objects up to this size alive, so that it can be exported as messages."""
 
 
 class PreparationWarning(UserWarning):
@@ -54,18 +61,19 @@ def prepare(given: _PrepareArguments) -> Store:
     ('Opposite of up: down<|endoftext|>', [-100, -100, -100, -100, -100, 866, 50256])
     """
     settings = PrepareSettings.part_of(given)
-    # A fraction is of all the records, so the readers may not stop at the limit.
-    reading = settings if settings.fraction is None else replace(settings, limit=None)
     with (
         Bar(settings.progress) as bar,
-        open_source(given.source, reading, bar.update) as source,
+        open_source(given.source, read_settings(settings), bar.update) as source,
         _with_guesses(source),
     ):
         job, limit = make_job(source.samples(), given.tokenizer, settings), settings.limit
         if settings.fraction is not None:
             share = share_of(source.count(), settings.fraction, "fraction")
             limit = min(share, limit or share)
-        store = _find_or_build(Build(source, job, limit), bar)
+        inputs = note_inputs(given.source, source, job)
+        store = _find_or_build(Build(source, job, limit, inputs), bar)
+    is_kept = inputs.sources is None and source.size <= _KEPT_BYTES and not isinstance(given.source, Iterator)
+    remember_inputs(store, LiveInputs(given.source if is_kept else None, settings.transform))
     for message in store.warnings:
         warn(printable(message), PreparationWarning, stacklevel=3)
     return store
@@ -103,11 +111,29 @@ def _find_or_build(build: Build, bar: Bar) -> Store:
             manifest, reused = build_store(folder, build, bar), False
         else:
             writing.link_tokenizer(folder, manifest.key)
-            manifest = build.renamed(manifest)
+            saved, manifest = manifest, build.renamed(manifest)
             if build.stops_at_bad_row:
                 stop_at_bad_row(folder, manifest)
+            if remote is None and _has_moved(saved, manifest):
+                _save_names(folder, manifest)
         if remote is None:
             return Store(folder, manifest, reused=reused)
         if not uploaded:
             remote.upload(manifest)
         return Store(folder, manifest, reused=uploaded, url=remote.url)
+
+
+def _has_moved(saved: Manifest, current: Manifest) -> bool:
+    """Whether this run found the same content in another place than the store has noted."""
+    if saved.inputs is None or current.inputs is None:
+        return True
+    return (saved.inputs.sources, saved.inputs.folder) != (current.inputs.sources, current.inputs.folder)
+
+
+def _save_names(folder: Path, manifest: Manifest) -> None:
+    """Only if that can be done at once: a store that is read-only or busy is reused all the same."""
+    import filelock
+
+    with contextlib.suppress(OSError, StoreError), filelock.FileLock(folder / f"{MARKER}.lock", timeout=0):
+        if read_manifest(folder).key == manifest.key:
+            disk.write_atomically(folder / MANIFEST, [encode_manifest(manifest)])

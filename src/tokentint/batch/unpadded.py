@@ -113,9 +113,9 @@ def _split_views(per_token: Arrays, lengths: Ints, layout: Layout) -> dict[str, 
 
 
 def read_for_export(source: Fit | Pool, items: Sequence[int] | Ints, also: Collection[str] = ()) -> Unpadded:
-    """`read_columns`, with the attention mask that a classifier's own collator expects."""
+    """`read_columns`, with the attention mask if `also` names it, or a classifier's collator expects it."""
     unpadded = read_columns(source, items, also)
-    if source.layout.task == "classify":
+    if source.layout.task == "classify" or ATTENTION_MASK.name in also:
         for view in unpadded.views.values():
             view.arrays[ATTENTION_MASK] = np.ones(view.lengths.sum(), ATTENTION_MASK.dtype)
     return unpadded

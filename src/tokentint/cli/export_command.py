@@ -7,14 +7,16 @@ import click
 
 from tokentint.cli import flags
 from tokentint.cli.notices import plain_warnings, say
-from tokentint.config.batching import ExportSettings
+from tokentint.config.export_settings import ExportSettings
 from tokentint.errors import SettingError
 
 
 @click.command()
 @click.argument("store")
 @click.argument("out")
-@click.option("--to", type=click.Choice(["jsonl", "parquet", "megatron"]), help="Default: by OUT's suffix.")
+@click.option(
+    "--to", type=click.Choice(["jsonl", "parquet", "megatron", "messages"]), help="Default: by OUT's suffix."
+)
 @flags.of(ExportSettings)
 @flags.value(
     "--validation", "FRACTION", "Hold out this share of the records, in a file beside OUT.", type=float
@@ -24,7 +26,7 @@ from tokentint.errors import SettingError
 def export(
     store: str, out: str, to: Any, validation: float | None, mark: float | None, seed: int, **settings: Any
 ) -> None:
-    """Write examples as JSON Lines, Parquet or Megatron files.
+    """Write examples as JSON Lines, Parquet or Megatron files, or as text: OpenAI's messages.
 
     STORE is the folder or URL that prepare printed. OUT is the file to write, the prefix of
     Megatron's files, or - for standard output.

@@ -21,7 +21,10 @@ def flag_of(setting: Setting) -> str:
 
 FLAGS = {
     name: flag_of(setting) for name, setting in (PrepareSettings.declared() | Fitting.declared()).items()
-} | {name: "--" + name.replace("_", "-") for name in ("tokenizer", "to", "force", "batch_size", "validation")}
+} | {
+    name: "--" + name.replace("_", "-")
+    for name in ("tokenizer", "to", "force", "source", "batch_size", "validation")
+}
 """For each argument that a message may name, its flag."""
 
 

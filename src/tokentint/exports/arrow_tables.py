@@ -1,6 +1,7 @@
 """Fitted examples as Arrow tables, with the keys and values of a JSON Lines export."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ import pyarrow as pa
 from tokentint.batch.unpadded import read_for_export
 from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.columns import LABEL, RECORD, Column, declared
+from tokentint.exports.column_choice import PLACE, carried_on_request, places_of_items
 from tokentint.plan import Pool
 
 _PLAIN = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
@@ -18,9 +20,9 @@ _AS_JSON = {b"encoding": b"json"}
 """Marks a kept column that is nested or of mixed types. Each of its values is written as JSON text."""
 
 
-def schema_of(pool: Pool, items: Ints, *, labelled: bool) -> pa.Schema:
+def schema_of(pool: Pool, items: Ints, *, labelled: bool, columns: Sequence[str] | None = None) -> pa.Schema:
     """One for all runs of examples. Kept columns can hold anything, so every value has a say in theirs."""
-    unpadded = read_for_export(pool, items[:1])
+    unpadded = read_for_export(pool, items[:1], carried_on_request(pool, columns))
     fields = {RECORD.name: _arrow_type(RECORD)}  # It comes first.
     for prefix, view in unpadded.views.items():
         fields |= {prefix + column.name: pa.list_(_arrow_type(column)) for column in view.arrays}
@@ -43,6 +45,9 @@ def schema_of(pool: Pool, items: Ints, *, labelled: bool) -> pa.Schema:
             fields[key] = _PLAIN.get(types.pop(), _JSON)
         else:
             fields[key] = _JSON if types else pa.null()
+    if columns:
+        fields.setdefault(PLACE, pa.string())
+        fields = {name: fields.get(name, pa.null()) for name in columns}
     return pa.schema(
         pa.field(key, pa.string(), metadata=_AS_JSON) if kind is _JSON else pa.field(key, kind)
         for key, kind in fields.items()
@@ -50,8 +55,10 @@ def schema_of(pool: Pool, items: Ints, *, labelled: bool) -> pa.Schema:
 
 
 def table_of(pool: Pool, items: Ints, schema: pa.Schema) -> pa.Table:
-    unpadded = read_for_export(pool, items)
+    unpadded = read_for_export(pool, items, carried_on_request(pool, schema.names))
     table: dict[str, Any] = dict(unpadded.values)
+    if PLACE in schema.names and PLACE not in table:
+        table[PLACE] = places_of_items(pool, items)
     for prefix, view in unpadded.views.items():
         offsets = pa.array(offsets_of(view.lengths), pa.int32())
         for column, flat in view.arrays.items():

@@ -1,30 +1,34 @@
-"""`tokentint.export`: fitted examples as JSON Lines, Parquet or Megatron files."""
+"""`tokentint.export`: fitted examples as JSON Lines, Parquet or Megatron files, or as messages."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Literal, get_args
+from typing import Any, BinaryIO, Literal, get_args
 
 import msgspec
 import numpy as np
 
 from tokentint.batch import examples
 from tokentint.batch.unpadded import has_label_column
-from tokentint.config.batching import ExportSettings, Fitting
+from tokentint.config.batching import Fitting
 from tokentint.config.declaring import keywords_of, one_of
+from tokentint.config.export_settings import ExportSettings
 from tokentint.core.arrays import Ints
+from tokentint.core.columns import COLUMNS
 from tokentint.errors import SettingError, StoreError
 from tokentint.exports import megatron
+from tokentint.exports.column_choice import PLACE, carried_on_request, check_columns, places_of_items
 from tokentint.exports.earlier_exports import is_jsonl_export, is_parquet_export
 from tokentint.exports.output_files import STANDARD_OUTPUT, standard_output, whole_or_absent
-from tokentint.exports.targets import check_target
+from tokentint.exports.targets import check_is_not_source, check_target
 from tokentint.plan import Mix, Pool, describe
 from tokentint.store import Store
 from tokentint.wording import option, warn
 
-Format = Literal["jsonl", "parquet", "megatron"]
+Format = Literal["jsonl", "parquet", "megatron", "messages"]
 
 SUFFIXES: dict[str, Format] = {
     ".jsonl": "jsonl",
@@ -41,6 +45,7 @@ class Export:
     format: Format
     files: tuple[Path, ...]
     examples: int
+    """For messages, the lines. A chat that its template splits into several examples is one."""
     tokens: int
     trained_tokens: int
 
@@ -64,14 +69,15 @@ def export(given: _ExportArguments) -> Export:
     `to` is by default what the suffix of `out` says. A mix gives each store its quota, one after
     another. The other settings are `Loader`'s. A file gets its name only once it is whole.
     An existing file is replaced only if it is an earlier export, or with `force`.
-    `out="-"` is standard output. For example::
+    `out="-"` is standard output. `to="messages"` writes text in OpenAI's shape, for which it reads
+    the store's source again. For example::
 
         written = tokentint.export(store, "tokens.parquet", max_length=1024)
         print(written.examples, written.files)
     """
     to = format_of(given.out, given.to)
     if given.out == STANDARD_OUTPUT:
-        return _export_to_standard_output(given.data, to, Fitting.part_of(given))
+        return _export_to_standard_output(given.data, to, given)
     return export_together({Path(given.out): given.data}, to, given)[0]
 
 
@@ -81,19 +87,16 @@ def export_together(parts: Mapping[Path, Store | Mix], to: Format, settings: Exp
     targets = [Path(os.path.expanduser(out)) for out in parts]
     path_sets = [megatron.paths(target) if to == "megatron" else (target,) for target in targets]
     for pool, paths in zip(pools, path_sets, strict=True):
-        _check(pool, paths, to, settings.force)
-    for pool in pools:
-        if losses := describe(pool.fits):
-            warn(losses, stacklevel=4)
+        _check(pool, paths, to, settings)
 
-    labelled = any(map(has_label_column, pools))  # The parts get the same columns, so they load together.
     exports = []
     try:
-        Path(os.path.realpath(targets[0])).parent.mkdir(parents=True, exist_ok=True)
-        with whole_or_absent([path for paths in path_sets for path in paths]) as files:
-            unwritten = iter(files)
-            for pool, paths in zip(pools, path_sets, strict=True):
-                exports.append(_write(pool, to, paths, [next(unwritten) for _ in paths], labelled))
+        with _writer(pools, to, settings) as write:
+            Path(os.path.realpath(targets[0])).parent.mkdir(parents=True, exist_ok=True)
+            with whole_or_absent([path for paths in path_sets for path in paths]) as files:
+                unwritten = iter(files)
+                for pool, paths in zip(pools, path_sets, strict=True):
+                    exports.append(write(pool, paths, [next(unwritten) for _ in paths]))
     except OSError as error:
         raise StoreError(
             f"{targets[0]} cannot be written: {error.strerror or error}.\n"
@@ -104,19 +107,17 @@ def export_together(parts: Mapping[Path, Store | Mix], to: Format, settings: Exp
     return exports
 
 
-def _export_to_standard_output(data: Store | Mix, to: Format, fitting: Fitting) -> Export:
+def _export_to_standard_output(data: Store | Mix, to: Format, settings: ExportSettings) -> Export:
     if to == "megatron":
         raise SettingError(
             "Megatron's format is six files, so it cannot go to standard output. Name a prefix."
         )
-    pool = Pool(data, fitting)
-    if losses := describe(pool.fits):
-        warn(losses, stacklevel=4)
+    pool = Pool(data, Fitting.part_of(settings))
     try:
-        with standard_output() as files:
+        with _writer([pool], to, settings) as write, standard_output() as files:
             if to == "parquet" and sys.stdout.isatty():
                 raise SettingError("Parquet is not for a terminal. Redirect the output, or name a file.")
-            return _write(pool, to, (), files, has_label_column(pool))
+            return write(pool, (), files)
     except OSError as error:
         raise StoreError(
             f"Standard output cannot be written: {error.strerror or error}. The export is incomplete.",
@@ -125,31 +126,66 @@ def _export_to_standard_output(data: Store | Mix, to: Format, fitting: Fitting) 
         ) from error
 
 
-def _check(pool: Pool, paths: Sequence[Path], to: Format, force: bool) -> None:
+def _check(pool: Pool, paths: Sequence[Path], to: Format, settings: ExportSettings) -> None:
     if to == "megatron":
         megatron.check(pool.layout)
 
     def has_our_form(path: Path) -> bool:
+        """Never true of messages, which look just like a user's own data."""
         if to == "megatron":
             return megatron.is_export(paths)
-        first_of_each_store = pool.offsets[:-1][np.diff(pool.offsets) > 0]
-        columns = examples(pool, first_of_each_store)[0].keys()
+        columns = [*_first_example(pool), *(settings.columns or ())]
         return is_jsonl_export(path, columns) or is_parquet_export(path, columns)
 
     for path in paths:
-        check_target(path, [fit.store for fit in pool.fits], "export", has_our_form, force)
+        check_target(path, [fit.store for fit in pool.fits], "export", has_our_form, settings.force)
+        if isinstance(settings.source, str | os.PathLike):
+            check_is_not_source(path, os.path.expanduser(settings.source), settings.force)
 
 
-def _write(
-    pool: Pool, to: Format, paths: tuple[Path, ...], files: Sequence[BinaryIO], labelled: bool
-) -> Export:
-    items = pool.draw(None)
-    if to == "megatron":
-        megatron.write(pool, items, files)
-    else:
-        (_write_jsonl if to == "jsonl" else _write_parquet)(pool, items, files[0], labelled)
-    tokens, trained = (int(counts[items].sum(dtype=np.int64)) for counts in (pool.lengths, pool.trained))
-    return Export(to, paths, len(items), tokens, trained)
+def _first_example(pool: Pool, *, labelled: bool | None = None, also: Sequence[str] = ()) -> dict[str, Any]:
+    """With the kept columns of each store's first."""
+    return examples(pool, pool.offsets[:-1][np.diff(pool.offsets) > 0], labelled=labelled, also=also)[0]
+
+
+@contextlib.contextmanager
+def _writer(
+    pools: Sequence[Pool], to: Format, settings: ExportSettings
+) -> Iterator[Callable[[Pool, tuple[Path, ...], Sequence[BinaryIO]], Export]]:
+    """Checks the settings against the format and warns of losses. Gives the function that writes a pool."""
+    for name in ("source", "transform") if to != "messages" else ():
+        if getattr(settings, name) is not None:
+            raise SettingError(f"{option(name)} is only for {option('to', 'messages')}. Leave it out.")
+    if settings.columns and to == "megatron":
+        raise SettingError(f"Megatron's format has no columns to choose. Leave out {option('columns')}.")
+    labelled = any(map(has_label_column, pools))  # The parts get the same columns, so they load together.
+    with contextlib.ExitStack() as stack:
+        if to == "messages":
+            from tokentint.exports.as_text.lines import MessageWriter
+
+            messages = stack.enter_context(MessageWriter(pools, settings))
+        elif settings.columns:
+            also = [column.name for column in COLUMNS]
+            known = [name for pool in pools for name in _first_example(pool, labelled=labelled, also=also)]
+            check_columns(settings.columns, [*known, PLACE], pools)
+        for pool in pools:
+            if losses := describe(pool.fits):
+                warn(losses, stacklevel=6)
+
+        def write(pool: Pool, paths: tuple[Path, ...], files: Sequence[BinaryIO]) -> Export:
+            items = pool.draw(None)
+            count = len(items)
+            if to == "messages":
+                count = messages.write(pool, items, files[0])
+            elif to == "megatron":
+                megatron.write(pool, items, files)
+            else:
+                write_table = _write_jsonl if to == "jsonl" else _write_parquet
+                write_table(pool, items, files[0], labelled, settings.columns)
+            tokens, trained = (int(each[items].sum(dtype=np.int64)) for each in (pool.lengths, pool.trained))
+            return Export(to, paths, count, tokens, trained)
+
+        yield write
 
 
 def format_of(out: str | os.PathLike[str], to: Format | None) -> Format:
@@ -169,27 +205,38 @@ def format_of(out: str | os.PathLike[str], to: Format | None) -> Format:
         if implied is None:
             raise SettingError(
                 f"The name {out} does not tell the format.\n"
-                f"End it in .jsonl, .parquet or .bin, or pass {option('to', 'jsonl')}, parquet or megatron."
+                f"End it in .jsonl, .parquet or .bin, or pass {option('to', 'jsonl')}, parquet, megatron "
+                "or messages."
             )
         return implied
     one_of("to", to, get_args(Format))
-    if implied not in (None, to):
+    if implied not in (None, "jsonl" if to == "messages" else to):
         raise SettingError(f"{out} is named as {implied}, and {option('to')} is {to}. Change one of them.")
     return to
 
 
-def _write_jsonl(pool: Pool, items: Ints, file: BinaryIO, labelled: bool) -> None:
-    encoder = msgspec.json.Encoder()
+def _write_jsonl(
+    pool: Pool, items: Ints, file: BinaryIO, labelled: bool, columns: Sequence[str] | None
+) -> None:
+    encoder, also = msgspec.json.Encoder(), carried_on_request(pool, columns)
     for block in pool.blocks(items, 1 << 17):
-        file.write(encoder.encode_lines(examples(pool, block, labelled=labelled)))
+        rows = examples(pool, block, labelled=labelled, also=also)
+        if columns:
+            if PLACE in columns:
+                places = places_of_items(pool, block)
+                rows = [{PLACE: place} | row for place, row in zip(places, rows, strict=True)]
+            rows = [{name: row.get(name) for name in columns} for row in rows]
+        file.write(encoder.encode_lines(rows))
 
 
-def _write_parquet(pool: Pool, items: Ints, file: BinaryIO, labelled: bool) -> None:
+def _write_parquet(
+    pool: Pool, items: Ints, file: BinaryIO, labelled: bool, columns: Sequence[str] | None
+) -> None:
     import pyarrow.parquet as pq
 
     from tokentint.exports.arrow_tables import schema_of, table_of
 
-    schema = schema_of(pool, items, labelled=labelled)
+    schema = schema_of(pool, items, labelled=labelled, columns=columns)
     with pq.ParquetWriter(file, schema, compression="zstd", write_statistics=False) as writer:
         for block in pool.blocks(items):
             writer.write_table(table_of(pool, block, schema))

@@ -26,6 +26,7 @@ from tokentint.store.format.manifest import (
     FORMAT,
     Manifest,
     ShardEntry,
+    StoreInputs,
     TokenizerInfo,
     build_folder,
     shard_name,
@@ -60,6 +61,7 @@ class Build:
     job: Job
     limit: int | None
     """The records to take, by `limit` and `fraction` together."""
+    inputs: StoreInputs | None = None
 
     @property
     def stops_at_bad_row(self) -> bool:
@@ -83,6 +85,7 @@ class Build:
             recipe=self.job.renderer.name,
             tokenizer=msgspec.structs.replace(manifest.tokenizer, name=self.job.tokenizer.name),
             sources=names if len(names) == len(manifest.sources) else manifest.sources,
+            inputs=self.inputs,
             warnings=self.warnings,
         )
 
@@ -201,6 +204,7 @@ def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
         fallback=" ".join(fallbacks) or None,
         warnings=build.warnings,
         sources=list(sources),
+        inputs=build.inputs,
         unused_columns=unread_in_store(entry.tally for entry in entries),
         totals=totals,
         files=files,

@@ -59,6 +59,20 @@ class Totals(msgspec.Struct, frozen=True):
     duplicates: int = 0
 
 
+class StoreInputs(msgspec.Struct, frozen=True, kw_only=True):
+    """What it takes to read the records again. It holds no password or signature, and names no code."""
+
+    sources: list[str] | None
+    """As they were named; None for Python objects."""
+    folder: str
+    """The working folder, from which relative paths start."""
+    digest: str
+    chunk_bytes: int
+    settings: dict[str, Any]
+    """The settings of `prepare` that decide how records are read. A TOML recipe is there in full."""
+    transformed: bool = False
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     kind: str = "tokentint store"
     format: int = FORMAT
@@ -74,6 +88,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """Why the fast encoder was not used."""
     warnings: list[str]
     sources: list[str]
+    inputs: StoreInputs | None = None
+    """None in format 1."""
     unused_columns: list[str] = []
     totals: Totals
     files: dict[_FileName, str]
