@@ -79,6 +79,8 @@ def _pairs(
         name, equals, text = pair.partition("=")
         if not name or not equals:
             raise SettingError(f'{flag.opts[0]} takes {flag.metavar}, and got "{pair}".')
+        if name in table and flag.name == "messages":
+            raise SettingError(f"{flag.opts[0]} got {name} twice.\nIt builds one message for each role.")
         table[name] = _typed(text) if is_typed else text
     return table or None
 

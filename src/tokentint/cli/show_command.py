@@ -1,6 +1,7 @@
 """`tokentint show`: examples, token by token."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -8,36 +9,97 @@ import click
 from tokentint.cli import flags
 from tokentint.cli.notices import plain_warnings
 from tokentint.config.batching import Fitting
+from tokentint.errors import SettingError
 
 _SHOWN = 3
+_SORTED_BY = {
+    "length": "tokens",
+    "trained": "trained tokens",
+    "trained-share": "trained tokens for their length",
+    "role": "tokens in the role",
+    "matches": "matches",
+}
 
 
 @click.command()
 @click.argument("store")
 @click.argument("indices", metavar="[INDEX]...", nargs=-1, type=int)
+@flags.value("--find", "REGEX", "Only examples whose text has this. Start with (?i) to ignore case.")
+@flags.value("--role", "ROLE", "Only examples that have this role. --find looks only there.")
+@click.option("--sort", type=click.Choice(list(_SORTED_BY)), help="Show those with the most first.")
+@flags.switch("--reverse", "Show those with the least first or, without --sort, the last.")
+@flags.value("--top", "N", f"How many to show. Default: {_SHOWN}.", type=click.IntRange(min=0))
 @flags.of(Fitting)
 @flags.switch("--full", "Show every token of a long example.")
-def show(store: str, indices: Sequence[int], full: bool, **fit: Any) -> None:
+def show(
+    store: str,
+    indices: Sequence[int],
+    find: str | None,
+    role: str | None,
+    sort: Any,
+    reverse: bool,
+    top: int | None,
+    full: bool,
+    **fit: Any,
+) -> None:
     """Show examples coloured by role, with trained tokens marked.
 
     STORE is the folder or URL that prepare printed. Each INDEX is an example, counted from 0. Without one,
-    the first few are shown.
+    the first few are shown, or the first that match.
     """
+    import numpy as np
+
     from tokentint.paint.picture import Folding, has_folds
     from tokentint.paint.terminal import make_console, print_pictures
-    from tokentint.report.showing import make_pictures
+    from tokentint.report.searching import Search
+    from tokentint.report.showing import example_numbers, make_pictures
     from tokentint.store import open_store
 
+    if sort == "role" and role is None:
+        raise SettingError("--sort role counts one role's tokens. Name it with --role.")
+    if sort == "matches" and find is None:
+        raise SettingError("--sort matches counts the matches of a pattern. Give it with --find.")
     fitting, data = Fitting(**fit), open_store(store)
-    with plain_warnings():
-        chosen = indices or range(min(len(data), _SHOWN))
-        pictures = make_pictures(data, chosen, fitting, None if full else Folding())
-    console = make_console()
-    print_pictures(console, pictures, data.roles)
-    hints, count = [], len(data)
-    if not indices and count > _SHOWN:
-        hints.append(f"The first {_SHOWN} of {count:,} examples. Name others by number, up to {count - 1}.")
-    if has_folds(pictures):
-        hints.append("Add --full to see every token.")
-    if hints:
-        console.print("\n" + " ".join(hints), style="dim")
+    search, filters = Search(data, find, role), find is not None or role is not None
+    among = np.array(example_numbers(data, indices), np.int64) if indices else np.arange(len(data))
+    matching = search.ranked(among, sort, fitting, reverse=reverse) if filters or sort or reverse else among
+    chosen = matching[: (len(indices) or _SHOWN) if top is None else top].tolist()
+
+    console, hints = make_console(), []
+    if chosen:
+        with plain_warnings():
+            pictures = make_pictures(data, chosen, fitting, None if full else Folding())
+        if find is not None:
+            pictures = [
+                replace(picture, facts=(("Found", search.first_match(number)), *picture.facts))
+                for picture, number in zip(pictures, chosen, strict=True)
+            ]
+        print_pictures(console, pictures, data.roles)
+        if has_folds(pictures):
+            hints.append("Add --full to see every token.")
+    if filters or sort or reverse:
+        hints.insert(0, _describe_search(len(among), len(matching), len(chosen), filters, sort, reverse))
+    elif not indices and len(data) > len(chosen):
+        others = f"Name others by number, up to {len(data) - 1}."
+        hints.insert(0, f"The first {len(chosen):,} of {len(data):,} examples. {others}")
+    if text := " ".join(filter(None, hints)):
+        console.print("\n" + text if chosen else text, style="dim")
+
+
+def _describe_search(total: int, matching: int, shown: int, filters: bool, sort: Any, reverse: bool) -> str:
+    """
+    >>> _describe_search(1000, 12, 3, True, "length", False)
+    '12 of 1,000 examples match. Shown: the 3 with the most tokens. --top N shows more.'
+    """
+    from tokentint.paint.phrases import counted
+
+    examples = counted(total, "example")
+    sentences = [f"{matching:,} of {examples} {'matches' if matching == 1 else 'match'}." if filters else ""]
+    if 0 < shown < matching:
+        count = f"{shown:,}" if filters else f"{shown:,} of {examples}"
+        if sort:
+            which = f"{count} with the {'fewest' if reverse else 'most'} {_SORTED_BY[sort]}"
+        else:
+            which = f"{'last' if reverse else 'first'} {count}"
+        sentences.append(f"Shown: the {which}. --top N shows more.")
+    return " ".join(filter(None, sentences))

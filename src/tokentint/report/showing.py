@@ -16,12 +16,11 @@ from tokentint.plan import Fit, fit
 from tokentint.plan.fitted import LABELLED_FALSE, NOTHING_TRAINED, TOO_LONG
 from tokentint.plan.sequences import shorten
 from tokentint.store import Store
+from tokentint.store.internals import places_of
 from tokentint.wording import option, spell
 
 
-def make_pictures(
-    store: Store, indices: Sequence[int], fitting: Fitting, folding: Folding | None
-) -> list[Picture]:
+def example_numbers(store: Store, indices: Sequence[int]) -> list[int]:
     """A negative index counts from the end."""
     for index in indices:
         if not -len(store) <= index < len(store):
@@ -29,7 +28,13 @@ def make_pictures(
                 f"There is no example {index}: {store.path} has {len(store):,}.\n"
                 f"Give an index from 0 to {len(store) - 1}."
             )
-    numbers = [index % len(store) for index in indices]
+    return [index % len(store) for index in indices]
+
+
+def make_pictures(
+    store: Store, indices: Sequence[int], fitting: Fitting, folding: Folding | None
+) -> list[Picture]:
+    numbers = example_numbers(store, indices)
     # The error is raised below, where the example's number in the whole store is known.
     strict = fitting.overflow == "error"
     fitted = fit(store[np.array(numbers, np.int64)], replace(fitting, overflow="drop") if strict else fitting)
@@ -83,7 +88,7 @@ def _picture(store: Store, fitted: Fit, place: int, number: int, folding: Foldin
         facts.append((f"Fitted to {fitted.fitting.max_length:,}", "; ".join(cuts)))
     label = None if whole.label is None or whole.label[0] < 0 else int(whole.label[0])
     facts += describe_example(label, layout.label_names, whole.extra[0] if whole.extra else {}, folding)
-    return Picture(title, tuple(panels), tuple(facts))
+    return Picture(f"{title} ({places_of(store, [number])[0]})", tuple(panels), tuple(facts))
 
 
 def _kept_positions(fitted: Fit, whole: Sequences, items: Ints) -> Ints:

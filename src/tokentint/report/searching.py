@@ -1,0 +1,148 @@
+"""Finding examples by their text or role, and ranking them. It looks at whole examples, a block at a time."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import regex
+
+from tokentint.config.batching import Fitting
+from tokentint.core.arrays import Bools, Ints, offsets_of, row_sums
+from tokentint.core.spans import DATA, Sequences
+from tokentint.core.trained import trained_per_sequence
+from tokentint.errors import SettingError
+from tokentint.plan import fit
+from tokentint.store import Store
+
+SortKey = Literal["length", "trained", "trained-share", "role", "matches"]
+
+_BLOCK_TOKENS = 1 << 20
+_CONTEXT = 30
+"""Characters shown on each side of a match."""
+
+
+@dataclass(frozen=True)
+class Search:
+    """The examples of a store whose text has `pattern`, within `role` if there is one."""
+
+    store: Store
+    pattern: str | None = None
+    role: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.role is not None and self.role not in self.store.roles:
+            raise SettingError(
+                f'There is no role "{self.role}". The roles are: {", ".join(self.store.roles)}.',
+                code="unknown_role",
+                name=self.role,
+            )
+
+    def ranked(self, among: Ints, sort: SortKey | None, fitting: Fitting, *, reverse: bool = False) -> Ints:
+        """Those of `among` that match, the largest first. Equal ones stay in their order."""
+        if sort in ("trained", "trained-share"):
+            fit(self.store[:0], fitting)  # It refuses a role to train on that the store lacks.
+        matching, sizes = [among[:0]], [np.zeros(0)]
+        running = np.cumsum(self.store.lengths.sum(axis=1)[among])
+        for block in np.split(among, np.flatnonzero(np.diff(running // _BLOCK_TOKENS)) + 1):
+            taken = self.store.take(block, ids=self.pattern is not None)
+            counts = self._match_counts(taken, count_all=sort == "matches")
+            matching.append(block[counts > 0])
+            if sort is not None:
+                sizes.append((counts if sort == "matches" else self._sizes(taken, sort, fitting))[counts > 0])
+            self.store.release()
+        examples = np.concatenate(matching)
+        if sort is None:
+            return examples[::-1] if reverse else examples
+        size = np.concatenate(sizes)
+        return examples[np.argsort(size if reverse else -size, kind="stable")]
+
+    def first_match(self, example: int) -> str:
+        """The match between « and », with some text around it. A folded example may not show it."""
+        for _, text in self._texts(self.store.take([example])):
+            if match := self._compiled.search(text):
+                start, end = match.span()
+                shown = match[0] if end - start <= 4 * _CONTEXT else match[0][: 4 * _CONTEXT] + "..."
+                return f"{text[max(start - _CONTEXT, 0) : start]}«{shown}»{text[end : end + _CONTEXT]}"
+        return ""
+
+    @functools.cached_property
+    def _compiled(self) -> regex.Pattern[str]:
+        try:
+            return regex.compile(self.pattern or "")
+        except (regex.error, RecursionError) as error:
+            raise SettingError(
+                f"--find {self.pattern} is not a regular expression: {error}.\n"
+                "Put a backslash before a character such as ( or [ to find it as it is.",
+                code="bad_pattern",
+            ) from None
+
+    def _match_counts(self, taken: Sequences, *, count_all: bool) -> Ints:
+        """For each example. Without `count_all`, only whether it is 0 matters."""
+        if self.pattern is None:
+            return np.ones(len(taken.record), np.int64) if self.role is None else self._role_tokens(taken)
+        counts = [0] * len(taken.record)
+        search, find_all = self._compiled.search, self._compiled.findall
+        for example, text in self._texts(taken):
+            if count_all:
+                counts[example] += len(find_all(text))
+            elif not counts[example] and search(text):
+                counts[example] = 1
+        return np.array(counts, np.int64)
+
+    def _sizes(self, taken: Sequences, sort: SortKey, fitting: Fitting) -> np.ndarray:
+        lengths = np.diff(taken.token_offsets).reshape(-1, len(self.store.layout.views))
+        if sort == "length":
+            return np.asarray(lengths.max(axis=1))
+        if sort == "role":
+            return self._role_tokens(taken)
+        trained = trained_per_sequence(taken, self.store.roles, fitting.train_on).reshape(lengths.shape)
+        shares = trained.sum(axis=1) / np.maximum(lengths.sum(axis=1), 1)
+        return np.asarray(trained.sum(axis=1) if sort == "trained" else shares)
+
+    def _role_tokens(self, taken: Sequences) -> Ints:
+        tokens = np.where(self._in_role(taken), taken.spans["length"], 0)
+        return row_sums(tokens, taken.span_offsets[:: len(self.store.layout.views)])
+
+    def _in_role(self, taken: Sequences) -> Bools:
+        if self.role is None:
+            return np.ones(len(taken.spans), bool)
+        return np.asarray(taken.spans["role"] == self.store.roles.index(self.role))
+
+    def _texts(self, taken: Sequences) -> Iterator[tuple[int, str]]:
+        """Each stretch of text to search, with its example: a whole view, or a run of the role's spans.
+
+        An answer's run ends with its stop token. A pattern that has `^` or `$` is about the record's own
+        text, so it gets that without the template's.
+        """
+        searched, is_data = self._in_role(taken), (taken.spans["flags"] & DATA) != 0
+        is_anchored = self.role is not None and bool(
+            regex.search(r"(?<![\[\\])[$^]|\\[AZ]", self.pattern or "")
+        )
+        if is_anchored and self.role != "template":
+            searched &= is_data
+        first_of_view = np.zeros(len(searched) + 1, bool)
+        first_of_view[taken.span_offsets] = True
+        starts = np.flatnonzero(searched & (first_of_view[:-1] | ~np.roll(searched, 1)))
+        stops = np.flatnonzero(searched & (first_of_view[1:] | ~np.roll(searched, -1))) + 1
+        examples = np.searchsorted(taken.span_offsets[:: len(self.store.layout.views)], starts, "right") - 1
+
+        spellings, byte_counts = self._vocabulary
+        ids = taken.ids[taken.per_token(searched)]
+        for id_ in np.unique(ids[byte_counts[ids] < 0]).tolist():
+            spellings[id_] = self.store.tokenizer.token_bytes(id_)
+            byte_counts[id_] = len(spellings[id_])
+        text = b"".join(spellings[ids].tolist())
+        span_starts = offsets_of(byte_counts[ids])[offsets_of(np.where(searched, taken.spans["length"], 0))]
+        bounds = zip(span_starts[starts].tolist(), span_starts[stops].tolist(), strict=True)
+        for example, (start, stop) in zip(examples.tolist(), bounds, strict=True):
+            decoded = text[start:stop].decode(errors="replace")
+            # Many tokenizers put a space before a text, or join the template's to its first word.
+            yield example, decoded.removeprefix(" ") if is_anchored else decoded
+
+    @functools.cached_property
+    def _vocabulary(self) -> tuple[np.ndarray, Ints]:
+        """Each token's bytes and their number, which is -1 until the token is first met."""
+        size = self.store.tokenizer_info.vocab_size
+        return np.empty(size, object), np.full(size, -1, np.int32)
