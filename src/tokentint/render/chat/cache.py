@@ -1,8 +1,10 @@
 """Rendering a conversation to pieces, and reusing the result for others of its shape.
 
-A conversation's shape is all but its content and reasoning: roles, flags, tool calls, tools and variables.
+`shape.py` says which conversations have one shape.
 """
 
+import collections
+import copy
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from operator import itemgetter
@@ -14,16 +16,20 @@ from tokentint.core.notes import note
 from tokentint.render.chat.input.conversation import Conversation, RowError
 from tokentint.render.chat.profile import TemplateProfile
 from tokentint.render.chat.roles import ROLES, Piece, pieces_of
+from tokentint.render.chat.shape import shape_of
 from tokentint.render.chat.traced_chat import TracedChat, Written
 from tokentint.render.chat.tracing.sandbox import RefusedError
-from tokentint.render.chat.tracing.trace import COMPUTED, Hole, Origin, Step, UntraceableError
+from tokentint.render.chat.tracing.steps import Path, Step
+from tokentint.render.chat.tracing.trace import HOLE, Hole, Origin, Trace, UntraceableError
 from tokentint.render.chat.turns import ChatExample, find_examples
 from tokentint.wording import option
 
 LABEL = np.dtype([("turn", "<u4"), ("role", "u1"), ("flags", "u1")])
 
-_CACHE_ITEMS = 200_000
-"""Steps and pieces in the cache before it is emptied: some tens of MB."""
+_CACHE_ITEMS = 400_000
+"""Steps and pieces in the cache before its least used shapes are dropped: some tens of MB."""
+_MOST_REPEATS = 16
+"""A text that one example holds more often than this could, if it were longer, pass the template's limits."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,39 +87,54 @@ def _check_losses(chat: TracedChat, examples: list[ChatExample]) -> set[str]:
     )
 
 
-def _freeze(examples: list[list[Piece]], notes: set[str]) -> CachedRender:
-    """Join neighbouring fixed texts with one label, and note where each piece's text will come from.
+def _joined_pieces(pieces: list[Piece]) -> list[tuple[str, tuple[int, int, int], int]]:
+    """The skeleton, label and `content_of` of each piece, after joining neighbours with one label.
+
+    A message's own text always stays a piece by itself.
+    """
+    joined: list[tuple[str, tuple[int, int, int], int]] = []
+    may_join = False
+    for text, role, flags, turn in pieces:
+        label = (turn, ROLES.index(role), flags)
+        if isinstance(text, Hole) and text.is_message_text:
+            joined.append((text.code, label, text.origin.message if text.origin.kind == "content" else -1))
+            may_join = False
+            continue
+        skeleton = text.code if isinstance(text, Hole) else text
+        if may_join and joined[-1][1] == label:
+            skeleton = joined.pop()[0] + skeleton
+        joined.append((skeleton, label, -1))
+        may_join = True
+    return joined
+
+
+def _freeze(trace: Trace, examples: list[list[Piece]], notes: set[str]) -> CachedRender:
+    """Note where each piece's text will come from.
 
     A piece's place is an index into `values + constants`. Constants count from the end (-1, -2 and so on), so
     they are kept in reverse, and their places do not depend on the number of values.
     """
     constants: dict[str, int] = {}
-    places, labels, lengths, messages = [], [], [], {}
-    for pieces in examples:
-        merged: list[tuple[list[str] | int, tuple[int, int, int]]] = []
-        for text, role, flags, turn in pieces:
-            label = (turn, ROLES.index(role), flags)
-            if isinstance(text, Hole) and text.place >= 0:
-                merged.append((text.place, label))
-                if text.origin.kind == "content":
-                    messages[text.place] = text.origin.message
-                continue
-            value = text.value if isinstance(text, Hole) else text
-            if merged and merged[-1][1] == label and isinstance(merged[-1][0], list):
-                merged[-1][0].append(value)
-            else:
-                merged.append(([value], label))
-        for item, label in merged:
-            if isinstance(item, list):
-                item = -1 - constants.setdefault("".join(item), len(constants))
-            places.append(item)
-            labels.append(label)
-        lengths.append(len(merged))
+    place_of: dict[str, int] = {}
+    places, labels, lengths, content_of = [], [], [], []
+    for pieces in map(_joined_pieces, examples):
+        skeletons, example_labels, messages = zip(*pieces, strict=True) if pieces else ((), (), ())
+        repeats = collections.Counter(HOLE.findall("".join(skeletons)))
+        trace.forbid_reuse("".join(code for code, count in repeats.items() if count > _MOST_REPEATS))
+        for skeleton in skeletons:
+            if skeleton not in place_of:
+                place = trace.joined(skeleton)
+                if place < 0:
+                    place = -1 - constants.setdefault(trace.fill(skeleton), len(constants))
+                place_of[skeleton] = place
+            places.append(place_of[skeleton])
+        labels += example_labels
+        content_of += messages
+        lengths.append(len(pieces))
     select = itemgetter(*places) if len(places) > 1 else lambda values: [values[at] for at in places]
     packed_labels = np.array(labels, LABEL).tobytes()
-    content_of = tuple(messages.get(place, -1) for place in places)
     return CachedRender(
-        list(constants)[::-1], select, packed_labels, tuple(lengths), tuple(sorted(notes)), content_of
+        list(constants)[::-1], select, packed_labels, tuple(lengths), tuple(sorted(notes)), tuple(content_of)
     )
 
 
@@ -134,59 +155,90 @@ def _render_anew(chat: TracedChat, profile: TemplateProfile, prompt_only: bool) 
     if len(examples) > 1:
         notes.add(note("split_chat"))
     pieces = [pieces_of(chat, profile, example, example is examples[-1]) for example in examples]
-    return _freeze(pieces, notes)
+    return _freeze(chat.trace, pieces, notes)
+
+
+@dataclass(slots=True)
+class _Renders:
+    """All the cached renders of one shape."""
+
+    first: Path
+    items: int = 0
+    uses: int = 0
 
 
 class RenderCache:
     """Gives each conversation's pieces, by a render or from the cached render of one like it.
 
-    The steps of the traces of one shape form a tree that forks at each question. A conversation that
-    reaches a leaf would have taken the same path through the template and through this package, so the
-    result never depends on what was seen before.
-
-    A node is `(function, operands, computes, branches)`: a `Step`, and the next node for each answer.
-    For a template that trims a message and asks whether it is empty, the path is:
-
-        shape -> strip(values[0]), which adds values[1] -> bool(values[1]) -True-> CachedRender
+    Each render is kept with the log of all that it read from the conversation. Another conversation of that
+    shape, which gives the same answers, would have taken the same path through the template and through
+    this package. So the result never depends on what was seen before. A refusal is kept in the same way.
     """
 
     def __init__(self, profile: TemplateProfile, prompt_only: bool) -> None:
         self.profile, self.prompt_only = profile, prompt_only
-        self._trees: dict[Hashable, Any] = {}
+        self._shapes: dict[Hashable, _Renders] = {}
         self._items = 0
 
     def pieces(self, conversation: Conversation) -> tuple[CachedRender, Any]:
         """The conversation's pieces, and the text of each. This runs for every record, so it is tight."""
-        shape = (conversation.messages, conversation.tools, conversation.variables)
-        node, values = self._trees.get(shape), conversation.texts.copy()
-        while type(node) is tuple:
-            function, operands, computes, branches = node
-            if type(operands) is int:
-                result = function(values[operands])
-            else:
-                result = function(*[values[at] for at in operands])
-            if computes:
-                values.append(result)
-                result = COMPUTED
-            node = branches.get(result)
-        if node is None:
-            chat = TracedChat(self.profile.setup, conversation)
-            node = _render_anew(chat, self.profile, self.prompt_only)
-            values = [hole.value for hole in chat.trace.holes.values() if hole.place >= 0]
-            if chat.trace.reusable:
-                self._remember(shape, chat.trace.steps, node, conversation)
-        return node, node.select(values + node.constants)
+        # A conversation without JSON is its own shape. For any other, this finds nothing.
+        shape: Hashable = (
+            conversation.messages,
+            conversation.tools,
+            conversation.variables,
+            conversation.added,
+        )
+        renders = None if conversation.tools else self._shapes.get(shape)
+        if renders is None:
+            shape, values = shape_of(conversation)
+            renders = self._shapes.get(shape)
+        else:
+            values = conversation.texts.copy()
+        path = renders and renders.first.follow(values)
+        if renders and path:
+            renders.uses += 1
+            result = path.result
+        else:
+            result, values = self._render(shape, conversation)
+        if type(result) is not CachedRender:
+            raise copy.copy(result)
+        values += result.constants
+        return result, result.select(values)
 
-    def _remember(
-        self, shape: Hashable, steps: list[Step], cached: CachedRender, conversation: Conversation
-    ) -> None:
-        chars = len(conversation.tools) + sum(len(m.calls) + len(m.details) for m in conversation.messages)
-        items = len(steps) + sum(cached.lengths) // 8 + (chars + sum(map(len, cached.constants))) // 256
-        if self._items + items > _CACHE_ITEMS:
-            self._trees, self._items = {}, 0
-        self._items += items
-        branches, key = self._trees, shape
-        for function, operands, answer in steps:
-            branches = branches.setdefault(key, (function, operands, answer is COMPUTED, {}))[3]
-            key = answer
-        branches[key] = cached
+    def _render(
+        self, shape: Hashable, conversation: Conversation
+    ) -> tuple[CachedRender | RowError, list[Any]]:
+        chat = TracedChat(self.profile.setup, conversation)
+        result: CachedRender | RowError
+        try:
+            result = _render_anew(chat, self.profile, self.prompt_only)
+        except RowError as error:
+            if error.problem.reason == "cannot be traced":  # That depends on text that was not logged.
+                raise
+            result = copy.copy(error)
+        if chat.trace.reusable:
+            self._remember(shape, chat.trace.log.steps, result)
+        return result, chat.trace.log.values
+
+    def _remember(self, shape: Hashable, steps: list[Step], result: CachedRender | RowError) -> None:
+        if self._items > _CACHE_ITEMS:
+            self._drop_least_used()
+        if shape in self._shapes:
+            steps = self._shapes[shape].first.add(steps, result)
+        else:
+            self._shapes[shape] = _Renders(Path(steps, result))
+        chars = sum(len(answer) for _, _, answer, _ in steps if isinstance(answer, str))
+        items = 8 + len(steps)
+        if isinstance(result, CachedRender):
+            chars += sum(map(len, result.constants))
+            items += sum(result.lengths) // 8
+        self._shapes[shape].items += items + chars // 128
+        self._items += items + chars // 128
+
+    def _drop_least_used(self) -> None:
+        """Halve the cache, keeping the shapes that were reused most for their size."""
+        for shape, renders in sorted(self._shapes.items(), key=lambda pair: pair[1].uses / pair[1].items):
+            renders.uses //= 2  # So that what was once popular does not stay for ever.
+            if self._items > _CACHE_ITEMS // 2:
+                self._items -= self._shapes.pop(shape).items

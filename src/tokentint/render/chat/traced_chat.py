@@ -10,14 +10,23 @@ from operator import itemgetter
 from typing import Any, Literal
 
 from tokentint.render.chat.input.conversation import Conversation, Message
+from tokentint.render.chat.shape import parse_json, shape_of
+from tokentint.render.chat.tracing.json_values import (
+    RecordList,
+    as_record_value,
+    open_dict,
+    open_list,
+    traced_value,
+    untraced,
+)
 from tokentint.render.chat.tracing.sandbox import compile_template
-from tokentint.render.chat.tracing.strings import map_strings, plain
 from tokentint.render.chat.tracing.trace import HOLE, Hole, Origin, Trace, UntraceableError, skeleton_of
 
 NullContent = Literal["absent", "empty", "none"]
 """How a message with tool calls and no content shows that."""
 
 _ALL_TOOLS = Origin(-1, "tools")
+_dump = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @dataclass(frozen=True)
@@ -57,8 +66,9 @@ class TemplateOutput:
 
     @cached_property
     def holes(self) -> list[tuple[int, Hole]]:
-        """Each hole and its position."""
-        return [(match.start(), self.trace.holes[match[0]]) for match in HOLE.finditer(self.text)]
+        """Each hole and its position. Numbers count as the template's text."""
+        holes = [(match.start(), self.trace.holes[match[0]]) for match in HOLE.finditer(self.text)]
+        return [pair for pair in holes if pair[1].origin.kind != "number"]
 
     @cached_property
     def first_hole(self) -> dict[int, int]:
@@ -97,45 +107,50 @@ class TracedChat:
     """Renders any selection of a conversation's messages, all under one trace."""
 
     def __init__(self, setup: TemplateSetup, conversation: Conversation) -> None:
-        self.setup, self.conversation, self.messages = setup, conversation, conversation.messages
+        self.setup, self.conversation = setup, conversation
+        shape, values = shape_of(conversation)
+        self.messages = shape.messages
+        """Their `calls` and `details` say only whether there are any: the texts must be read through the trace."""
         self.template = compile_template(setup.source)
-        self.trace = Trace()
+        self.trace = Trace(values)
         self.needed: dict[int, list[Hole]] = {at: [] for at in range(-1, len(self.messages))}
         """For each message, and -1 for the tools, what must reach an example."""
-        self._chars = sum(map(len, conversation.texts)) + len(conversation.tools)
-        self._chars += sum(len(message.calls) + len(message.details) for message in self.messages)
-        texts = iter(conversation.texts)
+        self._chars = sum(map(len, values))
+        self._places = iter(range(len(values)))
         for at, message in enumerate(self.messages):
             if message.has_reasoning:
-                self.needed[at].append(self.trace.variable(next(texts), Origin(at, "reasoning")))
-            self.needed[at].append(self.trace.variable(next(texts), Origin(at, "content")))
+                self.needed[at].append(self.trace.hole_at(next(self._places), Origin(at, "reasoning")))
+            self.needed[at].append(self.trace.hole_at(next(self._places), Origin(at, "content")))
         self._inputs = [self._message(at, message) for at, message in enumerate(self.messages)]
         self._variables: dict[str, Any] = {"documents": None, **setup.variables, "tools": None}
-        for name, value in json.loads(conversation.variables or "{}").items():
-            self._variables[name] = self._traced_json(value, Origin(-1, "detail"))[0]
-        if conversation.tools:
-            definitions = enumerate(json.loads(conversation.tools), 1)
-            tools = [self._traced_json(tool, Origin(-1, "tools", number)) for number, tool in definitions]
-            self.needed[-1] = [hole for _, hole in tools]
-            self._variables["tools"] = listed = [tool for tool, _ in tools]
-            self.trace.containers[id(listed)] = self.trace.fixed("...", _ALL_TOOLS)
+        if shape.variables:
+            self._variables.update(self._details(-1))
+        if shape.tools:
+            self._variables["tools"] = self._tools()
 
-    def _traced_json(self, value: Any, origin: Origin) -> tuple[Any, Hole]:
-        """A JSON value with every string traced, and the hole that stands for all of it."""
-        if isinstance(value, str):
-            hole = self.trace.fixed(value, origin)
-            return self.trace.text(hole), hole
-        if not isinstance(value, list | dict) or not value:
-            return value, Hole("", "", origin, -1, [()])
-        items = [
-            self._traced_json(item, origin) for item in (value.values() if isinstance(value, dict) else value)
-        ]
-        copy: Any = [item for item, _ in items]
-        if isinstance(value, dict):
-            copy = {self._traced_json(key, origin)[0]: item for key, item in zip(value, copy, strict=True)}
-        hole = self.trace.containers[id(copy)] = self.trace.fixed("...", origin)
-        hole.carried_by.append(tuple(item_hole for _, item_hole in items))
-        return copy, hole
+    def _next_json(self) -> int:
+        """Parse the next of the JSON texts, in the order of `shape_of`, and give the result's place."""
+        return self.trace.log.compute(parse_json, next(self._places))
+
+    def _fields(self, place: int) -> dict[str, int]:
+        """The place of each value of an object whose keys are not the record's own text."""
+        return dict(zip(*open_dict(self.trace, place), strict=True))
+
+    def _details(self, at: int) -> dict[str, Any]:
+        fields = self._fields(self._next_json())
+        return {
+            key: traced_value(self.trace, place, Origin(at, "detail"))[0] for key, place in fields.items()
+        }
+
+    def _tools(self) -> list[Any]:
+        place = self._next_json()
+        tools: list[Any] = as_record_value(RecordList(), self.trace, place, _ALL_TOOLS)
+        for number, tool_place in enumerate(open_list(self.trace, place), 1):
+            origin = Origin(-1, "tools", number)
+            tool, hole = traced_value(self.trace, tool_place, origin)
+            tools.append(tool)
+            self.needed[-1].append(hole or self.trace.fixed("", origin))
+        return tools
 
     def _message(self, at: int, message: Message) -> dict[str, Any]:
         """Message number `at` as the dictionary that this template expects."""
@@ -158,23 +173,33 @@ class TracedChat:
             nothing: Any = [] if setup.parts else ""
             result["content"] = None if setup.null_content == "none" and message.calls else nothing
         if message.calls:
-            calls = enumerate(json.loads(message.calls))
-            result["tool_calls"] = [self._call(at, number, call) for number, call in calls]
-        for key, value in json.loads(message.details or "{}").items():
-            result[key] = self._traced_json(value, Origin(at, "detail"))[0]
+            calls = enumerate(open_list(self.trace, self._next_json()))
+            result["tool_calls"] = [self._call(at, number, place) for number, place in calls]
+        if message.details:
+            result.update(self._details(at))
         return result
 
-    def _call(self, at: int, number: int, call: dict[str, Any]) -> dict[str, Any]:
-        function = call["function"]
-        arguments, any_arguments = function["arguments"], bool(function["arguments"])
-        if self.setup.text_arguments:
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        function["name"], name_hole = self._traced_json(function["name"], Origin(at, "call", number))
-        function["arguments"], hole = self._traced_json(arguments, Origin(at, "arguments", number))
-        self.needed[at] += [name_hole, hole] if any_arguments else [name_hole]
-        if "id" in call:
-            call["id"] = self._traced_json(call["id"], Origin(at, "detail"))[0]
+    def _call(self, at: int, number: int, place: int) -> dict[str, Any]:
+        trace = self.trace
+        call: dict[str, Any] = {}
+        for key, field in self._fields(place).items():
+            if key == "function":
+                call[key] = self._function(at, number, field)
+            elif key == "type":
+                call[key] = trace.pin(field)
+            else:
+                call[key] = traced_value(trace, field, Origin(at, "detail"))[0]
         return call
+
+    def _function(self, at: int, number: int, place: int) -> dict[str, Any]:
+        trace, fields, origin = self.trace, self._fields(place), Origin(at, "arguments", number)
+        name = trace.hole_at(fields["name"], Origin(at, "call", number))
+        arguments, hole = traced_value(trace, fields["arguments"], origin)
+        if self.setup.text_arguments:
+            text = trace.written(fields["arguments"], "text", _dump, origin)
+            arguments, hole = trace.text(text), hole and text
+        self.needed[at] += [name, hole] if hole else [name]
+        return {"name": trace.text(name), "arguments": arguments}
 
     def _run(self, inputs: Sequence[Any], variables: dict[str, Any], prompt: bool) -> str:
         variables = {**variables, "messages": inputs, "add_generation_prompt": prompt}
@@ -187,8 +212,7 @@ class TracedChat:
         if not self.trace.holes.keys() >= set(HOLE.findall(skeleton)):
             raise UntraceableError("it writes a character that Unicode has not assigned")
         if verify:
-            untraced = self._run(map_strings(inputs, plain), map_strings(self._variables, plain), prompt)
-            if self.trace.fill(skeleton) != untraced:
+            if self.trace.fill(skeleton) != self._run(untraced(inputs), untraced(self._variables), prompt):
                 raise UntraceableError("its output changes when the record's text is traced")
         return TemplateOutput(self.trace, skeleton)
 

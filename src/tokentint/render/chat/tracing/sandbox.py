@@ -22,6 +22,15 @@ from jinja2.visitor import NodeTransformer
 from tokentint.errors import RecipeError
 from tokentint.render.chat.tracing import strings
 from tokentint.render.chat.tracing.budget import Budget, refusal, size_of
+from tokentint.render.chat.tracing.json_values import (
+    RecordDict,
+    RecordNumber,
+    RecordValue,
+    SealedDict,
+    read_number,
+    untraced,
+    with_numbers_read,
+)
 from tokentint.render.chat.tracing.trace import HOLE, Traced, UntraceableError
 from tokentint.wording import option
 
@@ -96,7 +105,8 @@ class _Searched(str):
 def _show(value: Any) -> str:
     if isinstance(value, str):
         return value
-    _budget.get().allow(size_of(value))
+    if not isinstance(value, RecordValue):  # The record's own values are within the budget.
+        _budget.get().allow(size_of(value))
     return strings.show(value)
 
 
@@ -143,6 +153,7 @@ def _method(text: str, name: str, *args: Any, **kwargs: Any) -> Any:
     if name == "join" and type(text) in (str, Traced):
         return _join(text, *args)
     if name == "replace" or kwargs or not all(arg is None or isinstance(arg, str) for arg in args):
+        args, kwargs = with_numbers_read((args, kwargs))
         _budget.get().allow_call(name, (text, *args), kwargs)
     if type(text) is Traced:
         return strings.call_method(text, name, args, kwargs)
@@ -163,8 +174,9 @@ def _replace(s: Any, old: Any, new: Any, count: int | None = None) -> Any:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, *args: Any, **kwargs: Any) -> str:
+    indent = read_number(indent)
     width = indent if isinstance(indent, int) else size_of(indent or "")
-    if width > 8 or not strings.owner(value):
+    if width > 8 or not isinstance(value, RecordValue):
         _budget.get().allow(size_of(value, width))
     return strings.to_json(value, ensure_ascii, indent, *args, **kwargs)
 
@@ -176,14 +188,34 @@ def _followed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         values = tuple(list(arg) if isinstance(arg, _LAZY) else arg for arg in args[skip:])
+        values, kwargs = with_numbers_read((values, kwargs))
         _budget.get().allow_call(name, values, kwargs)
         return strings.follow(name, functools.partial(function, *args[:skip]), *values, **kwargs)
 
     return wrapper
 
 
+def _sorting_by_key(dictsort: Callable[..., Any]) -> Callable[..., Any]:
+    """Jinja's `dictsort`, which for one of the record's objects needs to read only the keys."""
+
+    def wrapper(value: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(value, RecordDict) or args or kwargs:
+            return dictsort(value, *args, **kwargs)
+        return sorted(value.items(), key=lambda item: str.lower(item[0]))
+
+    return wrapper
+
+
+def _of_type(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """A test that depends only on a value's type, which is logged already."""
+    return lambda value: test(untraced(value) if type(value) is RecordNumber else value)
+
+
 def _raise(message: Any) -> NoReturn:
-    raise RefusedError(strings.plain(_show(message)))
+    text = _show(message)
+    if type(text) is Traced:
+        text._trace.forbid_reuse(text._skeleton)
+    raise RefusedError(strings.plain(text))
 
 
 class _Namespace(Namespace):
@@ -217,15 +249,28 @@ class _Environment(ImmutableSandboxedEnvironment):
                 return obj[attribute]
             except KeyError:
                 return self.undefined(obj=obj, name=attribute)
+        if isinstance(obj, RecordDict) and attribute not in _DICT_ATTRIBUTES:
+            return self.getitem(obj, attribute)
         if type(obj) in (LoopContext, _Namespace) and attribute[0] != "_" and hasattr(obj, attribute):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if isinstance(obj, RecordDict) and type(argument) is str and argument not in _DICT_ATTRIBUTES:
+            if type(obj) is SealedDict:
+                obj._open()
+            if argument in obj._by_name:
+                return obj._by_name[argument]
+            return self.undefined(obj=obj, name=argument)
+        return super().getitem(obj, argument)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "+" and isinstance(left, str) and isinstance(right, str):
             _budget.get().allow(str.__len__(left) + str.__len__(right))
             return strings.add(left, right)
+        left, right = read_number(left), read_number(right)
         if operator == "%" and isinstance(left, str):
+            right = with_numbers_read(right)
             _budget.get().allow_call("%", (left, right), {})
             return strings.follow("%", str.__mod__, left, right)
         _budget.get().allow_operator(operator, left, right)
@@ -241,6 +286,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         kwargs = {name: value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")}
         if isinstance(owner, str) and method is function:
             return _method(owner, method.__name__, *args, **kwargs)
+        args, kwargs = with_numbers_read((args, kwargs))
         budget.allow_call(method.__name__, (owner, *args), kwargs)
         # The sandbox has a wrapper of its own around `format`, which `getattr` gives.
         bind = functools.partial(self.getattr, attribute=method.__name__)
@@ -259,7 +305,11 @@ def _environment() -> _Environment:
     for name in _READING_TESTS:
         tests[name] = _followed(name, tests[name])
     is_sequence = tests["sequence"]
-    tests["sequence"] = lambda value: isinstance(value, str) or is_sequence(value)
+    tests["sequence"] = lambda value: isinstance(value, str | dict) or is_sequence(value)
+    tests["iterable"] = lambda value, test=tests["iterable"]: isinstance(value, dict) or test(value)
+    tests["sameas"] = lambda value, other: read_number(value) is read_number(other)
+    for name in ("number", "integer", "float"):
+        tests[name] = _of_type(tests[name])
     tests["in"] = lambda value, seq: value in _searched(seq)
     for name in ("upper", "lower", "capitalize"):
         filters[name] = lambda value, name=name: _method(_show(value), name)
@@ -270,6 +320,7 @@ def _environment() -> _Environment:
         join=_join_filter,
         replace=_replace,
         tojson=_to_json,
+        dictsort=_sorting_by_key(filters["dictsort"]),
         _write=_write,
         _tick=_tick,
         _concat=lambda *items: _concat(map(_show, items)),

@@ -4,15 +4,24 @@ Each function gives what Python gives for plain strings. It logs what it learns 
 or else marks the trace as not reusable.
 """
 
+import functools
 import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MappingView
 from operator import methodcaller
 from typing import Any
 
+import msgspec
 from jinja2 import Undefined
 from markupsafe import Markup, escape
 
+from tokentint.render.chat.tracing.json_values import (
+    RecordList,
+    RecordNumber,
+    RecordValue,
+    read_number,
+    with_numbers_read,
+)
 from tokentint.render.chat.tracing.trace import HOLE, Trace, Traced, UntraceableError, skeleton_of
 
 _QUESTIONS = ("startswith", "endswith", "count", "find", "rfind")
@@ -62,13 +71,15 @@ def map_strings(value: Any, as_text: Callable[[str], str], sort: bool = False) -
     if isinstance(value, dict):
         keys = sorted(value) if sort else value
         return {map_strings(key, as_text): map_strings(value[key], as_text, sort) for key in keys}
-    if type(value) in (list, tuple):
-        return type(value)(map_strings(item, as_text, sort) for item in value)
-    return value
+    if type(value) in (list, tuple, RecordList):
+        items = [map_strings(item, as_text, sort) for item in value]
+        return tuple(items) if type(value) is tuple else items
+    return read_number(value)
 
 
 def follow(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call a function that knows nothing of tracing, and find the record's text in what it gives."""
+    args, kwargs = with_numbers_read((args, kwargs))
     traced = list(traced_in((args, kwargs)))
     if not traced:
         return function(*args, **kwargs)
@@ -253,19 +264,23 @@ def _escape(text: str) -> str:
     )
 
 
-def owner(value: Any) -> Trace | None:
-    """The trace, if `value` is one of the record's own lists or objects and starts with a string."""
+def is_record_text(value: Any) -> bool:
+    """Whether `value` is one of the record's own lists or objects, and starts with a string."""
     first = value
-    while isinstance(first, list | dict) and first:
-        first = next(iter(first))
-    return first._trace if type(first) is Traced and id(value) in first._trace.containers else None
+    while type(first) is RecordList:
+        first = first[0]
+    return isinstance(value, RecordValue) and isinstance(first, RecordValue | Traced)
 
 
 def _written_at_once(value: Any, key: Hashable, write: Callable[[Any], str]) -> str | None:
     """A value written out at once, if all its strings are the record's or none is."""
-    if trace := owner(value):
-        return trace.text(trace.derive(trace.containers[id(value)], key, lambda _: write(value)))
-    return write(value) if next(traced_in(value), None) is None else None
+    if is_record_text(value) or type(value) is RecordNumber:
+        return str(value._written(key, write))
+    if next(traced_in(value), None) is not None:
+        return None
+    if type(value) is RecordList:  # It has only numbers and the like.
+        return value._written(key, write, value._hole.origin._replace(kind="number"))
+    return write(map_strings(value, plain))
 
 
 def show(value: Any) -> str:
@@ -278,18 +293,36 @@ def show(value: Any) -> str:
 def _represent(value: Any) -> str:
     if type(value) is Traced:
         return str(follow("repr", repr, value))
+    if is_record_text(value) or type(value) is RecordNumber:
+        return str(value._written("repr", repr))
     if value is None or isinstance(value, str | int | float | range | Undefined):
         return repr(value)
     if isinstance(value, MappingView):
         return type(value).__name__ + "(" + _represent(list(value)) + ")"  # type: ignore[call-overload]
     if not isinstance(value, dict | list | tuple):
         raise UntraceableError(f"it prints a {type(value).__name__}")
-    if owner(value):
-        return _written_at_once(value, "repr", repr) or ""
     if isinstance(value, dict):
         return "{" + join(", ", (_represent(k) + ": " + _represent(v) for k, v in value.items())) + "}"
     items = join(", ", map(_represent, value))
     return "[" + items + "]" if isinstance(value, list) else "(" + items + (",)" if len(value) == 1 else ")")
+
+
+@functools.lru_cache(maxsize=64)
+def _json_writer(ensure_ascii: bool, indent: Any, separators: Any, sort_keys: bool) -> Callable[[Any], str]:
+    """`json.dumps` with these settings. Python indents slowly, so that is left to msgspec where it can be."""
+    settings: dict[str, Any] = {"ensure_ascii": ensure_ascii, "sort_keys": sort_keys}
+    write = json.JSONEncoder(indent=indent, separators=separators, **settings).encode
+    if type(indent) is not int or indent <= 0 or separators is not None:
+        return write
+    write_flat = json.JSONEncoder(allow_nan=False, **settings).encode
+
+    def write_indented(value: Any) -> str:
+        try:
+            return msgspec.json.format(write_flat(value), indent=indent)
+        except ValueError:  # It has NaN, or half a surrogate pair.
+            return write(value)
+
+    return write_indented
 
 
 def to_json(
@@ -300,17 +333,19 @@ def to_json(
     sort_keys: bool = False,
 ) -> str:
     """The `tojson` filter as transformers defines it: no HTML escapes, and keys in their own order."""
-    layout: dict[str, Any] = {"indent": indent, "separators": separators}
-    key = ("json", ensure_ascii, sort_keys, repr(layout))
-    whole = _written_at_once(
-        value, key, lambda v: json.dumps(v, ensure_ascii=ensure_ascii, sort_keys=sort_keys, **layout)
+    settings = map_strings(
+        (bool(ensure_ascii), indent, separators and tuple(separators), bool(sort_keys)), str
     )
+    layout: dict[str, Any] = {"indent": settings[1], "separators": settings[2]}
+    whole = _written_at_once(value, ("json", repr(settings)), _json_writer(*settings))
     if whole is not None:
         return whole
     trace = next(traced_in(value))._trace
 
+    write = _json_writer(bool(ensure_ascii), None, None, False)
+
     def quote(text: str) -> str:
-        return json.dumps(text, ensure_ascii=ensure_ascii)[1:-1]
+        return write(text)[1:-1]
 
     def letter(match: re.Match[str]) -> str:
         hole = trace.holes.get(match[0])

@@ -15,16 +15,15 @@ conversation of the same shape that gives the same answers has the same skeleton
 
 import operator
 import re
-from collections.abc import Callable, Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, SupportsIndex
+
+from tokentint.render.chat.tracing.steps import Log
 
 _FIRST_CODE, _LAST_CODE = 0x40000, 0xDFFFF
 HOLE = re.compile(f"([{chr(_FIRST_CODE)}-{chr(_LAST_CODE)}])")
 """Finds the holes in a skeleton. Unicode assigns nothing in these planes."""
-
-COMPUTED = object()
-"""In place of an answer, for a step that computes a hole."""
 
 _MOST_LOGGED_HOLES = 32
 """A question about a string with more holes than this costs more to ask again than a render does."""
@@ -38,17 +37,9 @@ class Origin(NamedTuple):
     """A part of a conversation. `message` is -1 for what belongs to no message."""
 
     message: int
-    kind: Literal["content", "reasoning", "call", "arguments", "tools", "detail"]
+    kind: Literal["content", "reasoning", "call", "arguments", "tools", "detail", "number"]
+    """A `number` among the arguments is a hole only so that it may differ. It counts as the template's text."""
     number: int = 0
-
-
-class Step(NamedTuple):
-    """One logged operation on the record's text, which the cache repeats on other conversations."""
-
-    function: Callable[..., Any]
-    operands: int | tuple[int, ...]
-    """Places in the list of values, which starts as the conversation's texts and grows by each hole."""
-    answer: Any
 
 
 @dataclass(eq=False, slots=True)
@@ -59,7 +50,7 @@ class Hole:
     value: str
     origin: Origin
     place: int
-    """Its place in the list of values, or -1 if all conversations of this shape agree on it."""
+    """Its place among the log's values, or -1 if the shape and the logged answers fix its text."""
     carried_by: list[tuple["Hole", ...]] = field(default_factory=list)
     """The ways in which the template has passed this text on. Each is a group of holes that together hold it.
 
@@ -67,34 +58,51 @@ class Hole:
     The text is not lost if every hole of any one group is written.
     """
 
+    @property
+    def is_message_text(self) -> bool:
+        """Whether it is a message's content or reasoning, and may differ where the render is reused."""
+        return self.place >= 0 and self.origin.kind in ("content", "reasoning")
+
 
 class Trace:
     """The holes of one conversation, shared by all its renders."""
 
-    def __init__(self) -> None:
+    def __init__(self, values: Iterable[Any] = ()) -> None:
         self.holes: dict[str, Hole] = {}
-        self.steps: list[Step] = []
+        self.log = Log(values)
         self.reusable = True
-        """Whether `steps` holds everything that was learnt about the conversation's texts."""
-        self.containers: dict[int, Hole] = {}
-        """The hole that stands for each list and object of the record, by `id`."""
-        self._places = 0
-        self._known: dict[Hashable, Any] = {}
+        """Whether the log holds everything that was learnt about the conversation's texts."""
+        self.has_numbers = False
+        self._known: dict[Hashable, Hole] = {}
 
-    def fixed(self, value: str, origin: Origin) -> Hole:
-        """A new hole whose text is part of the cache's key, as a tool call's is."""
+    def fixed(self, value: str, origin: Origin, place: int = -1) -> Hole:
+        """A new hole whose text is the same wherever the render is reused, as an object's key is."""
         if _FIRST_CODE + len(self.holes) > _LAST_CODE:
             raise UntraceableError(f"it cuts the conversation into over {len(self.holes):,} pieces")
-        hole = Hole(chr(_FIRST_CODE + len(self.holes)), value, origin, -1)
+        hole = Hole(chr(_FIRST_CODE + len(self.holes)), value, origin, place)
         self.holes[hole.code] = hole
         return hole
 
+    def hole_at(self, place: int, origin: Origin) -> Hole:
+        """A new hole for one of the log's values. Its text may differ where the render is reused."""
+        return self.fixed(self.log.values[place], origin, place)
+
     def variable(self, value: str, origin: Origin) -> Hole:
-        """A new hole whose text may differ between conversations that share a cached render."""
-        hole = self.fixed(value, origin)
-        hole.place = self._places
-        self._places += 1
-        return hole
+        """A new hole for a text that is not yet among the log's values."""
+        self.log.values.append(value)
+        return self.hole_at(len(self.log.values) - 1, origin)
+
+    def written(self, place: int, key: Hashable, write: Callable[[Any], str], origin: Origin) -> Hole:
+        """The hole for `write` of any of the log's values, such as an object. `key` names the function."""
+        if (place, key) not in self._known:
+            self._known[place, key] = self.hole_at(self.log.compute(write, place), origin)
+        return self._known[place, key]
+
+    def pin(self, place: int) -> Any:
+        """One of the log's values. The render is reused only where that value is the same."""
+        value = self.log.values[place]
+        self.log.ask("pin", str if isinstance(value, str) else repr, place)  # 0.0 == -0.0, but not in print.
+        return value
 
     def text(self, hole: Hole) -> str:
         """The traced string that is just this hole."""
@@ -116,9 +124,16 @@ class Trace:
         return self.traced(self.fill(skeleton), skeleton) if HOLE.search(skeleton) else skeleton
 
     def forbid_reuse(self, skeleton: str) -> None:
-        """Call when these holes were read in a way that is not logged. The render is then not cached."""
-        if self.reusable and any(self.holes[code].place >= 0 for code in HOLE.findall(skeleton)):
-            self.reusable = False
+        """Call when these holes were read in a way that is not logged: no other text may take their place.
+
+        Tools and names often come again, so they are pinned. Messages seldom do, so the render is not cached.
+        """
+        for code in HOLE.findall(skeleton) if self.reusable else ():
+            hole = self.holes[code]
+            if hole.is_message_text:
+                self.reusable = False
+            elif hole.place >= 0:
+                self.pin(hole.place)
 
     def derive(self, hole: Hole, key: Hashable, function: Callable[[str], str], whole: bool = True) -> Hole:
         """The hole `function(hole)`. `key` names the function; `whole` says that it loses nothing."""
@@ -127,8 +142,7 @@ class Trace:
             if hole.place < 0:
                 derived = self.fixed(function(hole.value), hole.origin)
             else:
-                derived = self.variable(function(hole.value), hole.origin)
-                self.steps.append(Step(function, hole.place, COMPUTED))
+                derived = self.hole_at(self.log.compute(function, hole.place), hole.origin)
             if whole:
                 hole.carried_by.append((derived,))
             self._known[hole, key] = derived
@@ -139,30 +153,33 @@ class Trace:
         combined: Hole | None = self.holes.get(skeleton) or self._known.get(skeleton)
         if combined is not None:
             return combined
-        parts = HOLE.split(skeleton)
-        holes = [self.holes[code] for code in parts[1::2]]
-        places = tuple(hole.place for hole in holes if hole.place >= 0)
-        if len(holes) > _MOST_LOGGED_HOLES:
+        codes = HOLE.findall(skeleton)
+        if len(codes) > _MOST_LOGGED_HOLES:
             self.forbid_reuse(skeleton)
-            return Hole("", self.fill(skeleton), holes[0].origin, -1)
-        if places:
-            parts[0::2] = [part.replace("%", "%%") for part in parts[0::2]]
-            parts[1::2] = ["%s" if s.place >= 0 else s.value.replace("%", "%%") for s in holes]
-            pattern = "".join(parts)
-            self.steps.append(Step(lambda *values: pattern % values, places, COMPUTED))
-        combined = (self.variable if places else self.fixed)(self.fill(skeleton), Origin(-1, "detail"))
+            return Hole("", self.fill(skeleton), self.holes[codes[0]].origin, -1)
+        place, origin = self.joined(skeleton), Origin(-1, "detail")
+        combined = self.hole_at(place, origin) if place >= 0 else self.fixed(self.fill(skeleton), origin)
         self._known[skeleton] = combined
         return combined
 
+    def joined(self, skeleton: str) -> int:
+        """The place of a value that is a skeleton's whole text; or -1, if that text is always the same."""
+        if skeleton in self.holes:
+            return self.holes[skeleton].place
+        parts = HOLE.split(skeleton)
+        holes = [self.holes[code] for code in parts[1::2]]
+        places = tuple(hole.place for hole in holes if hole.place >= 0)
+        if not places:
+            return -1
+        parts[0::2] = [part.replace("%", "%%") for part in parts[0::2]]
+        parts[1::2] = ["%s" if hole.place >= 0 else hole.value.replace("%", "%%") for hole in holes]
+        pattern = "".join(parts)
+        return self.log.compute(lambda *values: pattern % values, places)
+
     def ask(self, skeleton: str, key: Hashable, question: Callable[[str], Any]) -> Any:
         """The answer to a question about a skeleton's text. `key` names the question."""
-        hole = self.subject(skeleton)
-        if hole.place < 0:
-            return question(hole.value)
-        if (hole, key) not in self._known:
-            self._known[hole, key] = answer = question(hole.value)
-            self.steps.append(Step(question, hole.place, answer))
-        return self._known[hole, key]
+        hole = self.holes.get(skeleton) or self.subject(skeleton)
+        return question(hole.value) if hole.place < 0 else self.log.ask(key, question, hole.place)
 
     def equal(self, left: str, right: str) -> bool:
         """Whether two skeletons stand for the same text."""
@@ -175,10 +192,7 @@ class Trace:
             return one.value == other.value
         if other.place < 0:
             return bool(self.ask(one.code, ("==", other.value), other.value.__eq__))
-        if (one, other) not in self._known:
-            self._known[one, other] = one.value == other.value
-            self.steps.append(Step(operator.eq, (one.place, other.place), one.value == other.value))
-        return bool(self._known[one, other])
+        return bool(self.log.ask("==", operator.eq, (one.place, other.place)))
 
     def filled(self, code: str) -> bool:
         """Whether a hole has any text."""
@@ -241,6 +255,10 @@ class Traced(str):
     def __str__(self) -> str:
         return self
 
+    def __repr__(self) -> str:
+        self._trace.forbid_reuse(self._skeleton)
+        return str.__repr__(self)
+
     def __add__(self, other: str) -> str:
         if not isinstance(other, str):
             return NotImplemented
@@ -271,8 +289,8 @@ class Traced(str):
         if not isinstance(other, str):
             return NotImplemented
         hole = self._trace.holes.get(self._skeleton)
-        if hole is not None and hole.place < 0 and type(other) is str:
-            return hole.value == other
+        if hole is not None and type(other) is str:
+            return bool(self._trace.ask(hole.code, ("==", other), other.__eq__))
         return self._trace.equal(self._skeleton, skeleton_of(other))
 
     def __ne__(self, other: object) -> bool:

@@ -1,0 +1,224 @@
+"""A record's tools, arguments and other JSON, as a template sees them.
+
+The less that a template looks at, the more conversations can share its render. So an object starts *sealed*:
+it can be written whole, as by `tojson`, and nothing about it is logged. Any other use opens one level of
+it, which logs its keys and the types of its values. Its strings are then holes, like a message's content.
+
+>>> trace = Trace([{"city": "Oslo", "days": 3}])
+>>> arguments, _ = traced_value(trace, 0, Origin(1, "arguments"))
+>>> type(arguments) is SealedDict, len(trace.log.steps)
+(True, 1)
+>>> arguments["city"], type(arguments) is SealedDict, len(trace.log.steps)
+('Oslo', False, 3)
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from tokentint.render.chat.tracing.trace import HOLE, Hole, Origin, Trace, Traced
+
+
+class RecordValue:
+    """What a list or an object of the record knows beside its items."""
+
+    _trace: Trace
+    _place: int
+    """Of the untraced value, among the log's values."""
+    _hole: Hole
+    """Stands for all of it, when asking whether it is lost."""
+
+    def _written(self, key: Any, write: Callable[[Any], str], origin: Origin | None = None) -> str:
+        """`write` of the untraced value, as one hole. `key` names the function."""
+        hole = self._trace.written(self._place, key, write, origin or self._hole.origin)
+        if (hole,) not in self._hole.carried_by:
+            self._hole.carried_by.append((hole,))
+        return self._trace.text(hole)
+
+
+class RecordList(RecordValue, list[Any]):
+    pass
+
+
+class RecordDict(RecordValue, dict[Any, Any]):
+    _by_name: dict[str, Any]
+    """The same items under untraced keys, which are quicker to look up."""
+
+
+class SealedDict(RecordDict):
+    """An object of which only its being one, and not empty, is known. Its first use makes it a `RecordDict`.
+
+    Until then it holds no items, so nothing can read them without being logged.
+    """
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _open(self) -> None:
+        self.__class__ = RecordDict  # type: ignore[assignment]
+        trace, origin = self._trace, self._hole.origin
+        self._by_name = _items(self, dict(zip(*open_dict(trace, self._place), strict=True)))
+        self.update({trace.text(trace.fixed(key, origin)): item for key, item in self._by_name.items()})
+
+
+def _opening(name: str) -> Callable[..., Any]:
+    def method(self: SealedDict, *args: Any) -> Any:
+        for value in (self, *args):  # Comparing two objects reads both.
+            if type(value) is SealedDict:
+                value._open()
+        return getattr(self, name)(*args)
+
+    return method
+
+
+def _comparing(name: str) -> Callable[..., Any]:
+    def method(self: RecordDict, other: Any) -> Any:
+        if type(other) is SealedDict:
+            other._open()
+        return getattr(dict, name)(self, other)
+
+    return method
+
+
+for _name in ("__eq__", "__ne__"):
+    setattr(RecordDict, _name, _comparing(_name))
+for _name in ("get", "items", "keys", "values", "copy"):
+    setattr(SealedDict, _name, _opening(_name))
+for _name in ("contains", "getitem", "iter", "reversed", "len", "eq", "ne", "repr", "or", "ror"):
+    setattr(SealedDict, f"__{_name}__", _opening(f"__{_name}__"))
+
+
+class RecordNumber:
+    """A number among a call's arguments. It can be written unseen; any other use logs its value."""
+
+    __slots__ = ("_origin", "_place", "_trace")
+
+    def __init__(self, trace: Trace, place: int, origin: Origin) -> None:
+        self._trace, self._place, self._origin = trace, place, origin._replace(kind="number")
+
+    def _written(self, key: Any, write: Callable[[Any], str]) -> str:
+        return self._trace.text(self._trace.written(self._place, key, write, self._origin))
+
+    def _read(self) -> Any:
+        return self._trace.pin(self._place)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._read(), name)
+
+
+def _reading(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        return function(*map(read_number, operands[::-1] if reflected else operands))
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(RecordNumber, f"__r{_name}__", _reading(getattr(operator, _name), reflected=True))
+    setattr(RecordNumber, f"__{_name}__", _reading(getattr(operator, _name)))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "index"):
+    setattr(RecordNumber, f"__{_name}__", _reading(getattr(operator, _name)))
+for _function in (bool, int, float, str, repr, hash, format, round):
+    setattr(RecordNumber, f"__{_function.__name__}__", _reading(_function))
+
+# A template's errors name the types of values, and should name those that its author knows.
+for _class, _name in (
+    (RecordList, "list"),
+    (RecordDict, "dict"),
+    (SealedDict, "dict"),
+    (RecordNumber, "int"),
+):
+    _class.__name__, _class.__module__ = _name, "builtins"
+
+
+def read_number(value: Any) -> Any:
+    return value._read() if type(value) is RecordNumber else value
+
+
+def untraced(value: Any) -> Any:
+    """The value as a template gets it at inference. Nothing is logged, so nothing may depend on the result."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, RecordValue | RecordNumber):
+        return value._trace.log.values[value._place]
+    if isinstance(value, dict):
+        return {untraced(key): untraced(item) for key, item in value.items()}
+    return [*map(untraced, value)] if isinstance(value, list) else value
+
+
+def with_numbers_read(value: Any) -> Any:
+    """A copy with real numbers at any depth, for a function that knows nothing of `RecordNumber`."""
+    if type(value) is Traced:
+        trace = value._trace
+        if not trace.has_numbers:
+            return value
+
+        def read(code: str) -> str:
+            hole = trace.holes[code]
+            return trace.pin(hole.place) if hole.origin.kind == "number" else code
+
+        skeleton = HOLE.sub(lambda match: read(match[0]), value._skeleton)
+        return value if skeleton == value._skeleton else trace.from_skeleton(skeleton)
+    if isinstance(value, dict):
+        copy: Any = {with_numbers_read(key): with_numbers_read(item) for key, item in value.items()}
+    elif type(value) in (list, tuple, RecordList):
+        copy = (tuple if type(value) is tuple else list)(map(with_numbers_read, value))
+    else:
+        return read_number(value)
+    if isinstance(value, RecordValue):
+        copy = type(value)(copy)  # type: ignore[call-arg]
+        copy.__dict__.update(value.__dict__)
+    return copy
+
+
+def _layout_of_dict(value: dict[str, Any]) -> tuple[Any, ...]:
+    return (*value, *map(type, value.values()))
+
+
+def _layout_of_list(value: list[Any]) -> tuple[Any, ...]:
+    return (*map(type, value),)
+
+
+def open_dict(trace: Trace, place: int) -> tuple[list[str], range]:
+    """Log the keys of the object at `place` and its values' types. Give the keys, and the values' places."""
+    trace.log.ask("layout", _layout_of_dict, place)
+    return [*trace.log.values[place]], trace.log.spread(dict.values, place)
+
+
+def open_list(trace: Trace, place: int) -> range:
+    """Log the types of the items of the list at `place`, and give their places."""
+    trace.log.ask("layout", _layout_of_list, place)
+    return trace.log.spread(iter, place)
+
+
+def _items(container: RecordValue, places: dict[Any, int]) -> dict[Any, Any]:
+    """The traced values at these places. Once all of them are written, their container is not lost."""
+    traced = {key: traced_value(container._trace, at, container._hole.origin) for key, at in places.items()}
+    container._hole.carried_by.append(tuple(hole for _, hole in traced.values() if hole))
+    return {key: item for key, (item, _) in traced.items()}
+
+
+def as_record_value(container: Any, trace: Trace, place: int, origin: Origin) -> Any:
+    container._trace, container._place, container._hole = trace, place, trace.fixed("...", origin)
+    return container
+
+
+def traced_value(trace: Trace, place: int, origin: Origin) -> tuple[Any, Hole | None]:
+    """The value at `place`, whose type is logged already, and the hole for its text if it may have any."""
+    value = trace.log.values[place]
+    if isinstance(value, str):
+        hole = trace.hole_at(place, origin)
+        return trace.text(hole), hole
+    if isinstance(value, dict | list):
+        if not trace.log.ask("filled", bool, place):
+            return type(value)(), None
+        container = as_record_value(
+            SealedDict() if type(value) is dict else RecordList(), trace, place, origin
+        )
+        if isinstance(value, list):  # Python reads a list's items without asking it, so it cannot be sealed.
+            container += _items(container, dict(enumerate(open_list(trace, place)))).values()
+        return container, container._hole
+    if type(value) in (int, float) and origin.kind == "arguments":
+        trace.has_numbers = True
+        return RecordNumber(trace, place, origin), None
+    return trace.pin(place), None

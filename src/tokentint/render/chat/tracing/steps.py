@@ -1,0 +1,100 @@
+"""The log of what a render read from a conversation, and how it is repeated on another conversation.
+
+A log works on a list of *values*. That starts as the conversation's texts, and grows by all that is computed.
+For a template that trims a message and asks whether it is empty, the log has two steps:
+
+>>> log = Log([" hi "])
+>>> trimmed = log.compute(str.strip, 0)
+>>> log.ask("filled", bool, trimmed), log.values
+(True, [' hi ', 'hi'])
+>>> path = Path(log.steps, "the result")
+>>> path.follow(["bye "]).result, path.follow(["  "])
+('the result', None)
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+_ADDS_ONE, _ADDS_MANY = object(), object()
+
+Step = tuple[Callable[..., Any], int | tuple[int, ...], Any, int]
+"""A function, the places of its operands in the values, its answer, and the step's number in its log.
+
+A step that computes values has `_ADDS_ONE` or `_ADDS_MANY` for an answer.
+"""
+
+
+class Log:
+    """Does operations on one conversation's values, and notes each as a step."""
+
+    def __init__(self, values: Iterable[Any] = ()) -> None:
+        self.values = list(values)
+        self.steps: list[Step] = []
+        self._answers: dict[Hashable, Any] = {}
+
+    def compute(self, function: Callable[..., Any], places: int | tuple[int, ...]) -> int:
+        """Add `function` of the values at `places` to the values, and give its place."""
+        self.values.append(self._apply(function, places))
+        self.steps.append((function, places, _ADDS_ONE, len(self.steps)))
+        return len(self.values) - 1
+
+    def spread(self, function: Callable[[Any], Iterable[Any]], place: int) -> range:
+        """Add each item of `function(value)`, and give their places. First ask what fixes their number."""
+        start = len(self.values)
+        self.values += function(self.values[place])
+        self.steps.append((function, place, _ADDS_MANY, len(self.steps)))
+        return range(start, len(self.values))
+
+    def ask(self, key: Hashable, question: Callable[..., Any], places: int | tuple[int, ...]) -> Any:
+        """The answer to a question, which must be hashable. `key` names it, so that it is logged once."""
+        answer = self._answers.get((places, key), _ADDS_ONE)
+        if answer is _ADDS_ONE:
+            answer = self._answers[places, key] = self._apply(question, places)
+            self.steps.append((question, places, answer, len(self.steps)))
+        return answer
+
+    def _apply(self, function: Callable[..., Any], places: int | tuple[int, ...]) -> Any:
+        if isinstance(places, int):
+            return function(self.values[places])
+        return function(*[self.values[at] for at in places])
+
+
+class Path:
+    """The steps of one render, with its result. Renders that got another answer on the way fork from it."""
+
+    __slots__ = ("forks", "result", "steps")
+
+    def __init__(self, steps: list[Step], result: Any) -> None:
+        self.steps, self.result = steps, result
+        self.forks: dict[tuple[int, Any], Path] = {}
+        """By a step's number and the other answer: the steps that came after it."""
+
+    def follow(self, values: list[Any]) -> "Path | None":
+        """The path whose every answer holds for `values`, which grow on the way. This runs for each record."""
+        path: Path | None = self
+        while path is not None:
+            for function, places, answer, number in path.steps:
+                if type(places) is int:
+                    result = function(values[places])
+                else:
+                    result = function(*[values[at] for at in places])  # type: ignore[union-attr]
+                if answer is _ADDS_ONE:
+                    values.append(result)
+                elif answer is _ADDS_MANY:
+                    values += result
+                elif result != answer:
+                    path = path.forks.get((number, result))
+                    break
+            else:
+                return path
+        return None
+
+    def add(self, steps: list[Step], result: Any) -> list[Step]:
+        """Add a render that `follow` did not find. Give those of its steps that had to be kept."""
+        path = self
+        while True:
+            fork = next((at, steps[at][2]) for _, _, answer, at in path.steps if steps[at][2] != answer)
+            if fork not in path.forks:
+                path.forks[fork] = Path(steps[fork[0] + 1 :], result)
+                return path.forks[fork].steps
+            path = path.forks[fork]
