@@ -6,23 +6,21 @@
 import collections
 import copy
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from tokentint.core.notes import note
+from tokentint.render.chat.adapting.respelling import Respelt, respell
 from tokentint.render.chat.input.conversation import Conversation, RowError
+from tokentint.render.chat.losses import checked_examples
 from tokentint.render.chat.profile import TemplateProfile
 from tokentint.render.chat.roles import ROLES, Piece, pieces_of
 from tokentint.render.chat.shape import shape_of
-from tokentint.render.chat.traced_chat import TracedChat, Written
-from tokentint.render.chat.tracing.sandbox import RefusedError
+from tokentint.render.chat.traced_chat import TracedChat
 from tokentint.render.chat.tracing.steps import Path, Step
-from tokentint.render.chat.tracing.trace import HOLE, Hole, Origin, Trace, UntraceableError
-from tokentint.render.chat.turns import ChatExample, find_examples
-from tokentint.wording import option
+from tokentint.render.chat.tracing.trace import HOLE, Hole, Trace
 
 LABEL = np.dtype([("turn", "<u4"), ("role", "u1"), ("flags", "u1")])
 
@@ -46,45 +44,6 @@ class CachedRender:
     notes: tuple[str, ...]
     content_of: tuple[int, ...]
     """For each piece, the message whose content it is, in whole or in part; or -1."""
-
-
-def _describe(chat: TracedChat, origin: Origin) -> str:
-    if origin.message < 0:
-        return f"the definition of tool {origin.number}"
-    call = origin.number + 1
-    names = {"call": f"tool call {call}", "arguments": f"the arguments of call {call}"}
-    return f"{names.get(origin.kind, 'the ' + origin.kind)} of {chat.name_of(origin.message)}"
-
-
-def _check_losses(chat: TracedChat, examples: list[ChatExample]) -> set[str]:
-    """Refuse a conversation if part of it is in no example. Give notes for what may be left out."""
-    written = Written(hole for example in examples for _, hole in example.output.holes)
-    trained = [at for at, message in enumerate(chat.messages) if message.is_trained]
-    unfinished = {example.count - 1: example.lost for example in examples}
-    notes, lost = set(), []
-    for at in range(-1, len(chat.messages)):  # -1 stands for the tools.
-        missing = unfinished.get(at) or chat.lost(at, written)
-        if missing and trained and at > trained[-1]:
-            notes.add(note("later_messages_left_out"))
-            continue
-        if missing and at >= 0 and chat.messages[at].role == "assistant" and at not in trained:
-            # An untrained answer may be shortened as history, if it is whole when it comes last.
-            missing = chat.lost(at, chat.render(range(at + 1)).written)
-            notes.add(note("history_shortened"))
-        calls = {origin.number for origin in missing if origin.kind == "call"}
-        lost += [origin for origin in missing if origin.kind != "arguments" or origin.number not in calls]
-    if not lost:
-        return notes
-    names = [_describe(chat, origin) for origin in lost[:6]]
-    if len(lost) > len(names):
-        names.append(f"{len(lost) - len(names)} more")
-    listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-    raise RowError(
-        "dropped by the template",
-        f"the chat template leaves out {listed}",
-        ", wholly or in part, so the model would never see it. "
-        f"`tokentint check` shows what a template keeps; {option('chat_template')} takes another.",
-    )
 
 
 def _joined_pieces(pieces: list[Piece]) -> list[tuple[str, tuple[int, int, int], int]]:
@@ -139,21 +98,7 @@ def _freeze(trace: Trace, examples: list[list[Piece]], notes: set[str]) -> Cache
 
 
 def _render_anew(chat: TracedChat, profile: TemplateProfile, prompt_only: bool) -> CachedRender:
-    try:
-        if prompt_only:
-            count = len(chat.messages)
-            examples = [ChatExample(chat.render(range(count), prompt=True, verify=True), count)]
-        else:
-            examples = find_examples(chat, profile)
-        notes = _check_losses(chat, examples).union(*(example.notes for example in examples))
-    except RefusedError as error:
-        message = f"the chat template refuses it: {str(error)[:500]}"
-        raise RowError("refused by the template", message) from None
-    except UntraceableError as error:
-        message = f"the record's text cannot be told from the chat template's, because {error}."
-        raise RowError("cannot be traced", message) from None
-    if len(examples) > 1:
-        notes.add(note("split_chat"))
+    examples, notes = checked_examples(chat, profile, prompt_only)
     pieces = [pieces_of(chat, profile, example, example is examples[-1]) for example in examples]
     return _freeze(chat.trace, pieces, notes)
 
@@ -182,29 +127,32 @@ class RenderCache:
 
     def pieces(self, conversation: Conversation) -> tuple[CachedRender, Any]:
         """The conversation's pieces, and the text of each. This runs for every record, so it is tight."""
-        # A conversation without JSON is its own shape. For any other, this finds nothing.
-        shape: Hashable = (
-            conversation.messages,
-            conversation.tools,
-            conversation.variables,
-            conversation.added,
-        )
-        renders = None if conversation.tools else self._shapes.get(shape)
-        if renders is None:
+        tools, variables = conversation.tools, conversation.variables
+        # A conversation without JSON is its own shape. For one with calls or details, this finds nothing.
+        shape: Hashable = (conversation.messages, tools, variables, conversation.added)
+        renders = None if tools or variables else self._shapes.get(shape)
+        if renders is not None:
+            values = conversation.texts.copy()
+        elif self.profile.call_ids != "optional" and (respelt := respell(conversation, self.profile)):
+            return self._respelt_pieces(respelt)  # No log says whether ids are to be respelt.
+        else:
             shape, values = shape_of(conversation)
             renders = self._shapes.get(shape)
-        else:
-            values = conversation.texts.copy()
-        path = renders and renders.first.follow(values)
-        if renders and path:
+        if renders is not None and (path := renders.first.follow(values)) is not None:
             renders.uses += 1
             result = path.result
+        elif respelt := respell(conversation, self.profile):
+            return self._respelt_pieces(respelt)
         else:
             result, values = self._render(shape, conversation)
         if type(result) is not CachedRender:
             raise copy.copy(result)
         values += result.constants
         return result, result.select(values)
+
+    def _respelt_pieces(self, respelt: Respelt) -> tuple[CachedRender, Any]:
+        cached, texts = self.pieces(respelt.conversation)
+        return replace(cached, notes=cached.notes + respelt.notes), texts
 
     def _render(
         self, shape: Hashable, conversation: Conversation

@@ -12,7 +12,7 @@ _SOME = "*"
 
 
 class Shape(NamedTuple):
-    """Roles and flags, and where there are calls, details, tools and variables, but not what they say."""
+    """Roles, flags and variables; and where there are calls, details and tools, but not what they say."""
 
     messages: tuple[Message, ...]
     tools: str
@@ -35,7 +35,7 @@ def shape_of(conversation: Conversation) -> tuple[Shape, list[Any]]:
         messages.append(message)
     tools, variables = conversation.tools, conversation.variables
     values += filter(None, (variables, tools))
-    return Shape(tuple(messages), tools and _SOME, variables and _SOME, conversation.added), values
+    return Shape(tuple(messages), tools and _SOME, variables, conversation.added), values
 
 
 def parse_json(text: str) -> Any:
