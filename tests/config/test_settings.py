@@ -67,7 +67,7 @@ def by_value(group):
 def other_value(declared):
     if declared.choices:
         return next(choice for choice in declared.choices if choice != declared.default)
-    tries = {bool: not declared.default, int: 300, float: 0.5, Mapping: {"a": "b"}, Sequence: ["a"]}
+    tries = {bool: not declared.default, int: 300, float: 0.5, Mapping: {"user": "b"}, Sequence: ["a"]}
     return tries.get(declared.kind, "all")
 
 

@@ -1,6 +1,7 @@
 """`tokentint prepare`, and `tokentint recipes`, which lists what it can apply."""
 
 import json
+import re
 import time
 import warnings
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from tokentint.cli.notices import say
 from tokentint.config.preparing import PrepareSettings
 from tokentint.core.escapes import printable
 from tokentint.errors import SettingError
+
+_TOKENS = "Rows that are already tokenized, checked against the vocabulary."
 
 
 @click.command()
@@ -40,6 +43,8 @@ def prepare(
     from tokentint.run import head_start
     from tokentint.tokenize import load_tokenizer
 
+    if given["messages"]:
+        given["messages"] = {role: _unescaped(text) for role, text in given["messages"].items()}
     settings = PrepareSettings.from_table(given)
     # It is loaded now for the head start. `prepare` sets the named tokens, which a recipe may add.
     loaded = load_tokenizer(
@@ -63,20 +68,41 @@ def prepare(
     if as_json:
         print(json.dumps(store.summary))
     else:
-        chosen = not (settings.recipe or settings.for_chats)
+        chosen = not (settings.recipe or settings.for_chats or settings.messages)
         print(describe_run(store, time.perf_counter() - started, chosen=chosen))
+        if (size := store.tokenizer_info.vocab_size) > loaded.vocab_size:
+            print(f"  {'Model':11}tokens were added: if it embeds fewer, resize_token_embeddings({size})")
+
+
+def _unescaped(text: str) -> str:
+    r"""A shell's quotes do not read `\n` and `\t`. Any other backslash stays, and two give one.
+
+    >>> _unescaped(r"a\nb \\text \frac")
+    'a\nb \\text \\frac'
+    """
+    return re.sub(r"\\([nt\\])", lambda match: {"n": "\n", "t": "\t"}.get(match[1], "\\"), text)
 
 
 @click.command()
 @click.argument("name", required=False)
 def recipes(name: str | None) -> None:
     """List the built-in recipes, or print one to copy and edit."""
-    from tokentint.config.recipe import CHAT_RECIPES, built_in_names, load_recipe, recipe_text
+    from tokentint.config.recipe import (
+        BUILT_IN_FOLDER,
+        CHAT_RECIPES,
+        built_in_names,
+        load_recipe,
+        recipe_text,
+    )
 
     if name in CHAT_RECIPES:
         print(
             f"# {name}: {CHAT_RECIPES[name]}\n# It has no TOML. Give --chat-template FILE to change its text."
         )
+    elif name == "tokens":
+        print(f"# tokens: {_TOKENS}\n# It has no TOML.")
+    elif name == "chatml":
+        print((BUILT_IN_FOLDER / "chatml.jinja").read_text(encoding="utf-8"), end="")
     elif name:
         print(printable(recipe_text(name)), end="")
     else:
@@ -87,3 +113,9 @@ def recipes(name: str | None) -> None:
         chat_fields = "messages or conversations, [tools]", "prompt, chosen, rejected"
         for chat, fields_read in zip(CHAT_RECIPES, chat_fields, strict=True):
             print(f"{chat:15}{CHAT_RECIPES[chat]}\n{'':15}Fields: {fields_read}")
+        print(f"{'tokens':15}{_TOKENS}\n{'':15}Fields: input_ids, [labels], [masks], [colors]")
+        print(
+            "\nTo build a chat from any columns: --message 'user=Summarise: {article}' --message "
+            "'assistant={summary}'\nFor a model without a chat template: --chat-template chatml, which "
+            "`tokentint recipes chatml` prints."
+        )

@@ -41,6 +41,16 @@ def _fraction(given: Any) -> float:
     return fraction
 
 
+def _messages(given: Any) -> dict[str, str]:
+    roles = ("system", "user", "reasoning", "assistant", "chosen", "rejected")
+    if not isinstance(given, Mapping) or not all(isinstance(text, str) for text in given.values()):
+        raise invalid("messages", given, "a dict with a text for each role")
+    for role in given:
+        if role not in roles:
+            raise invalid("messages", role, f"for the roles {', '.join(roles)}")
+    return {role: given[role] for role in roles if role in given}
+
+
 def _day(given: Any) -> datetime.date:
     try:
         return given if isinstance(given, datetime.date) else datetime.date.fromisoformat(given)
@@ -83,6 +93,10 @@ class ReadSettings(Settings):
     )
     """A function that takes each record, and gives a record, several or None."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers get no `transform`: it has run before they start, and a lambda cannot be pickled."""
+        return vars(self) | {"transform": None}
+
 
 @dataclass(frozen=True, kw_only=True)
 class RecipeSettings(Settings):
@@ -100,12 +114,14 @@ class RecipeSettings(Settings):
         None, affects="content", through="recipe", flag="--set", takes="KEY=VALUE"
     )
     """Change keys of the recipe, such as fields.article.max_tokens."""
-    messages: Mapping[str, str] | None = setting(None, affects="content", flag="--message", takes="ROLE=TEXT")
+    messages: Mapping[str, str] | None = setting(
+        None, affects="content", flag="--message", takes="ROLE=TEXT", convert=_messages
+    )
     """Build a chat from columns, in your own words: system, user, reasoning, assistant, chosen, rejected."""
     keep: Sequence[str] = setting((), affects="content", takes="COLUMN")
     """Columns to carry into exports and unpacked batches, such as an id."""
     added_tokens: Sequence[str] = setting((), affects="content", flag="--add-token", takes="TEXT")
-    """Special tokens to add to the tokenizer, in order."""
+    """Special tokens to add, in order. The data may spell those that no template writes."""
     empty_answers: Literal["refuse", "keep", "drop"] = setting("refuse", affects="content")
     """For a chat with an empty answer: refuse it, keep that turn untrained, or drop that exchange."""
     prompt_only: bool = setting(False, affects="content")
@@ -119,7 +135,7 @@ class ChatSettings(Settings):
     chat_template: str | os.PathLike[str] | None = setting(
         None, affects="content", through="recipe", takes="FILE"
     )
-    """A Jinja file, or its text, in place of the tokenizer's chat template."""
+    """A Jinja file, its text, or chatml for the built-in one, in place of the tokenizer's chat template."""
     system: str | None = setting(None, affects="content", takes="TEXT")
     """The system message for chats that have none."""
     variables: Mapping[str, Any] | None = setting(None, affects="content", flag="--var", takes="NAME=VALUE")

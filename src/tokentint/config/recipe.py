@@ -12,13 +12,14 @@ from tokentint.errors import RecipeError
 from tokentint.wording import option
 
 _Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**32)]
-_FOLDER = Path(__file__).parent / "builtin"
+BUILT_IN_FOLDER = Path(__file__).parent / "builtin"
 _FILE_BYTES = 2**20
 
 CHAT_RECIPES = {
-    "chat": "Conversations, with tools and reasoning, in the model's key chat template.",
-    "preference": "A prompt with a chosen and a rejected answer, in the model's key chat template.",
+    "chat": "Conversations, with tools and reasoning, in the model's own chat template.",
+    "preference": "A prompt with a chosen and a rejected answer, in the model's own chat template.",
 }
+TOKENS_RECIPE = "tokens"
 
 
 class Field(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -114,7 +115,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     added_tokens: tuple[str, ...] = ()
     pad_token: str | None = None
     bos: bool | None = None
-    """By default, whether the tokenizer's key `encode` adds it."""
+    """By default, whether the tokenizer's own `encode` adds it."""
     eos: bool = True
     chunk: bool = False
     """Fitting splits a long example into several, and cuts nothing."""
@@ -126,19 +127,21 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
 
 
 def built_in_names() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+    return sorted(path.stem for path in BUILT_IN_FOLDER.glob("*.toml"))
 
 
 def recipe_text(source: str | os.PathLike[str]) -> str:
     """The TOML of a built-in recipe or of a file."""
-    path = _FOLDER / f"{source}.toml" if source in built_in_names() else Path(os.path.expanduser(source))
+    path = (
+        BUILT_IN_FOLDER / f"{source}.toml" if source in built_in_names() else Path(os.path.expanduser(source))
+    )
     try:
         with path.open("rb") as file:
             data = file.read(_FILE_BYTES + 1)
     except (OSError, ValueError):
         raise RecipeError(
             f'There is no built-in recipe or readable file named "{source}".\n'
-            f"Give a TOML file, or one of: {', '.join([*built_in_names(), *CHAT_RECIPES])}.",
+            f"Give a TOML file, or one of: {', '.join([*built_in_names(), *CHAT_RECIPES, TOKENS_RECIPE])}.",
             code="recipe_file",
             path=str(source),
         ) from None

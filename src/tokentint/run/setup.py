@@ -1,11 +1,16 @@
 """From the user's settings and a look at the data to a `Job`."""
 
 import dataclasses
+import os
 from typing import Any
 
-from tokentint.config.preparing import PrepareSettings, TokenizerSettings
-from tokentint.config.recipe import CHAT_RECIPES, Recipe, load_recipe, with_columns
+import msgspec
+
+from tokentint.config.preparing import PrepareSettings
+from tokentint.config.recipe import CHAT_RECIPES, TOKENS_RECIPE, Recipe, load_recipe, with_columns
 from tokentint.errors import RecipeError, SettingError
+from tokentint.render.base import Renderer
+from tokentint.render.chat.template_choice import tokens_to_add
 from tokentint.render.choose import (
     READ_BY_CHAT,
     Sample,
@@ -15,52 +20,88 @@ from tokentint.render.choose import (
 )
 from tokentint.render.recipes.template import TemplateRenderer
 from tokentint.run.job import Job
-from tokentint.sources import column_key
+from tokentint.sources import column_key, with_paths
 from tokentint.tokenize import Tokenizer, load_from_settings
 from tokentint.wording import option
 
 
 def make_job(samples: list[Sample], tokenizer_source: Any, settings: PrepareSettings) -> Job:
     """The tokenizer is loaded once the recipe is known, since a recipe may add tokens."""
-    recipe = asked_for = settings.recipe
-    columns, changes = settings.fields or {}, settings.changes or {}
-    if recipe is None:
-        recipe = choose_recipe(samples, columns, column_key, as_chat=bool(settings.for_chats))
-    elif settings.chat_template and recipe in READ_BY_CHAT:
-        recipe = "chat"
+    columns = settings.fields or {}
+    samples = [[with_paths(record, columns.values()) for record in sample] for sample in samples]
+    recipe = _recipe_to_use(samples, settings)
     present = columns_of(samples)
     for name, column in columns.items():
         if present and not column.isdigit() and column_key(column) not in map(column_key, present):
             raise no_such_column(name, column, present)
-
     if isinstance(recipe, str) and recipe in CHAT_RECIPES:
-        from tokentint.render.chat.renderer import ChatRenderer, PreferenceRenderer
+        return _chat_job(recipe, tokenizer_source, settings)
+    if recipe == TOKENS_RECIPE:
+        return _tokens_job(samples, tokenizer_source, settings)
 
-        replaced = asked_for in READ_BY_CHAT
-        if changes:
-            raise _nothing_to_change(recipe, asked_for if replaced else None)
-        tokenizer = tokenizer_for(tokenizer_source, settings)
-        chat_renderer = (ChatRenderer if recipe == "chat" else PreferenceRenderer)(tokenizer.facts, settings)
-        if replaced:
-            chat_renderer.warnings += (
-                f"{option('chat_template')} was given, so the chat recipe is used in place of the "
-                f"{asked_for} recipe. Pass {option('recipe', 'chat')} to confirm that, or leave out "
-                f"{option('chat_template')} to keep {asked_for}.",
-            )
-        return Job(chat_renderer, tokenizer, settings)
-
-    toml_recipe = with_columns(load_recipe(recipe, changes), columns)
-    if settings.for_chats:
-        raise SettingError(
-            f"{option(settings.for_chats[0])} is for chat templates, and the {toml_recipe.name} recipe uses "
-            f"none.\nLeave it out, or pass {option('recipe', 'chat')} to put the records in the model's "
-            "chat template."
-        )
+    toml_recipe = with_columns(load_recipe(recipe, settings.changes), columns)
+    toml_recipe = msgspec.structs.replace(toml_recipe, keep=(*toml_recipe.keep, *settings.keep))
+    _refuse_chat_settings(toml_recipe.name, settings)
     tokenizer = tokenizer_for(tokenizer_source, settings, toml_recipe)
     renderer = template_renderer(toml_recipe, tokenizer, settings)
-    if asked_for is None:
+    if settings.recipe is None:
         renderer.warnings += unused_template_warnings(renderer, tokenizer.facts, samples)
-    return Job(renderer, tokenizer, settings)
+    return _job(renderer, tokenizer, settings)
+
+
+def _recipe_to_use(samples: list[Sample], settings: PrepareSettings) -> str | os.PathLike[str] | Recipe:
+    if settings.recipe is not None:
+        return "chat" if settings.chat_template and settings.recipe in READ_BY_CHAT else settings.recipe
+    if settings.messages:
+        return "preference" if settings.messages.keys() & {"chosen", "rejected"} else "chat"
+    return choose_recipe(samples, settings.fields or {}, column_key, as_chat=bool(settings.for_chats))
+
+
+def _job(renderer: Renderer, tokenizer: Tokenizer, settings: PrepareSettings) -> Job:
+    """A token that the user adds and that no template writes can only be meant for the data."""
+    named = tokenizer.facts.named.values() if settings.added_tokens else ()
+    reserved = {*named, *renderer.markers, *renderer.stop_tokens}
+    templates = "\n".join([*renderer.serving_templates.values(), str(renderer.key.get("recipe"))])
+    unused = (token for token in settings.added_tokens if token not in reserved and token not in templates)
+    return Job(renderer, tokenizer, settings, data_tokens=frozenset(unused))
+
+
+def _chat_job(recipe: str, tokenizer_source: Any, settings: PrepareSettings) -> Job:
+    from tokentint.render.chat.renderer import ChatRenderer, PreferenceRenderer
+
+    replaced = settings.recipe if settings.recipe in READ_BY_CHAT else None
+    if settings.changes:
+        raise _nothing_to_change(recipe, replaced)
+    tokenizer = tokenizer_for(tokenizer_source, settings)
+    renderer = (ChatRenderer if recipe == "chat" else PreferenceRenderer)(tokenizer.facts, settings)
+    if replaced:
+        renderer.warnings += (
+            f"{option('chat_template')} was given, so the chat recipe is used in place of the "
+            f"{replaced} recipe. Pass {option('recipe', 'chat')} to confirm that, or leave out "
+            f"{option('chat_template')} to keep {replaced}.",
+        )
+    return _job(renderer, tokenizer, settings)
+
+
+def _tokens_job(samples: list[Sample], tokenizer_source: Any, settings: PrepareSettings) -> Job:
+    from tokentint.render.tokenized import TokenizedRenderer
+
+    for name in (*settings.for_chats, "messages", "changes", "prompt_only"):
+        if getattr(settings, name):
+            message = f"The tokens recipe takes ids as they are, so {option(name)} cannot apply."
+            raise SettingError(f"{message}\nLeave it out.")
+    tokenizer = tokenizer_for(tokenizer_source, settings)
+    sample = (record for sample in samples for record in sample)
+    return Job(TokenizedRenderer(tokenizer.vocab_size, sample, settings), tokenizer, settings)
+
+
+def _refuse_chat_settings(recipe: str, settings: PrepareSettings) -> None:
+    if given := ["messages"] if settings.messages else settings.for_chats:
+        raise SettingError(
+            f"{option(given[0])} is for chat templates, and the {recipe} recipe uses none.\n"
+            f"Leave it out, or pass {option('recipe', 'chat')} to put the records in the model's "
+            "chat template."
+        )
 
 
 def _nothing_to_change(chat_recipe: str, replaced: object) -> SettingError:
@@ -111,10 +152,11 @@ def _label_token(token: str | int, tokenizer: Tokenizer) -> int:
     )
 
 
-def tokenizer_for(source: Any, settings: TokenizerSettings, recipe: Recipe | None = None) -> Tokenizer:
-    """The user's padding token beats the recipe's."""
+def tokenizer_for(source: Any, settings: PrepareSettings, recipe: Recipe | None = None) -> Tokenizer:
+    """The user's padding token beats the recipe's, and their added tokens follow the recipe's."""
     pad_token = settings.pad_token or (recipe.pad_token if recipe else None)
-    added = recipe.added_tokens if recipe else ()
+    needed = recipe.added_tokens if recipe else tokens_to_add(settings)
+    added = [*needed, *(token for token in dict.fromkeys(settings.added_tokens) if token not in needed)]
     return load_from_settings(source, dataclasses.replace(settings, pad_token=pad_token), added)
 
 

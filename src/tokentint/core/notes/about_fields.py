@@ -10,6 +10,9 @@ SENTENCES = {
     "prompt_ends_in_space": "the prompt ends in a space, so the answer starts with unusual tokens",
     "no_class": '"{column}" gives no class, so the label is -1',
     "class_by_number": "the source's class {stored!r} was taken for {name!r}, by its number alone",
+    "padding_removed": "the tokens that the attention mask hides were removed as padding",
+    "trained_whole": "there are no labels or masks, so every token is trained",
+    "stop_token_in_answer": "an answer ends in the stop token that the template adds, which is written once",
     "special_token_as_text": "a special token's spelling in the data was kept as text ({allow_special} makes "
     "it the token)",
     "token_straddles": "a token straddles prompt and answer, and counts as part of the answer",

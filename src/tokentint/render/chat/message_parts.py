@@ -25,7 +25,7 @@ def pieces_with_parts(cache: RenderCache, conversation: Conversation) -> tuple[C
     content_of: list[int] = []
     labels, lengths = bytearray(), []
     for first, end in pairwise(accumulate(cached.lengths, initial=0)):
-        parts_of_piece = {}
+        parts_of_piece: dict[int, list[tuple[str, PartKind]]] = {}
         for message, content in parted.items():
             pieces = [piece for piece in range(first, end) if cached.content_of[piece] == message]
             written = [texts[piece] for piece in pieces]
@@ -43,6 +43,13 @@ def pieces_with_parts(cache: RenderCache, conversation: Conversation) -> tuple[C
         cached, labels=bytes(labels), lengths=tuple(lengths), content_of=tuple(content_of)
     )
     return split, new_texts
+
+
+def head_of(content: str, length: int) -> str:
+    """The start of a content, with its parts if it has any."""
+    if isinstance(content, PartedText):
+        return PartedText(_parts_between(content, 0, length))
+    return content[:length]
 
 
 def _flags_of_part(flags: int, kind: PartKind) -> int:

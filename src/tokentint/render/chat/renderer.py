@@ -2,9 +2,8 @@
 
 import datetime
 import json
-import os
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,43 +14,21 @@ from tokentint.core.notes import note
 from tokentint.core.pieces import Json, Pieces, TokenizerFacts
 from tokentint.core.records import Records
 from tokentint.core.spans import Layout, ViewLayout
-from tokentint.errors import RecipeError, SettingError
+from tokentint.errors import SettingError
 from tokentint.render.base import Rendered
 from tokentint.render.chat.cache import LABEL, CachedRender, RenderCache
+from tokentint.render.chat.composing import ComposingReader
 from tokentint.render.chat.input.conversation import Conversation, PartedText, RowError
 from tokentint.render.chat.input.reader import ConversationReader, Reading
-from tokentint.render.chat.message_parts import pieces_with_parts
+from tokentint.render.chat.message_parts import head_of, pieces_with_parts
 from tokentint.render.chat.profile import learn
 from tokentint.render.chat.roles import ROLES
+from tokentint.render.chat.template_choice import choice_warnings, templates_by_name
 from tokentint.render.chat.tracing.sandbox import compile_template
+from tokentint.render.kept_columns import by_example, check_kept, kept_values
 from tokentint.wording import option
 
 _RESERVED = ("messages", "tools", "add_generation_prompt")
-
-
-def _template_text(template: str | os.PathLike[str]) -> str:
-    if isinstance(template, str) and ("{{" in template or "{%" in template):
-        return template
-    try:
-        return Path(os.path.expanduser(template)).read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        advice = f"Give {option('chat_template')} a Jinja file."
-        message = f"Cannot read the chat template {template}: {cause}.\n{advice}"
-        raise RecipeError(message, code="no_template") from None
-
-
-def _templates_by_name(facts: TokenizerFacts, settings: PrepareSettings) -> dict[str, str]:
-    if settings.chat_template is not None:
-        return {"default": _template_text(settings.chat_template)}
-    if "default" not in facts.chat_templates:
-        others = f" (only {', '.join(facts.chat_templates)})" if facts.chat_templates else ""
-        raise RecipeError(
-            f"The tokenizer has no default chat template{others}. Pass one with "
-            f"{option('chat_template', 'FILE')}, or use the tokenizer of an instruction-tuned model.",
-            code="no_template",
-        )
-    return {name: text for name, text in facts.chat_templates.items() if name in ("default", "tool_use")}
 
 
 def _literal(value: Any) -> str:
@@ -61,6 +38,26 @@ def _literal(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_literal, value)) + "]"
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _without_closing_stops(
+    read: Iterator[tuple[int, list[Reading]]], stops: tuple[str, ...], notes: dict[str, list[int]]
+) -> Iterator[tuple[int, list[Reading]]]:
+    """Where data may spell special tokens, an answer's own stop token would come before the template's."""
+
+    def trimmed(at: int, conversation: Conversation) -> Conversation:
+        texts, place = list(conversation.texts), -1
+        for message in conversation.messages:
+            place += 1 + message.has_reasoning
+            text = texts[place].rstrip()
+            if message.role == "assistant" and text.endswith(stops):
+                end = len(text) - max(len(stop) for stop in stops if text.endswith(stop))
+                texts[place] = head_of(texts[place], end)
+                notes.setdefault(note("stop_token_in_answer"), []).append(at)
+        return conversation._replace(texts=texts)
+
+    for at, readings in read:
+        yield at, [each._replace(views=tuple(trimmed(at, view) for view in each.views)) for each in readings]
 
 
 class _ChatTemplateRenderer:
@@ -85,11 +82,13 @@ class _ChatTemplateRenderer:
         self._date = settings.date if isinstance(settings.date, datetime.date) else datetime.date.today()
         self._profiles = {
             name: learn(source, facts, self._variables, self._date, tuple(settings.stop_tokens))
-            for name, source in _templates_by_name(facts, settings).items()
+            for name, source in templates_by_name(facts, settings).items()
         }
         templates = [compile_template(profile.setup.source) for profile in self._profiles.values()]
         self._words = frozenset().union(*(template.words for template in templates))
-        self.reader = ConversationReader(self.name, settings, self._words)
+        reader_class = ComposingReader if settings.messages else ConversationReader
+        self.reader = reader_class(self.name, settings, self._words)
+        check_kept(settings.keep, self.layout)
         self.reads_clock = any(template.reads_clock for template in templates)
         self._caches: dict[str, RenderCache] = {}
         self.warnings = self._template_warnings()
@@ -98,8 +97,12 @@ class _ChatTemplateRenderer:
         return {**self.__dict__, "_caches": {}}
 
     @property
+    def layout(self) -> Layout:
+        raise NotImplementedError
+
+    @property
     def columns(self) -> tuple[str, ...]:
-        return self.reader.columns
+        return tuple(dict.fromkeys([*self.reader.columns, *self._settings.keep]))
 
     @property
     def key(self) -> Json:
@@ -146,7 +149,7 @@ class _ChatTemplateRenderer:
         warnings = [warning for profile in self._profiles.values() for warning in profile.warnings]
         unread = [name for name in self._variables if name not in self._words]
         warnings += [f"The chat template never reads the variable {name}." for name in unread]
-        return tuple(dict.fromkeys(warnings))
+        return tuple(dict.fromkeys([*choice_warnings(self._settings), *warnings]))
 
     def render_conversation(self, conversation: Conversation) -> tuple[CachedRender, Any]:
         """One conversation's pieces and their texts. Raises `RowError` if it gives no example."""
@@ -169,7 +172,10 @@ class _ChatTemplateRenderer:
         sources: list[Reading] = []
         problems = dict(records.problems)
         notes: dict[str, list[int]] = {}
-        for at, readings in self.reader.read(records, problems, notes):
+        read = self.reader.read(records, problems, notes)
+        if self._settings.allow_special:
+            read = _without_closing_stops(read, self.stop_tokens, notes)
+        for at, readings in read:
             try:
                 rendered = [*map(self._render_views, readings)]
             except RowError as error:
@@ -195,7 +201,9 @@ class _ChatTemplateRenderer:
             label["flags"].copy(),
             offsets_of(np.array(lengths, np.int64)),
         )
-        return Rendered(flat, np.array(rows, np.int64), dict(sorted(problems.items())), notes), sources
+        extra = by_example(kept_values(self._settings.keep, records, rows, notes))
+        problems = dict(sorted(problems.items()))
+        return Rendered(flat, np.array(rows, np.int64), problems, notes, extra=extra), sources
 
 
 class ChatRenderer(_ChatTemplateRenderer):
@@ -210,10 +218,13 @@ class ChatRenderer(_ChatTemplateRenderer):
 
     def render(self, records: Records) -> Rendered:
         rendered, readings = self._render(records)
-        labels, extra = [reading.label for reading in readings], None
+        labels, extra = [reading.label for reading in readings], rendered.extra
         noted_labels = {"": note("odd_label")}
         if self._settings.prompt_only:
-            extra = [{} if each.reference is None else {"reference": each.reference} for each in readings]
+            extra = [
+                kept if reading.reference is None else kept | {"reference": reading.reference}
+                for reading, kept in zip(readings, extra or [{}] * len(readings), strict=True)
+            ]
         else:
             noted_labels["false"] = note("labelled_false")
         for label, label_note in noted_labels.items():

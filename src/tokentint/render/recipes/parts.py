@@ -7,21 +7,16 @@ from dataclasses import dataclass, replace
 
 from tokentint.config.recipe import Recipe, View
 from tokentint.core import limits
-from tokentint.core.columns import COLUMNS
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL
 from tokentint.errors import RecipeError, TokenizerError
+from tokentint.render.kept_columns import EXAMPLE_KEYS, VIEW_KEYS
 from tokentint.wording import option
 
 STANDARD_ROLES = ("template", "instruction", "input", "response")
 """These have the same colours in every recipe."""
 
 _RESERVED = ("bos", "eos", "generate")
-_EXAMPLE_KEYS = (
-    "reference",
-    *(column.name for column in COLUMNS if column.level == "example" and column.carried != "on request"),
-)
-_VIEW_KEYS = ("input_ids", "attention_mask", "labels", "colors")
 _KEEP = {None: 0, "head": KEEP_HEAD, "tail": KEEP_TAIL, "ends": KEEP_HEAD | KEEP_TAIL}
 
 
@@ -116,11 +111,9 @@ def _check_names(recipe: Recipe) -> None:
     text_roles = {"template", *(field.role or name for name, field in recipe.fields.items())}
     for spelling, slot in recipe.slots.items():
         if not spelling or slot.role in (*text_roles, "attention"):
-            raise _wrong(
-                recipe, f'has a slot "{spelling}" without a name or role of its field_roles', "Rename it."
-            )
+            raise _wrong(recipe, f'has a slot "{spelling}" without a name or role of its own', "Rename it.")
     if len({view.prefix for view in recipe.views.values()}) < len(recipe.views):
-        raise _wrong(recipe, "has two views with the same prefix", "Give each view its field_roles `prefix`.")
+        raise _wrong(recipe, "has two views with the same prefix", "Give each view its own `prefix`.")
     if clashing := sorted(_batch_keys(recipe).intersection(recipe.keep)):
         raise _wrong(recipe, f'keeps "{clashing[0]}", which batches use as a key', "Rename the column.")
     if not recipe.label and not any(field.generated for field in recipe.fields.values()):
@@ -143,9 +136,9 @@ def _check_names(recipe: Recipe) -> None:
 
 def _batch_keys(recipe: Recipe) -> set[str]:
     masks = [f"{slot.role}_mask" for slot in recipe.slots.values()]
-    keys = {view.prefix + key for view in views_of(recipe).values() for key in (*_VIEW_KEYS, *masks)}
+    keys = {view.prefix + key for view in views_of(recipe).values() for key in (*VIEW_KEYS, *masks)}
     text_keys = {f"{view.prefix}text" for view in recipe.views.values() if view.keep_text}
-    return {*_EXAMPLE_KEYS, *keys, *text_keys}
+    return {*EXAMPLE_KEYS, *keys, *text_keys}
 
 
 def _check_cut_answers(variant: Variant, recipe: Recipe, facts: TokenizerFacts) -> None:

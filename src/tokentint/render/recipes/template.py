@@ -1,7 +1,6 @@
 """Rendering with a recipe's templates, a column at a time."""
 
 import itertools
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,10 +11,11 @@ from tokentint.config.recipe import Recipe
 from tokentint.core import spans
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
 from tokentint.core.pieces import Json, Pieces, TokenizerFacts
-from tokentint.core.records import MISSING, Problem, Records
-from tokentint.core.spans import GENERATED
+from tokentint.core.records import Problem, Records
+from tokentint.core.spans import DATA, GENERATED
 from tokentint.errors import RecipeError
 from tokentint.render.base import Rendered
+from tokentint.render.kept_columns import by_example, kept_values
 from tokentint.render.recipes import parts as recipe_parts
 from tokentint.render.recipes.parts import TemplatePart, Variant, fields_of, prompt_of
 from tokentint.render.recipes.serving import serving_template
@@ -50,6 +50,8 @@ class TemplateRenderer:
 
         self.stop_tokens = (facts.named["eos_token"],) if recipe.eos and self._answers else ()
         self._eos_in_data = self.stop_tokens[0] if allow_special and self.stop_tokens else None
+        stops = (*self.stop_tokens, *facts.special.intersection(facts.generation_stops))
+        self._stops_in_data = stops if self._eos_in_data else ()
         self._bos_in_data = facts.named.get("bos_token", "") if allow_special else ""
         self._after_bos = {
             second.field
@@ -99,9 +101,6 @@ class TemplateRenderer:
         texts = {name: self._text(name, report) for name in recipe.fields}
         filled = {name: _filled(values) for name, values in texts.items()}
         self._check_filled(texts, filled, report)
-        for column in recipe.keep:
-            absent = [row for row, value in enumerate(records.columns[column]) if value is MISSING]
-            report.note("kept_column_missing", absent, column=column)
         labels = class_names(recipe.label, report) if recipe.label else None
         kept = np.delete(np.arange(records.count), list(report.problems))
 
@@ -110,13 +109,15 @@ class TemplateRenderer:
         chosen = [_best_variants(variants, filled)[kept] for variants in self._with_answers.values()]
         which = (np.stack(chosen, axis=1) + firsts[:-1]).ravel()
         pieces, caps = self._pieces(which, np.repeat(kept, len(chosen)), texts)
+        if self._stops_in_data and not self._settings.prompt_only:
+            _leave_out_second_stops(pieces, self._stops_in_data)
         return Rendered(
             pieces,
             kept,
             report.problems,
             report.notes,
             label=None if labels is None else [labels[row] for row in kept],
-            extra=self._extras(kept, chosen, texts, records),
+            extra=self._extras(kept, chosen, texts, report),
             caps=caps,
         )
 
@@ -130,8 +131,13 @@ class TemplateRenderer:
         if name in self._after_bos:
             values = [value.removeprefix(self._bos_in_data) for value in values]
         if self._eos_in_data and name == self._answers[-1]:
-            values = [value.removesuffix(self._eos_in_data) for value in values]
+            values = [self._without_eos(value, self._eos_in_data) for value in values]
         return capped(name, field, values, report)
+
+    def _without_eos(self, text: str, eos: str) -> str:
+        """After another stop token it stays, since the recipe adds no EOS there."""
+        rest = text.removesuffix(eos)
+        return text if rest.rstrip().endswith(self._stops_in_data) else rest
 
     def _check_filled(self, texts: dict[str, list[str]], filled: dict[str, Bools], report: RowReport) -> None:
         """Refuse rows with an empty answer or no text at all, and note other empty or odd fields."""
@@ -199,7 +205,7 @@ class TemplateRenderer:
         return pieces, caps[part_of_piece] if caps.max() > 0 else None
 
     def _extras(
-        self, kept: Ints, chosen: list[Ints], texts: dict[str, list[str]], records: Records
+        self, kept: Ints, chosen: list[Ints], texts: dict[str, list[str]], report: RowReport
     ) -> list[Json] | None:
         """What goes with each example: kept columns, a view's text, and a prompt's reference."""
 
@@ -209,10 +215,7 @@ class TemplateRenderer:
                 for row, number in zip(kept.tolist(), which.tolist(), strict=True)
             ]
 
-        extras: dict[str, list[Any]] = {}
-        for column in self.recipe.keep:
-            values = records.columns[column]
-            extras[column] = [None if values[row] is MISSING else values[row] for row in kept]
+        extras = kept_values(self.recipe.keep, report.records, kept.tolist(), report.notes)
         for (name, view), which in zip(recipe_parts.views_of(self.recipe).items(), chosen, strict=True):
             if view.keep_text:
                 extras[f"{view.prefix}text"] = joined(self._views[name], which)
@@ -225,7 +228,17 @@ class TemplateRenderer:
                 text if any(texts[name][row] for name in self._answers) else None
                 for row, text in zip(kept, joined(answers, chosen[0]), strict=True)
             ]
-        return [dict(zip(extras, row, strict=True)) for row in zip(*extras.values(), strict=True)] or None
+        return by_example(extras)
+
+
+def _leave_out_second_stops(pieces: Pieces, stops: tuple[str, ...]) -> None:
+    """Empty the closing EOS of each sequence whose answer ends in a stop token, and perhaps white space.
+
+    Text that has been through a chat template ends so: `Wren.<|im_end|>` and a newline.
+    """
+    for last in (pieces.offsets[1:] - 1).tolist():
+        if pieces.text[last - 1].rstrip().endswith(stops) and pieces.flags[last - 1] & DATA:
+            pieces.token[last] = -1
 
 
 def _filled(values: list[str]) -> Bools:

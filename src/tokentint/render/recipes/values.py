@@ -30,6 +30,9 @@ class RowReport:
         if rows:
             self.notes.setdefault(note(code, **fields), []).extend(rows)
 
+    def way_to_another_column(self, name: str) -> str:
+        return f"pass {option('fields', {name: 'COLUMN'})}"
+
     def absent(self, row: int, name: str, column: str, value: Any, needed: str = "text") -> None:
         """Refuse a row whose value is missing, null or of a type that the field cannot use."""
         if row in self.problems:
@@ -40,16 +43,16 @@ class RowReport:
             self.problems[row] = Problem(
                 "missing field",
                 f'"{column}" is missing, {needs} The record has {present or "no fields"}; '
-                f"to read another column, pass {option('fields', {name: 'COLUMN'})}.",
+                f"to read another column, {self.way_to_another_column(name)}.",
             )
-        elif _is_null(value):
+        elif is_null(value):
             self.problems[row] = Problem("null field", f'"{column}" is null, {needs}')
         else:
             kind = _KINDS.get(type(value), f"a {type(value).__name__}")
             self.problems[row] = Problem("wrong type", f'"{column}" is {kind}, {needs}')
 
 
-def _is_null(value: Any) -> bool:
+def is_null(value: Any) -> bool:
     """pandas writes a missing value as NaN."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
@@ -68,11 +71,18 @@ def field_text(name: str, spec: Field, report: RowReport, *, optional: bool) -> 
     return [value.strip() for value in values] if spec.strip else values
 
 
-def _as_text(value: Any, row: int, name: str, column: str, optional: bool, report: RowReport) -> str:
+def number_as_text(value: Any, row: int, column: str, report: RowReport) -> str | None:
+    """None for a value that is no number."""
     if type(value) is int or (type(value) is float and math.isfinite(value)):
         report.note("number_as_text", [row], column=column)
         return repr(value)
-    if not (optional and (value is MISSING or _is_null(value))):
+    return None
+
+
+def _as_text(value: Any, row: int, name: str, column: str, optional: bool, report: RowReport) -> str:
+    if text := number_as_text(value, row, column, report):
+        return text
+    if not (optional and (value is MISSING or is_null(value))):
         report.absent(row, name, column, value)
     return ""
 
@@ -110,7 +120,7 @@ def class_names(spec: Label, report: RowReport) -> list[str | None]:
             name = _unmatched_class(value, stored[value], in_order, spec, row, report)
         elif written is not None and (written not in _NO_CLASS or written.removesuffix(".0") in spec.names):
             name = _class_name(written, spec, row, report)
-        elif spec.optional and (written is not None or value is MISSING or _is_null(value)):
+        elif spec.optional and (written is not None or value is MISSING or is_null(value)):
             report.note("no_class", [row], column=spec.column)
         elif written is not None:
             message = (

@@ -1,0 +1,173 @@
+"""The `messages` setting: a chat in the user's own words, with columns in braces.
+
+Each record becomes a prompt and its answers, as lists of messages, which the usual reader then reads.
+"""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from tokentint.config.preparing import PrepareSettings
+from tokentint.core.records import MISSING, Problem, Records
+from tokentint.errors import SettingError
+from tokentint.render.chat.input.conversation import PartedText, PartKind, Words
+from tokentint.render.chat.input.reader import ConversationReader, Reading
+from tokentint.render.recipes.values import RowReport, is_null, number_as_text
+from tokentint.wording import option
+
+_BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]+\}|[{}])")
+_COLUMN_OF_ANSWER = {"assistant": "completion", "chosen": "chosen", "rejected": "rejected"}
+_STILL_READ = ("system", "history", "tools", "functions", "chat_template_kwargs", "enable_thinking")
+"""The columns that keep their usual meaning, unless a message names them."""
+_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+"""The reader is shown these too, so that it can refuse a record that needs them."""
+_OTHER_FIELDS = ("system", "history", "tools", "functions", "variables", "label")
+"""What the `fields` setting may name beside `messages`."""
+
+
+class _Phrase(NamedTuple):
+    """Some of the user's words, and the column that follows them, if any."""
+
+    words: str
+    column: str | None
+
+
+def _phrases(role: str, text: str) -> list[_Phrase]:
+    """A message's text, cut after each column.
+
+    >>> [tuple(phrase) for phrase in _phrases("user", "Put {a.b} in {{braces}}.")]
+    [('Put ', 'a.b'), (' in {braces}.', None)]
+    """
+    phrases, words = [], ""
+    for piece in _BRACES.split(text):
+        if piece in ("{", "}"):
+            raise SettingError(
+                f"{option('messages')}: the {role} text has a stray {piece}.\n"
+                "Write a column as {name}, and a literal brace twice: {{ }}.",
+                code="bad_messages",
+            )
+        if piece in ("{{", "}}"):
+            words += piece[0]
+        elif piece.startswith("{"):
+            phrases.append(_Phrase(words, piece[1:-1]))
+            words = ""
+        else:
+            words += piece
+    return [*phrases, _Phrase(words, None)]
+
+
+def _check_roles(recipe: str, messages: Mapping[str, str], settings: PrepareSettings) -> None:
+    def wrong(what: str, advice: str) -> SettingError:
+        return SettingError(f"{option('messages')} {what}.\n{advice}", code="bad_messages")
+
+    is_pair = recipe == "preference"
+    needed = ["user", "chosen", "rejected"] if is_pair else ["user", "assistant"]
+    for role in ("assistant", "reasoning") if is_pair else ("chosen", "rejected"):
+        if role in messages:
+            advice = "A chat has assistant, and perhaps reasoning. A preference pair has chosen and rejected."
+            raise wrong(f"has {role}, which the {recipe} recipe does not take", advice)
+    for role in needed[:1] if settings.prompt_only else needed:
+        if role not in messages:
+            raise wrong(f"has no {role} text", f"Add {option('messages', {role: '{COLUMN}'})}.")
+    if "system" in messages and settings.system is not None:
+        raise wrong(f"has a system text, and {option('system')} gives another", "Leave one out.")
+    for name in settings.fields or {}:
+        if name not in _OTHER_FIELDS or name in messages:
+            advice = "Leave that out, and write the column's name in braces in a message."
+            raise wrong(f'builds the chat, so {option("fields")} cannot name "{name}"', advice)
+
+
+class _MessageReport(RowReport):
+    def way_to_another_column(self, name: str) -> str:
+        return f"name one in the {name} text of {option('messages')}, where a literal brace is written twice"
+
+
+class ComposingReader(ConversationReader):
+    """Builds each record's conversation from the `messages` setting."""
+
+    def __init__(self, recipe: str, settings: PrepareSettings, words: Words) -> None:
+        messages = settings.messages or {}
+        _check_roles(recipe, messages, settings)
+        self._reader = ConversationReader(recipe, settings, words)
+        self._recipe_name, self._prompt_only = recipe, settings.prompt_only
+        self._phrases = {role: _phrases(role, text) for role, text in messages.items()}
+        self._named = [each.column for phrases in self._phrases.values() for each in phrases if each.column]
+        if not self._named:
+            raise SettingError(
+                f"{option('messages')} names no column, so every example would be the same.\n"
+                "Put a column's name in braces: {text}.",
+                code="bad_messages",
+            )
+        taken = {name.lower() for name in (*self._named, *messages)}
+        usual = [column for column in (*_STILL_READ, *_MEDIA) if column not in taken]
+        shown = {*usual, *(settings.fields or {}).values()}
+        self._passed_on = [column for column in self._reader.columns if column in shown]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self._named, *self._passed_on]))
+
+    def read(
+        self, records: Records, problems: dict[int, Problem], notes: dict[str, list[int]]
+    ) -> Iterator[tuple[int, list[Reading]]]:
+        report = _MessageReport(records, self._recipe_name, problems, notes)
+        texts = {role: self._texts(role, report) for role in self._phrases}
+        columns: dict[str, list[Any]] = dict.fromkeys(self._reader.columns, [MISSING] * records.count)
+        columns |= {column: records.columns[column] for column in self._passed_on}
+        empty = [""] * records.count
+        columns["prompt"] = [
+            [{"role": "system", "content": system}, {"role": "user", "content": user}]
+            if system
+            else [{"role": "user", "content": user}]
+            for system, user in zip(texts.get("system", empty), texts["user"], strict=True)
+        ]
+        for role in texts.keys() & _COLUMN_OF_ANSWER:
+            columns[_COLUMN_OF_ANSWER[role]] = [
+                _answer(content, reasoning) if content else MISSING
+                for content, reasoning in zip(texts[role], texts.get("reasoning", empty), strict=True)
+            ]
+        composed = dataclasses.replace(records, columns=columns, only_text=frozenset())
+        return self._reader.read(composed, problems, notes)
+
+    def _texts(self, role: str, report: RowReport) -> list[str]:
+        """One role's text for each row. An answer whose columns are all empty is empty too."""
+        *phrases, (closing_words, _) = self._phrases[role]
+        is_answer = role in _COLUMN_OF_ANSWER
+        optional = self._prompt_only and (is_answer or role == "reasoning")
+        names = [str(phrase.column) for phrase in phrases]
+        columns = [_column_text(name, role, optional, report) for name in names]
+        texts: list[str] = []
+        for row in range(report.records.count):
+            values = [column[row] for column in columns]
+            if is_answer and values and not "".join(values).strip():
+                if not optional:
+                    message = f'"{names[0]}" is empty, which would teach the model to say nothing.'
+                    report.problems.setdefault(row, Problem("empty answer", message))
+                texts.append("")
+                continue
+            parts: list[tuple[str, PartKind]] = []
+            for phrase, value in zip(phrases, values, strict=True):
+                parts += ((phrase.words, "wording"), (value, "plain"))
+                if not value and not optional:
+                    report.note("empty_field", [row], column=phrase.column)
+            parts.append((closing_words, "wording"))
+            # Fitting cuts no other role's text.
+            texts.append(PartedText(parts) if role == "user" else "".join([text for text, _ in parts]))
+        return texts
+
+
+def _column_text(column: str, role: str, optional: bool, report: RowReport) -> list[str]:
+    """Each row's value as text; empty for a row with a problem."""
+    texts = []
+    for row, value in enumerate(report.records.columns[column]):
+        text = value if isinstance(value, str) else number_as_text(value, row, column, report)
+        if text is None and not (optional and (value is MISSING or is_null(value))):
+            report.absent(row, role, column, value)
+        texts.append(text or "")
+    return texts
+
+
+def _answer(content: str, reasoning: str) -> list[dict[str, str]]:
+    message = {"role": "assistant", "content": content}
+    return [message | {"reasoning_content": reasoning} if reasoning else message]

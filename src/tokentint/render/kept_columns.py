@@ -1,0 +1,49 @@
+"""Columns that go with each example as they are, such as an id."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokentint.core.columns import COLUMNS
+from tokentint.core.notes import note
+from tokentint.core.records import MISSING, Records
+from tokentint.core.spans import Layout
+from tokentint.errors import SettingError
+from tokentint.wording import option
+
+EXAMPLE_KEYS = (
+    "reference",
+    *(column.name for column in COLUMNS if column.level == "example" and column.carried != "on request"),
+)
+VIEW_KEYS = ("input_ids", "attention_mask", "labels", "colors")
+"""What batches have for each example, and for each view after its prefix. No kept column may hide one."""
+
+
+def check_kept(keep: Sequence[str], layout: Layout) -> None:
+    taken = {*EXAMPLE_KEYS, *(view.prefix + key for view in layout.views for key in VIEW_KEYS)}
+    if clashing := sorted(taken.intersection(keep)):
+        raise SettingError(
+            f'{option("keep", clashing[0])}: batches use "{clashing[0]}" as a key.\n'
+            f"Rename the column, as {option('transform')} can."
+        )
+
+
+def kept_values(
+    keep: Sequence[str], records: Records, rows: Sequence[int], notes: dict[str, list[int]]
+) -> dict[str, list[Any]]:
+    """Each column's value in each of `rows`. A missing one is null, and noted."""
+    kept = {}
+    for column in keep:
+        values = records.columns[column]
+        kept[column] = [None if values[row] is MISSING else values[row] for row in rows]
+        if absent := [row for row in rows if values[row] is MISSING]:
+            notes[note("kept_column_missing", column=column)] = absent
+    return kept
+
+
+def by_example(columns: dict[str, list[Any]]) -> list[dict[str, Any]] | None:
+    """`Rendered.extra`, from a list for each key.
+
+    >>> by_example({"id": [7, 8]}), by_example({})
+    ([{'id': 7}, {'id': 8}], None)
+    """
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)] or None

@@ -1,0 +1,224 @@
+"""The `tokens` recipe: rows that hold ids already, and perhaps labels or masks, as trainers write them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tokentint.config.preparing import PrepareSettings
+from tokentint.core import limits
+from tokentint.core.arrays import Bools, Ints, offsets_of
+from tokentint.core.columns import IGNORE
+from tokentint.core.pieces import Json, Pieces
+from tokentint.core.records import MISSING, Records
+from tokentint.core.spans import DATA, FINAL, GENERATED, Layout
+from tokentint.errors import SettingError
+from tokentint.render.base import Rendered
+from tokentint.render.chat.input.conversation import RowError
+from tokentint.render.kept_columns import by_example, check_kept, kept_values
+from tokentint.render.recipes.parts import STANDARD_ROLES
+from tokentint.render.recipes.values import RowReport
+from tokentint.wording import option
+
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_CHOOSING = ("labels", *_MASKS)
+"""The fields that say which tokens are trained."""
+_PER_TOKEN = (*_CHOOSING, "attention_mask", "position_ids", "colors")
+_FIELDS = ("input_ids", *_PER_TOKEN, "seq_lengths")
+_LEAST_COLORS = 8
+"""As many as a chat has."""
+
+
+class TokenizedRenderer:
+    """A `Renderer` that checks ids and passes them on. Only `sample`, some first records, shapes its layout.
+
+    Colours keep their numbers, but a file does not say what they stood for, so their roles are `color_1` and
+    so on. Without colours, trained tokens are `response` and the others `input`.
+    """
+
+    name = "tokens"
+    markers: frozenset[str] = frozenset()
+    stop_tokens: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def __init__(
+        self, vocab_size: int, sample: Iterable[Mapping[str, Any]], settings: PrepareSettings
+    ) -> None:
+        for name in (settings.fields or {}).keys() - set(_FIELDS):
+            message = f'{option("fields")}: the tokens recipe has no field "{name}".'
+            raise SettingError(f"{message}\nIt has {', '.join(_FIELDS)}.", code="unknown_field", name=name)
+        self._vocab_size, self._keep = vocab_size, settings.keep
+        self._column_of = {name: name for name in _FIELDS} | dict(settings.fields or {})
+        self.columns = tuple(dict.fromkeys([*self._column_of.values(), *settings.keep]))
+        self.serving_templates: dict[str, str] = {}
+        rows = [{str(key).lower(): value for key, value in record.items()} for record in sample]
+
+        def sampled(name: str) -> list[Any]:
+            return list(filter(_is_given, (row.get(self._column_of[name].lower()) for row in rows)))
+
+        self._has_colors = bool(sampled("colors"))
+        roles = _color_roles(sampled("colors")) if self._has_colors else STANDARD_ROLES
+        self.layout = Layout("generate" if any(map(sampled, _CHOOSING)) else "text", roles)
+        check_kept(settings.keep, self.layout)
+        self.key: Json = {
+            "recipe": self.name,
+            "fields": self._column_of,
+            "task": self.layout.task,
+            "roles": list(roles),
+        }
+
+    def render(self, records: Records) -> Rendered:
+        report = RowReport(records, self.name, dict(records.problems))
+        rows, examples = [], []
+        for row in range(records.count):
+            given = {name: records.columns[column][row] for name, column in self._column_of.items()}
+            if not _is_given(given["input_ids"]):
+                report.absent(row, "input_ids", self._column_of["input_ids"], given["input_ids"], "ids")
+            if row not in report.problems:
+                try:
+                    examples.append(self._example(given, row, report))
+                    rows.append(row)
+                except RowError as error:
+                    report.problems[row] = error.problem
+        ids, trained, roles = (
+            np.concatenate([np.zeros(0, kind), *(example[at] for example in examples)], dtype=kind)
+            for at, kind in enumerate((np.int64, bool, np.int64))
+        )
+        pieces, counts = _runs(trained, roles, offsets_of(np.array([len(each[0]) for each in examples], int)))
+        extra = by_example(kept_values(self._keep, records, rows, report.notes))
+        return Rendered(
+            pieces,
+            np.array(rows, np.int64),
+            report.problems,
+            report.notes,
+            extra=extra,
+            tokenized=(ids.astype(np.uint32), counts.astype(np.int64)),
+        )
+
+    def _example(self, given: dict[str, Any], row: int, report: RowReport) -> tuple[Ints, Bools, Ints]:
+        """One row's ids, whether each is trained, and their roles, without any padding."""
+        column_of = self._column_of
+        arrays = {name: _numbers(value, column_of[name]) for name, value in given.items() if _is_given(value)}
+        ids = arrays["input_ids"]
+        for name in _PER_TOKEN:
+            if name in arrays and len(arrays[name]) != len(ids):
+                message = f'"{column_of[name]}" has {len(arrays[name]):,} values for {len(ids):,} ids.'
+                raise RowError("lengths differ", message)
+        if _is_packed(arrays):
+            message = "the row packs several examples, which would see each other. Give each its own row."
+            raise RowError("packed row", message)
+        for name in (*_MASKS, "attention_mask"):
+            if name in arrays and (arrays[name] >> 1).any():
+                raise RowError("bad mask", f'"{column_of[name]}" may hold only 0 and 1.')
+        if "attention_mask" in arrays and not arrays["attention_mask"].all():
+            attended = np.flatnonzero(arrays["attention_mask"])
+            if (np.diff(attended) > 1).any():
+                raise RowError("bad mask", f'"{column_of["attention_mask"]}" hides tokens between others.')
+            arrays = {name: values[attended] for name, values in arrays.items() if name != "seq_lengths"}
+            ids = arrays["input_ids"]
+            report.note("padding_removed", [row])
+        if (unknown := (ids < 0) | (ids >= self._vocab_size)).any():
+            raise RowError(
+                "unknown id",
+                f'"{column_of["input_ids"]}" holds {ids[unknown][0]}, and the tokenizer\'s ids go from 0 to '
+                f"{self._vocab_size - 1}. Give the {option('tokenizer')} that made them, with any "
+                f"{option('added_tokens')}.",
+            )
+        trained = self._trained(arrays)
+        if self.layout.task != "text" and arrays.keys().isdisjoint(_CHOOSING):
+            report.note("trained_whole", [row])
+        return ids, trained, self._roles(arrays, trained)
+
+    def _trained(self, arrays: dict[str, Ints]) -> Bools:
+        """The tokens that the labels and every mask agree to train."""
+        ids = arrays["input_ids"]
+        trained = arrays["labels"] != IGNORE if "labels" in arrays else np.ones(len(ids), bool)
+        if "labels" in arrays and (wrong := np.flatnonzero(trained & (arrays["labels"] != ids))).size:
+            labels, at = arrays["labels"], wrong[0]
+            is_shifted = trained[:-1].any() and (labels[:-1] == ids[1:])[trained[:-1]].all()
+            shifted = " They are shifted by one: move them back, and let the model or the loader shift them."
+            raise RowError(
+                "shifted labels" if is_shifted else "label is not the id",
+                f'"{self._column_of["labels"]}" holds {labels[at]} where the id is {ids[at]}, and a label '
+                f"must be its own id or {IGNORE}.{shifted if is_shifted else ''}",
+            )
+        for name in arrays.keys() & _MASKS:
+            trained &= arrays[name] == 1
+        if not trained[1:].any():
+            raise RowError("nothing to train", "no token after the first is trained.")
+        return trained
+
+    def _roles(self, arrays: dict[str, Ints], trained: Bools) -> Ints:
+        roles = self.layout.roles
+        if not self._has_colors and "colors" not in arrays:
+            return np.where(trained, roles.index("response"), roles.index("input"))
+        column = self._column_of["colors"]
+        if not self._has_colors or "colors" not in arrays:
+            raise RowError("bad colors", f'only some rows have "{column}". Give it to all or to none.')
+        colors = arrays["colors"]
+        if colors.min() < 0 or colors.max() >= len(roles):
+            raise RowError("bad colors", f'"{column}" may hold 0 to {len(roles) - 1}, as the first rows do.')
+        return colors
+
+
+def _is_given(value: Any) -> bool:
+    return not (value is MISSING or value is None or (isinstance(value, str) and not value))
+
+
+def _numbers(value: Any, column: str) -> Ints:
+    """A list of whole numbers, or its JSON as a table's cell has it."""
+    try:
+        array = np.asarray(msgspec.json.decode(value) if isinstance(value, str) else value)
+    except (ValueError, RecursionError):
+        array = np.asarray(None)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iub"):
+        raise RowError("wrong type", f'"{column}" should be one list of whole numbers.')
+    return array.astype(np.int64, copy=False)
+
+
+def _is_packed(arrays: dict[str, Ints]) -> bool:
+    """Packers list the examples' lengths, start positions again, or number the examples in the mask."""
+    mask = arrays.get("attention_mask", np.ones(len(arrays["input_ids"]), np.int64))
+    restarts = "position_ids" in arrays and (np.diff(arrays["position_ids"][mask > 0]) <= 0).any()
+    return bool(restarts or len(arrays.get("seq_lengths", ())) > 1 or (mask > 1).any())
+
+
+def _color_roles(sampled: list[Any]) -> tuple[str, ...]:
+    count = _LEAST_COLORS
+    for value in sampled:
+        try:
+            count = max(count, int(_numbers(value, "").max(initial=0)) + 1)
+        except RowError:
+            continue  # It is reported, with its place, when its row is read.
+    return ("template", *(f"color_{number}" for number in range(1, min(count, limits.ROLES))))
+
+
+def _runs(trained: Bools, roles: Ints, offsets: Ints) -> tuple[Pieces, Ints]:
+    """A piece for each run of like tokens within a sequence, and each piece's length.
+
+    >>> trained = np.array([0, 1, 0, 1, 1, 1], bool)
+    >>> pieces, counts = _runs(trained, np.zeros(6, int), offsets=np.array([0, 4, 6]))
+    >>> counts.tolist(), pieces.offsets.tolist(), ((pieces.flags & FINAL) > 0).tolist()
+    ([1, 1, 1, 1, 2], [0, 4, 5], [False, False, False, True, True])
+    """
+    is_start = np.ones(len(trained), bool)
+    is_start[1:] = (trained[1:] != trained[:-1]) | (roles[1:] != roles[:-1])
+    is_start[offsets[:-1]] = True
+    starts = np.flatnonzero(is_start)
+    piece_offsets, generated = np.searchsorted(starts, offsets), trained[starts]
+    # A sequence's last answer is its last stretch of trained pieces, whatever their roles.
+    answer = np.cumsum(generated & ~np.roll(generated, 1))
+    is_final = generated & (answer == np.repeat(answer[piece_offsets[1:] - 1], np.diff(piece_offsets)))
+    flags = (
+        np.where(generated, GENERATED, 0) | np.where(is_final, FINAL, 0) | np.where(roles[starts], DATA, 0)
+    )
+    pieces = Pieces(
+        text=[""] * len(starts),
+        token=np.full(len(starts), -1, np.int32),
+        role=roles[starts].astype(np.uint8),
+        turn=np.zeros(len(starts), np.uint32),
+        flags=flags.astype(np.uint8),
+        offsets=piece_offsets,
+    )
+    return pieces, np.diff(starts, append=len(trained))
