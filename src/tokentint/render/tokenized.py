@@ -10,7 +10,7 @@ from tokentint.config.preparing import PrepareSettings
 from tokentint.core import limits
 from tokentint.core.arrays import Bools, Ints, offsets_of
 from tokentint.core.columns import IGNORE
-from tokentint.core.pieces import Json, Pieces
+from tokentint.core.pieces import Json, Pieces, TokenizerFacts
 from tokentint.core.records import MISSING, Records
 from tokentint.core.spans import DATA, FINAL, GENERATED, Layout
 from tokentint.errors import SettingError
@@ -39,11 +39,14 @@ class TokenizedRenderer:
 
     name = "tokens"
     markers: frozenset[str] = frozenset()
-    stop_tokens: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
     def __init__(
-        self, vocab_size: int, sample: Iterable[Mapping[str, Any]], settings: PrepareSettings
+        self,
+        facts: TokenizerFacts,
+        vocab_size: int,
+        sample: Iterable[Mapping[str, Any]],
+        settings: PrepareSettings,
     ) -> None:
         for name in (settings.fields or {}).keys() - set(_FIELDS):
             message = f'{option("fields")}: the tokens recipe has no field "{name}".'
@@ -51,6 +54,7 @@ class TokenizedRenderer:
         self._vocab_size, self._keep = vocab_size, settings.keep
         self._column_of = {name: name for name in _FIELDS} | dict(settings.fields or {})
         self.columns = tuple(dict.fromkeys([*self._column_of.values(), *settings.keep]))
+        self.stop_tokens = facts.generation_stops
         self.serving_templates: dict[str, str] = {}
         rows = [{str(key).lower(): value for key, value in record.items()} for record in sample]
 

@@ -59,9 +59,8 @@ def _recipe_to_use(samples: list[Sample], settings: PrepareSettings) -> str | os
 
 def _job(renderer: Renderer, tokenizer: Tokenizer, settings: PrepareSettings) -> Job:
     """A token that the user adds and that no template writes can only be meant for the data."""
-    named = tokenizer.facts.named.values() if settings.added_tokens else ()
-    reserved = {*named, *renderer.markers, *renderer.stop_tokens}
-    templates = "\n".join([*renderer.serving_templates.values(), str(renderer.key.get("recipe"))])
+    reserved = {*tokenizer.facts.named.values(), *renderer.markers, *renderer.stop_tokens}
+    templates = str(renderer.key.get("templates") or renderer.key["recipe"])
     unused = (token for token in settings.added_tokens if token not in reserved and token not in templates)
     return Job(renderer, tokenizer, settings, data_tokens=frozenset(unused))
 
@@ -92,7 +91,8 @@ def _tokens_job(samples: list[Sample], tokenizer_source: Any, settings: PrepareS
             raise SettingError(f"{message}\nLeave it out.")
     tokenizer = tokenizer_for(tokenizer_source, settings)
     sample = (record for sample in samples for record in sample)
-    return Job(TokenizedRenderer(tokenizer.vocab_size, sample, settings), tokenizer, settings)
+    renderer = TokenizedRenderer(tokenizer.facts, tokenizer.vocab_size, sample, settings)
+    return Job(renderer, tokenizer, settings)
 
 
 def _refuse_chat_settings(recipe: str, settings: PrepareSettings) -> None:

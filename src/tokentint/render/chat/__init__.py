@@ -3,6 +3,10 @@
 docs/chat-walkthrough.md follows one conversation through these modules, and has a glossary.
 
 renderer       the `chat` and `preference` recipes, which drive the rest
+template_choice
+               the user's template, the built-in chatml, or the tokenizer's
+composing      builds a conversation from columns, for the `messages` setting
+message_parts  splits a content into its untrained parts and its wording
 input/         a record, in any usual shape, becomes a conversation
 profile        what a template wants and how it ends a turn, learnt once
 cache          renders a conversation, or reuses the result for one of the same shape
