@@ -128,9 +128,8 @@ def test_every_real_file_reads_as_the_standard_library_reads_it(monkeypatch):
     paths = [path for path in DATA.glob("*/*") if path.parent.name != "tokenizers"]
     assert len(paths) >= 16
     for path in paths:
-        rows = reference(path)
-        expected = [row if isinstance(row, dict) else "not an object" for row in rows]
-        found = read(path, list({name for row in rows if isinstance(row, dict) for name in row}))
+        expected = [{"messages": row} if isinstance(row, list) else row for row in reference(path)]
+        found = read(path, list({name for row in expected for name in row}))
         assert [getattr(row, "reason", row) for row in found.rows] == expected, path
 
 

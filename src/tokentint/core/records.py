@@ -27,6 +27,8 @@ class Problem:
     """The kind, in a few words that hold no data, under which it is counted: `null field`."""
     message: str
     """What follows the place in an error: `"output" is null, and the alpaca recipe needs text there.`"""
+    is_fault: bool = True
+    """False for a record that is left out on purpose, which stops no run."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,17 @@ class Records:
     class_names: ClassNames = field(default_factory=dict)
     positions: Callable[[], Positions] = dict
     """The numbers behind `place`, for all rows at once."""
+    whole_rows: Callable[[], list[dict[str, Any]]] = list
+    """Each row with all its fields, unchecked. Slow."""
+    origins: list[int] | None = None
+    """Where a transform or a tree of replies made several rows of one record: each row's record, from 0."""
+
+    def record_of(self, row: int) -> int:
+        return row if self.origins is None else self.origins[row]
+
+    @property
+    def record_count(self) -> int:
+        return self.record_of(self.count - 1) + 1 if self.count else 0
 
     def with_problems(self, problems: dict[int, Problem]) -> Self:
         """The same records, with these rows unreadable too."""

@@ -1,7 +1,7 @@
 """The work on one chunk: read, render, tokenize, and lay the result out as a shard."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +15,11 @@ from tokentint.core.places import positions_at
 from tokentint.core.spans import SPAN, Sequences, ends_kept
 from tokentint.errors import TokentintError
 from tokentint.render.base import Rendered, Renderer
+from tokentint.run.remarks import problems_by_record, remarks_on, with_siblings
 from tokentint.run.unread import unread_in_chunk
 from tokentint.sources import Chunk
 from tokentint.store.format.disk import write_atomically
-from tokentint.store.format.shard import Remarks, Skip, encode_shard
+from tokentint.store.format.shard import encode_shard
 from tokentint.tokenize import Encoder, Tokenizer
 from tokentint.tokenize.encoding.encoder import Encoded
 
@@ -77,21 +78,21 @@ class Job:
     def shard(self, chunk: Chunk, origin: str) -> tuple[list[bytes | memoryview], Outcome]:
         records = chunk.read(self.renderer.columns)
         rendered = self.renderer.render(records)
+        problems = problems_by_record(records, rendered.problems)
+        if len(spoilt := with_siblings(records, problems)) > len(rendered.problems):
+            rendered = self.renderer.render(records.with_problems(spoilt))
         batch, labels, notes, outcome = self.tokenize(rendered)
-        skipped = [
-            Skip(row, records.place(row)[1], problem.reason, problem.message)
-            for row, problem in sorted(rendered.problems.items())
-        ]
-        if np.count_nonzero(np.diff(batch.record, prepend=-1)) + len(skipped) != records.count:
+        if np.count_nonzero(np.diff(batch.record, prepend=-1)) + len(rendered.problems) != records.count:
             raise AssertionError(f"The {self.renderer.name} renderer lost a record, or counted one twice.")
-        kept = {key: sorted(set(rows) - rendered.problems.keys()) for key, rows in notes.items()}
+        if records.origins is not None:
+            batch = replace(batch, record=np.array(records.origins, np.int64)[batch.record])
         parts = encode_shard(
             batch,
             origin=origin,
-            records=records.count,
+            records=records.record_count,
             vocab_size=self.tokenizer.vocab_size,
             labels=labels,
-            remarks=Remarks(skipped, {key: rows for key, rows in kept.items() if rows}),
+            remarks=remarks_on(records, problems, notes),
             unread=unread_in_chunk(records),
             positions=positions_at(records.positions(), rendered.record),
         )

@@ -5,7 +5,8 @@
 1. `find` turns what the user typed into local files, downloading them if need be.
 2. `formats.detect` picks each file's reader, from `formats` or `tables`.
 3. The reader hashes the file, and gives a `SourcePart`, which can list its `Chunk`s. Both are in `chunks`.
-4. Later a worker calls `Chunk.read`, and only then are the records parsed.
+4. `reshaping` runs the user's transform, and joins rows that reply to each other.
+5. Later a worker calls `Chunk.read`, and only then are the records parsed.
 
 splits.py says what the names of files mean, and explaining.py words the errors. All steps use those two.
 """

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, Self
 
-from tokentint.config.preparing import ReadSettings
+from tokentint.config.preparing import BuildSettings, ReadSettings, RecipeSettings
 from tokentint.core.progress import Progress
 from tokentint.core.records import MISSING
 from tokentint.errors import DataError
@@ -18,6 +18,7 @@ from tokentint.sources.chunks.column_names import is_collection
 from tokentint.sources.explaining import listed, quoted
 from tokentint.sources.find.locate import locate
 from tokentint.sources.formats.detect import open_file
+from tokentint.sources.reshaping.linked_rows import with_linked_rows_joined
 from tokentint.sources.splits import same_split, split_of
 from tokentint.wording import option
 
@@ -26,12 +27,20 @@ _DIGEST_PREFIX = 1
 
 _SAMPLE_FIELDS = 500
 
+Sample = list[dict[str, Any]]
+
 
 class Source:
     """Made by `open_source`. Close it, or use it in a `with` block, to free its temporary files."""
 
-    def __init__(self, parts: list[SourcePart], warnings: list[str], stack: contextlib.ExitStack) -> None:
-        self._parts, self._stack = parts, stack
+    def __init__(
+        self,
+        parts: list[SourcePart],
+        warnings: list[str],
+        stack: contextlib.ExitStack,
+        samples: list[Sample] | None = None,
+    ) -> None:
+        self._parts, self._stack, self._samples = parts, stack, samples
         self.names = [part.name for part in parts]
         self.size = sum(part.size for part in parts)
         """The sum of its chunks' sizes."""
@@ -42,9 +51,9 @@ class Source:
         self.warnings = warnings + [warning for part in parts for warning in part.warnings]
         """What was guessed or left out."""
 
-    def samples(self) -> list[list[dict[str, Any]]]:
+    def samples(self) -> list[Sample]:
         """The first few readable records of each file."""
-        return [_samples(part) for part in self._parts]
+        return self._samples or [*map(_samples, self._parts)]
 
     def chunks(self, limit: int | None = None) -> Iterator[Chunk]:
         """The chunks in order, or those that hold exactly the first `limit` records."""
@@ -148,7 +157,39 @@ def open_source(
                 parts.append(replace(part, has_split=True) if located.has_splits else part)
         if options.split is not None:
             parts = _in_split(parts, options.split, warnings)
-        return Source(with_classes(parts), warnings, stack.pop_all())
+        if options.transform is not None:
+            parts = _transformed(parts, options, size, stack)
+        parts, samples = with_classes(parts), None
+        if isinstance(options, RecipeSettings):
+            parts, samples = _with_conversations(parts, options, size, stack)
+        return Source(parts, warnings, stack.pop_all(), samples)
+
+
+def _transformed(
+    parts: list[SourcePart], options: ReadSettings, size: int, stack: contextlib.ExitStack
+) -> list[SourcePart]:
+    from tokentint.sources.reshaping.transform import Transformer, load_transform
+
+    function = load_transform(options.transform) if isinstance(options.transform, str) else options.transform
+    assert function is not None
+    # With a fraction, it is not yet known whether a record that fails will be wanted.
+    stops = isinstance(options, BuildSettings) and options.on_error == "stop" and options.fraction is None
+    transformer = Transformer(function, options.limit, stops)
+    parts = [transformer.transformed(part, size, stack) for part in parts]
+    transformer.check_anything_is_left()
+    return parts
+
+
+def _with_conversations(
+    parts: list[SourcePart], settings: RecipeSettings, size: int, stack: contextlib.ExitStack
+) -> tuple[list[SourcePart], list[Sample]]:
+    """The parts once any linked rows are joined, and a sample of each."""
+    samples = [*map(_samples, parts)]
+    joined = with_linked_rows_joined(parts, samples, settings, size, stack)
+    return joined, [
+        sample if after is before else _samples(after)
+        for before, after, sample in zip(parts, joined, samples, strict=True)
+    ]
 
 
 def _split_of_file(path: PurePath, asked: str) -> str:

@@ -188,7 +188,7 @@ class Store:
         self._shards.release()
 
     def skipped(self) -> Iterator[SkippedRecord]:
-        """The records that gave no example: bad rows in source order, then duplicates.
+        """The records that gave no example: bad or unwanted rows in source order, then duplicates.
 
         A selection has none: each of its records gave an example. For example::
 
@@ -199,8 +199,9 @@ class Store:
             return
         shards, sources = self._shards, self._manifest.sources
         for number, entry in enumerate(shards.entries):
-            if entry.tally.skipped:
-                for skip in shards.shard(number).remarks.skipped:
+            if entry.tally.skipped or entry.tally.left_out:
+                remarks = shards.shard(number).remarks
+                for skip in sorted(remarks.skipped + remarks.left_out, key=lambda skip: skip.row):
                     record = int(shards.first_record[number]) + skip.row
                     place = f"{sources[entry.source]}, {skip.position}"
                     yield SkippedRecord(record, place, skip.reason, spell(skip.message))

@@ -137,6 +137,7 @@ def add_up(entries: list[ShardEntry]) -> Totals:
     skipped, notes = Counter[str](), Counter[str]()
     for tally in tallies:
         skipped.update(tally.skipped)
+        skipped.update(tally.left_out)
         notes.update(tally.notes)
     return Totals(
         records=sum(tally.records for tally in tallies),

@@ -1,6 +1,7 @@
 """The two things that every reader provides: a `SourcePart` for each file, and its `Chunk`s."""
 
 import abc
+import bisect
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -73,7 +74,7 @@ class Chunk(abc.ABC):
 
     def count(self) -> int:
         """The number of records, the unreadable ones too."""
-        return self.read(()).count
+        return self.read(()).record_count
 
     def opening(self) -> Self:
         """A chunk of the first records or of all, whichever is quicker to make and to read."""
@@ -95,16 +96,17 @@ class Head(Chunk):
     """The first records of another chunk."""
 
     whole: Chunk
-    rows: int
+    records: int
 
     def parse(self, columns: Sequence[str]) -> Records:
         records = self.whole.parse(columns)
+        rows = self.records if records.origins is None else bisect.bisect_left(records.origins, self.records)
         return replace(
             records,
-            count=self.rows,
-            columns={name: values[: self.rows] for name, values in records.columns.items()},
-            problems={row: problem for row, problem in records.problems.items() if row < self.rows},
-            unread=lambda: {name: row for name, row in records.unread().items() if row < self.rows},
+            count=rows,
+            columns={name: values[:rows] for name, values in records.columns.items()},
+            problems={row: problem for row, problem in records.problems.items() if row < rows},
+            unread=lambda: {name: row for name, row in records.unread().items() if row < rows},
         )
 
     def detached(self) -> Self:

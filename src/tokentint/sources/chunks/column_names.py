@@ -14,6 +14,7 @@ from tokentint.core import limits
 from tokentint.core.places import Positions, position_of
 from tokentint.core.records import MISSING, Problem, Records
 from tokentint.errors import DataError
+from tokentint.sources.chunks.bare_lists import is_message_list
 from tokentint.sources.explaining import listed, quoted
 from tokentint.wording import option
 
@@ -98,13 +99,18 @@ def first_filled(
     return firsts
 
 
-@dataclass(frozen=True)
 class Unusable:
-    """Stands for a value that could not be read. It spoils its row only if its column is asked for."""
+    """Stands for a value that could not be read. It spoils its row only if its column is asked for.
 
-    reason: str
-    predicate: str
-    """What follows the field's name in the message."""
+    It is no dataclass, which MessagePack would take for an ordinary object.
+    """
+
+    def __init__(self, reason: str, predicate: str) -> None:
+        """`predicate` is what follows the field's name in the message."""
+        self.reason, self.predicate = reason, predicate
+
+    def __repr__(self) -> str:
+        return f"<{self.reason}>"
 
     def problem(self, field: str) -> Problem:
         return Problem(self.reason, f"{quoted(field)} {self.predicate}")
@@ -188,6 +194,7 @@ def checked_records(
     suspects: Iterable[int] = (),
     *,
     unread: Callable[[], dict[str, int]],
+    whole_rows: Callable[[], list[dict[str, Any]]],
 ) -> Records:
     """Records in which each row with a problem is blanked. `suspects` are rows to look through closely."""
     problems = dict(problems or {})
@@ -203,7 +210,17 @@ def checked_records(
     if problems:
         only_text = frozenset()
     problems = dict(sorted(problems.items()))
-    return Records(count, columns, place, names, problems, only_text, unread, positions=place.positions)
+    return Records(
+        count,
+        columns,
+        place,
+        names,
+        problems,
+        only_text,
+        unread,
+        positions=place.positions,
+        whole_rows=whole_rows,
+    )
 
 
 def records_from_objects(
@@ -216,6 +233,8 @@ def records_from_objects(
     >>> records.columns["text"][0], records.problems[1].reason, records.unread()
     ('a', 'not an object', {'id': 0})
     """
+    if list in set(map(type, objects)):
+        objects = [{"messages": value} if is_message_list(value) else value for value in objects]
     problems = {
         row: value if isinstance(value, Problem) else not_an_object(value)
         for row, value in enumerate(objects)
@@ -256,5 +275,12 @@ def records_from_objects(
         return firsts
 
     return checked_records(
-        len(rows), columns, place, lambda row: [*map(str, rows[row])], problems, suspects, unread=unread
+        len(rows),
+        columns,
+        place,
+        lambda row: [*map(str, rows[row])],
+        problems,
+        suspects,
+        unread=unread,
+        whole_rows=lambda: rows,
     )

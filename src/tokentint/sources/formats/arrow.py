@@ -88,6 +88,11 @@ def _lazy_values(column: Any) -> Iterator[Any]:
         start += start + 1
 
 
+def _whole_rows(table: Any) -> list[dict[str, Any]]:
+    columns = {name: _values(table.column(at), set()) for at, name in enumerate(table.column_names)}
+    return [{name: values[row] for name, values in columns.items()} for row in range(len(table))]
+
+
 @dataclass(frozen=True, repr=False)
 class ArrowChunk(Chunk):
     first: int
@@ -114,6 +119,7 @@ class ArrowChunk(Chunk):
             lambda _: list(names),
             suspects=suspects,
             unread=lambda: first_filled((names[at], _lazy_values(table.column(at))) for at in unasked),
+            whole_rows=lambda: _whole_rows(table),
         )
 
     def opening(self) -> Self:

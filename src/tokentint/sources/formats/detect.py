@@ -5,6 +5,7 @@ Each reader but that of JSON Lines is imported when a file needs it, to keep sta
 
 import contextlib
 import itertools
+import json
 import os
 import re
 import shutil
@@ -13,7 +14,8 @@ from dataclasses import replace
 
 import msgspec
 
-from tokentint.config.preparing import ReadSettings
+from tokentint.config.preparing import ReadSettings, RecipeSettings
+from tokentint.sources.chunks.bare_lists import is_only_a_message
 from tokentint.sources.chunks.chunk import SourcePart
 from tokentint.sources.chunks.scan import TextChunk
 from tokentint.sources.chunks.text_file import TextFile, open_text
@@ -64,7 +66,7 @@ def open_file(
         return open_workbook(path, name, options, size, stack)
     file, suffix = open_text(path, name, options.encoding), data_suffix(name)
     head = file.head()
-    is_json = re.match(rb'\s*(\[\s*)?\{\s*"', head) or (re.match(rb"\s*[\[{]", head) and not suffix)
+    is_json = re.match(rb'\s*(\[\s*){0,2}\{\s*"', head) or (re.match(rb"\s*[\[{]", head) and not suffix)
     if not is_json:
         _refuse_other_formats(name, head)
     if head.strip() and suffix in (".parquet", ".arrow", ".feather") and not is_json:
@@ -98,6 +100,19 @@ def _syntax_error(data: bytes) -> str | None:
     return None
 
 
+def _starts_a_chat(array: bytes, options: ReadSettings) -> bool:
+    """Whether an array's items are one chat's messages. Naming their columns makes them records."""
+    if isinstance(options, RecipeSettings) and (
+        options.fields or options.messages or options.recipe not in (None, "chat")
+    ):
+        return False
+    try:
+        first, _ = json.JSONDecoder(strict=False).raw_decode(array[1:].lstrip().decode("utf-8", "replace"))
+    except (ValueError, RecursionError):
+        return False
+    return is_only_a_message(first)
+
+
 def _open_json(
     file: TextFile, head: bytes, options: ReadSettings, size: int, stack: contextlib.ExitStack
 ) -> SourcePart:
@@ -108,6 +123,8 @@ def _open_json(
         return open_json_lines(file, size)
     from tokentint.sources.formats.json_array import open_json_items
 
+    if text.startswith(b"[") and _starts_a_chat(text, options):
+        return open_json_items(file, size, array_at=None)
     if text.startswith(b"["):
         return open_json_items(file, size, array_at=len(head) - len(text))
     # msgspec's errors have no codes, so only their words tell a value that goes on from one that is wrong.

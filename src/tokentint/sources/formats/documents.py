@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from tokentint.sources.chunks.bare_lists import is_message, is_message_list
 from tokentint.sources.chunks.column_names import COMMON_NAMES, column_key
 from tokentint.sources.explaining import listed, quoted
 from tokentint.sources.splits import choose_split
 
-_MESSAGE_KEYS = frozenset(["role", "from", "speaker"])
 _CHAT_KEYS = frozenset(["messages", "conversations", "conversation", "chosen", "rejected"])
 _WRAPPERS = frozenset(["data", "rows", "records", "items", "examples", "instances", "dataset", "samples"])
 
@@ -16,8 +16,8 @@ def _has_common_name(fields: dict[str, Any]) -> bool:
 
 
 def _is_records(value: Any) -> bool:
-    objects = isinstance(value, list) and value and isinstance(value[0], dict)
-    return bool(objects) and _MESSAGE_KEYS.isdisjoint(value[0])
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and not is_message(first)
 
 
 def rows_from_columns(columns: dict[Any, Any]) -> list[dict[Any, Any]] | None:
@@ -38,6 +38,14 @@ def records_within(document: dict[str, Any], name: str, split: str | None) -> tu
     >>> records_within({"messages": [{"role": "user", "content": "Hi"}]}, "f.json", None)
     """
     values = list(document.values())
+    for key, value in document.items():
+        if (
+            key.lower() in _WRAPPERS
+            and isinstance(value, list)
+            and value
+            and all(map(is_message_list, value))
+        ):
+            return value, f"the list under {quoted(key)}"
     for key, value in document.items():
         field = column_key(key)
         is_text = isinstance(value, str) and field in COMMON_NAMES

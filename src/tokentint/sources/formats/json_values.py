@@ -14,6 +14,7 @@ from tokentint.core.records import MISSING, Problem, Records
 from tokentint.sources.chunks.column_names import (
     RECORD_TOO_DEEP,
     Places,
+    Unusable,
     checked_records,
     column_key,
     first_filled,
@@ -76,7 +77,20 @@ def _read_alike(decode: Decode, spelling: dict[str, str], asked: Sequence[str], 
         raw = ((key, map(attrgetter(f"f{at}"), rows)) for at, key in enumerate(unused, len(used)))
         return first_filled(raw, lambda value: value is not MISSING and not _NOTHING.fullmatch(value))
 
-    return checked_records(len(rows), columns, place, lambda row: list(fields()[row]), unread=unread)
+    def whole_rows() -> list[dict[str, Any]]:
+        with contextlib.suppress(*REFUSED):
+            return decode(Any)
+        # Fields that were passed over as raw text may hold what only Python's own decoder takes.
+        return [{key: _field_value(bytes(raw)) for key, raw in row.items()} for row in fields()]
+
+    return checked_records(
+        len(rows), columns, place, lambda row: list(fields()[row]), unread=unread, whole_rows=whole_rows
+    )
+
+
+def _field_value(text: bytes) -> Any:
+    [value] = decode_leniently(text)
+    return Unusable(value.reason, "holds JSON that cannot be read.") if isinstance(value, Problem) else value
 
 
 def read_one_by_one(texts: Iterable[tuple[int, bytes]], asked: Sequence[str], name: str) -> Records:

@@ -19,7 +19,7 @@ from tokentint.sources.chunks.column_names import (
 )
 from tokentint.sources.chunks.spool import packed_blocks, spool
 
-_BIG_INTEGER, _BAD_TEXT, _FOREIGN, _DEEP_VALUE = range(4)
+_BIG_INTEGER, _BAD_TEXT, _FOREIGN, _DEEP_VALUE, _UNUSABLE = range(5)
 _UNPACKABLE = (ValueError, TypeError, OverflowError, RecursionError, msgspec.EncodeError)
 
 
@@ -27,6 +27,8 @@ def _plain(value: Any) -> Any:
     """Stand in for a type that MessagePack lacks."""
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, Unusable):
+        return msgspec.msgpack.Ext(_UNUSABLE, msgspec.msgpack.encode((value.reason, value.predicate)))
     if hasattr(value, "tolist"):
         return value.tolist()
     if type(value).__name__ == "NAType":
@@ -66,11 +68,39 @@ def _valid(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
-def _packed(row: Any) -> bytes:
+def pack_object(row: Any) -> bytes:
     try:
         return _pack(row)
     except _UNPACKABLE:
         return _pack(_mended(row))
+
+
+def unpack_objects(packed: Iterable[bytes]) -> tuple[list[Any], set[int]]:
+    """The objects, and the numbers of those in which something could not be packed as it was."""
+    objects: list[Any] = []
+    suspects: list[int] = []
+
+    def unmark(code: int, data: memoryview) -> Any:
+        suspects.append(len(objects))
+        if code == _BIG_INTEGER:
+            return int(bytes(data), 16)
+        if code == _BAD_TEXT:
+            return str(data, "utf-8", "surrogatepass")
+        if code == _UNUSABLE:
+            return Unusable(*msgspec.msgpack.decode(data))
+        if code == _DEEP_VALUE:
+            return TOO_DEEP
+        return Unusable("unusable value", f"holds a {str(data, 'utf-8', 'replace')} object, not text.")
+
+    decode = msgspec.msgpack.Decoder(ext_hook=unmark).decode
+    for data in packed:
+        try:
+            objects.append(decode(data))
+        except RecursionError:
+            objects.append(RECORD_TOO_DEEP)
+        except (msgspec.DecodeError, TypeError):
+            objects.append(Problem("unusable value", "the record has a key that is not text."))
+    return objects, set(suspects)
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,29 +109,9 @@ class ObjectsChunk(Chunk):
     unit: str
 
     def parse(self, columns: Sequence[str]) -> Records:
-        objects: list[Any] = []
-        suspects: list[int] = []
-
-        def unmark(code: int, data: memoryview) -> Any:
-            suspects.append(len(objects))
-            if code == _BIG_INTEGER:
-                return int(bytes(data), 16)
-            if code == _BAD_TEXT:
-                return str(data, "utf-8", "surrogatepass")
-            if code == _DEEP_VALUE:
-                return TOO_DEEP
-            return Unusable("unusable value", f"holds a {str(data, 'utf-8', 'replace')} object, not text.")
-
-        decode = msgspec.msgpack.Decoder(ext_hook=unmark).decode
-        for data in msgspec.msgpack.decode(self.load()):
-            try:
-                objects.append(decode(data))
-            except RecursionError:
-                objects.append(RECORD_TOO_DEEP)
-            except (msgspec.DecodeError, TypeError):
-                objects.append(Problem("unusable value", "the record has a key that is not text."))
+        objects, suspects = unpack_objects(msgspec.msgpack.decode(self.load()))
         places = Places.consecutive(self.name, self.unit, self.first, len(objects))
-        return records_from_objects(objects, columns, places, set(suspects))
+        return records_from_objects(objects, columns, places, suspects)
 
 
 def open_objects(
@@ -117,4 +127,4 @@ def open_objects(
     def chunk(data: bytes, before: int) -> ObjectsChunk:
         return ObjectsChunk(name, len(data), data, first + before, unit)
 
-    return spool(name, packed_blocks(name, map(_packed, rows), size), chunk, stack)
+    return spool(name, packed_blocks(name, map(pack_object, rows), size), chunk, stack)

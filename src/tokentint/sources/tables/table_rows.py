@@ -85,6 +85,18 @@ def table_records(
                 firsts.setdefault(column, span.start + row)
         return firsts
 
+    def whole_rows() -> list[dict[str, Any]]:
+        for above, _ in tables:
+            for column in above.names:
+                find_column(column, above.names, name)  # Of two columns of one name, a dict would lose one.
+        return [
+            {column: cell for column, cell in zip(above.names, row, strict=False) if cell is not MISSING}
+            for above, span in tables
+            for row in rows[span]
+        ]
+
     place = Places(name, lambda: {unit: numbers})
     suspects = range(len(rows)) if suspect else ()
-    return checked_records(len(rows), columns, place, names, problems, suspects, unread=unread)
+    return checked_records(
+        len(rows), columns, place, names, problems, suspects, unread=unread, whole_rows=whole_rows
+    )

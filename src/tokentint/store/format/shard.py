@@ -38,6 +38,8 @@ class Remarks(msgspec.Struct, frozen=True):
 
     skipped: list[Skip] = []
     notes: dict[str, list[int]] = {}
+    left_out: list[Skip] = []
+    """Skipped on purpose, as by a transform. Unlike `skipped`, these stop no run."""
 
 
 class Tally(msgspec.Struct, frozen=True):
@@ -55,6 +57,7 @@ class Tally(msgspec.Struct, frozen=True):
     """Columns that hold something, and that the recipe does not read."""
     columns: list[str] = []
     """The declared columns that the shard stores."""
+    left_out: dict[str, int] = {}
 
 
 class ShardHeader(msgspec.Struct, frozen=True):
@@ -142,6 +145,7 @@ def encode_shard(
         labels=labels,
         unread=list(unread),
         columns=sorted(batch.columns),
+        left_out=dict(Counter(skip.reason for skip in remarks.left_out)),
     )
     header = msgspec.json.encode(
         ShardHeader(origin, tally, id_bytes, sections, places), order="deterministic"
