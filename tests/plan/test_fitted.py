@@ -93,7 +93,9 @@ def test_an_example_is_dropped_before_its_answer_is_cut_or_its_field_emptied(mak
     )
     assert [row["input_ids"] for row in rows] == [[9, 30, 31, 32, EOS]]
     assert (
-        describe([result]) == "Of 3 examples, fitting cut 1 (field shortened: 1) and dropped 2 (too long: 2)."
+        describe([result])
+        == "Of 3 examples, fitting cut 1 (field shortened: 1) and dropped 2 (too long: 2). "
+        "Fitting loses 12 of 16 trained tokens (75%)."
     )
 
 

@@ -8,7 +8,7 @@ from tokentint.config.declaring import Settings, invalid, setting
 from tokentint.errors import SettingError
 from tokentint.wording import option
 
-Overflow = Literal["cut", "drop", "error"]
+Overflow = Literal["cut", "drop", "error", "window"]
 TrainOn = str | Sequence[str] | None
 
 
@@ -32,7 +32,7 @@ class Fitting(Settings):
     """The longest example, and the width of a packed row."""
     _: KW_ONLY
     overflow: Overflow = setting("cut", affects="order")
-    """What happens to a longer example. One that no cut can fit is dropped."""
+    """What happens to a longer example: window splits a chat. What no cut can fit is dropped."""
     train_on: TrainOn = setting(None, affects="order", takes="all|last|ROLE,...", convert=_roles)
     """What is trained: all, last, or roles. Default: what the model generates."""
     keep_false: bool = setting(False, affects="order")

@@ -13,8 +13,16 @@ from tokentint.core.characters import CharacterEdges
 from tokentint.core.spans import Layout, Sequences
 from tokentint.core.trained import trained_per_sequence
 from tokentint.errors import DataError, SettingError
-from tokentint.plan.sequences import select, shorten, windows
-from tokentint.plan.truncate import Cuts, plan_chunks, plan_cuts
+from tokentint.plan.sequences import chunks, select, shorten
+from tokentint.plan.truncate import LATER_TURNS, Cuts, plan_chunks, plan_cuts
+from tokentint.plan.windowed import (
+    cut_windows,
+    is_chat,
+    preamble_lengths,
+    splittable,
+    whole_windows,
+    window_chats,
+)
 from tokentint.store import Store
 from tokentint.store.internals import character_edges, unread_ids
 from tokentint.wording import option, warn
@@ -27,7 +35,7 @@ TOO_LONG = "too long"
 IDENTICAL = "pair identical once cut"
 TOO_LITTLE_KEPT = "too little of a field left"
 
-_LITTLE = 0.1
+LITTLE = 0.1
 """An example that keeps less than this share of a field is counted in the warning."""
 
 _BLOCK = 1 << 14
@@ -36,7 +44,7 @@ _BLOCK = 1 << 14
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """Its items are the fitted examples, in source order. A long text gives an item for each chunk."""
+    """Its items are the fitted examples, in source order. Each chunk or window is an item of its own."""
 
     store: Store
     fitting: Fitting
@@ -49,6 +57,8 @@ class Fit:
     """For each item, its trained tokens over all views."""
     starts: NDArray[np.int32] | None
     """Where texts were chunked, each item's first token within its example."""
+    windows: NDArray[np.int32] | None
+    """Where chats were windowed, a row for each item, as `cut_windows` takes them."""
     cut: dict[str, NDArray[np.uint32]]
     """By reason, the examples that were kept but changed. One example can have several reasons."""
     dropped: dict[str, NDArray[np.uint32]]
@@ -57,6 +67,14 @@ class Fit:
     """The cut examples that kept under a tenth of some field, which their answers may well need."""
     tokens_cut: int
     tokens_dropped: int
+    tokens_repeated: int
+    """What windows hold more than once, as context."""
+    trained_before: int
+    """The tokens that would be trained with no maximum length."""
+    long_preambles: NDArray[np.int64]
+    """The length of each chat's system message and tools, where they alone fill the maximum length."""
+    windows_would_help: bool
+    """Whether some chat with room for its preamble lost trained tokens with its turns, or was dropped."""
     edges: CharacterEdges | None
     """None where cuts may split characters."""
 
@@ -75,17 +93,41 @@ class Fit:
     def examples_dropped(self) -> int:
         return sum(map(len, self.dropped.values()))
 
+    @property
+    def trained_lost(self) -> int:
+        return self.trained_before - int(self.trained.sum(dtype=np.int64))
+
     def take(self, items: Sequence[int] | Ints, *, ids: bool = True) -> Sequences:
         """The fitted examples. With `ids=False`, only their spans."""
         items = np.asarray(items, np.int64)
+        if self.starts is None and self.windows is None:
+            return _cut_to_fit(self.store, self.index[items], self.fitting, self.edges, ids=ids)
+        examples, which = np.unique(self.index[items], return_inverse=True)
+        return self._parts_of(self.store.take(examples, ids=ids), examples, which, items)
+
+    def positions(self, item: int) -> Ints:
+        """Where each of an item's tokens stands in its uncut example: the same cut, made on positions."""
+        items = np.array([item])
+        whole = self.store.take(self.index[items], ids=False)
+        places = replace(whole, ids=np.arange(whole.token_offsets[-1]), columns={})
+        if self.starts is not None or self.windows is not None:
+            return self._parts_of(places, self.index[items], np.array([0]), items).ids
+        if self.lengths[item].sum() == len(places.ids):
+            return places.ids
+        cuts = self.cuts(item)
+        return shorten(places, cuts.heads, cuts.tails).ids
+
+    def _parts_of(self, whole: Sequences, examples: Ints, which: Ints, items: Ints) -> Sequences:
+        """Chunks or windows. `whole` holds `examples`, and `which` says which of them each item is from."""
         if self.starts is not None:
-            examples, which = np.unique(self.index[items], return_inverse=True)
-            whole = self.store.take(examples, ids=ids)
-            return windows(whole, which, self.starts[items], self.lengths[items, 0])
-        return _cut_to_fit(self.store, self.index[items], self.fitting, self.edges, ids=ids)
+            return chunks(whole, which, self.starts[items], self.lengths[items, 0])
+        assert self.windows is not None
+        assert self.fitting.max_length is not None
+        ids = unread_ids(self.store, examples, whole.token_offsets)
+        return cut_windows(whole, which, self.windows[items], self.fitting.max_length, self.edges, ids).batch
 
     def cuts(self, item: int) -> Cuts:
-        """How one item was cut, if it is no chunk."""
+        """How one item was cut, if it is no chunk or window."""
         examples = self.index[item : item + 1]
         return _plan(self.store, examples, self.store.take(examples, ids=False), self.fitting, self.edges)
 
@@ -112,11 +154,16 @@ def fit(
         lengths=np.concatenate(parts.lengths, dtype=np.int32),
         trained=np.concatenate(parts.trained, dtype=np.int32),
         starts=np.concatenate(parts.starts, dtype=np.int32) if CHUNKED in parts.cut else None,
+        windows=np.concatenate(parts.windows, dtype=np.int32) if parts.windows and parts.cut else None,
         cut={reason: np.concatenate(blocks) for reason, blocks in parts.cut.items()},
         dropped={reason: np.concatenate(blocks) for reason, blocks in parts.dropped.items()},
         little_kept=np.concatenate([np.zeros(0, np.uint32), *parts.little_kept]),
         tokens_cut=parts.tokens_cut,
         tokens_dropped=parts.tokens_dropped,
+        tokens_repeated=parts.tokens_repeated,
+        trained_before=parts.trained_before,
+        long_preambles=np.concatenate([np.zeros(0, np.int64), *parts.long_preambles]),
+        windows_would_help=parts.windows_would_help,
         edges=edges,
     )
 
@@ -144,24 +191,6 @@ def within_model(fitting: Fitting, store: Store) -> Fitting:
     return replace(fitting, max_length=info.max_length)
 
 
-def describe(fits: Sequence[Fit]) -> str:
-    """A sentence with the counts of what was cut and dropped, or "" if nothing was."""
-    clauses = []
-    for verb, total, tables in (
-        ("cut", sum(fit.examples_cut for fit in fits), [fit.cut for fit in fits]),
-        ("dropped", sum(fit.examples_dropped for fit in fits), [fit.dropped for fit in fits]),
-    ):
-        reasons = dict.fromkeys(reason for table in tables for reason in table)
-        counts = [f"{reason}: {sum(len(table.get(reason, ())) for table in tables):,}" for reason in reasons]
-        if total:
-            clauses.append(f"{verb} {total:,} ({'; '.join(counts)})")
-    examples = sum(len(fit.store) for fit in fits)
-    sentence = f"Of {examples:,} examples, fitting {' and '.join(clauses)}." if clauses else ""
-    if little := sum(len(fit.little_kept) for fit in fits):
-        sentence += f" {little:,} kept under a tenth of a field: {option('min_kept', _LITTLE)} drops those."
-    return sentence
-
-
 @dataclass
 class _FitParts:
     """The parts of a `Fit`, block by block."""
@@ -170,11 +199,16 @@ class _FitParts:
     lengths: list[Ints] = field(default_factory=list)
     trained: list[Ints] = field(default_factory=list)
     starts: list[Ints] = field(default_factory=list)
+    windows: list[Ints] = field(default_factory=list)
     cut: dict[str, list[Ints]] = field(default_factory=lambda: defaultdict(list))
     dropped: dict[str, list[Ints]] = field(default_factory=lambda: defaultdict(list))
     little_kept: list[Ints] = field(default_factory=list)
     tokens_cut: int = 0
     tokens_dropped: int = 0
+    tokens_repeated: int = 0
+    trained_before: int = 0
+    long_preambles: list[Ints] = field(default_factory=list)
+    windows_would_help: bool = False
 
     def add_items(self, index: Ints, lengths: Ints, trained: Ints) -> None:
         self.index.append(index)
@@ -189,7 +223,7 @@ class _FitParts:
 def _fit_block(
     store: Store, fitting: Fitting, edges: CharacterEdges | None, examples: Ints, parts: _FitParts
 ) -> None:
-    """Drop, chunk or cut some examples, and add what comes of them to `parts`."""
+    """Drop, chunk, window or cut some examples, and add what comes of them to `parts`."""
     layout, views, limit = store.layout, len(store.layout.views), fitting.max_length
     batch = store.take(examples, ids=False)
     whole = np.diff(batch.token_offsets).reshape(-1, views)
@@ -211,17 +245,26 @@ def _fit_block(
     drop(NOTHING_TRAINED, untrained())
     long = stays & (whole.max(axis=1) > (limit or np.inf))
     over = np.flatnonzero(long)
-    if fitting.overflow == "error" and len(over):
-        raise DataError(
-            f"Record {batch.record[over[0]]} (example {examples[over[0]]} of {store.path}) has "
-            f"{whole[over[0]].max():,} tokens, and the maximum length is {limit:,}.\n"
-            f"Raise {option('max_length')}, "
-            f"or pass {option('overflow', 'cut')} or {option('overflow', 'drop')}.",
-            code="example_too_long",
-            example=int(examples[over[0]]),
-        )
+    trained_before = trained.sum(axis=1)
+    parts.trained_before += int(trained_before[stays].sum())
+    splits = np.zeros(len(examples), bool)
+    if limit and len(over):
+        preambles = preamble_lengths(batch, layout)
+        parts.long_preambles.append(preambles[long & (preambles >= limit)])
+        splits = long & splittable(batch, layout) & (preambles < limit)
+        if fitting.overflow == "error":
+            first = over[0]
+            place = f"Record {batch.record[first]} (example {examples[first]} of {store.path})"
+            raise _too_long(
+                place, examples[first], whole[first].max(), preambles[first], limit, splits[first]
+            )
     if fitting.overflow == "drop":
         drop(TOO_LONG, long)
+        parts.windows_would_help |= bool(splits.any())
+    elif limit and fitting.overflow == "window" and is_chat(layout):
+        for reason, which in _add_windows(store, fitting, edges, examples, batch, stays, long, parts).items():
+            drop(reason, which)
+        return
     elif limit and layout.task == "text" and views == 1:
         parts.add_cut(CHUNKED, examples[over])
         texts = select(batch, np.flatnonzero(stays), 1)
@@ -236,6 +279,9 @@ def _fit_block(
         lengths[over] = np.diff(after.token_offsets).reshape(-1, views)
         trained[over] = trained_per_sequence(after, layout.roles, fitting.train_on).reshape(-1, views)
         drop(TOO_LONG, (lengths.max(axis=1) > limit) | untrained())
+        lost = ~stays
+        lost[over] |= cuts.reasons.get(LATER_TURNS, False) & (trained.sum(axis=1) < trained_before)[over]
+        parts.windows_would_help |= bool((splits & lost).any())
         least_kept = np.ones(len(examples))
         least_kept[over] = cuts.least_kept
         drop(TOO_LITTLE_KEPT, least_kept < (fitting.min_kept or 0))
@@ -245,9 +291,56 @@ def _fit_block(
             drop(IDENTICAL, alike)
         for reason, had in cuts.reasons.items():
             parts.add_cut(reason, examples[over[had & stays[over]]])
-        parts.little_kept.append(examples[stays & (least_kept < _LITTLE)])
+        parts.little_kept.append(examples[stays & (least_kept < LITTLE)])
         parts.tokens_cut += int((whole[over] - lengths[over])[stays[over]].sum())
     parts.add_items(examples[stays], lengths.compress(stays, axis=0), trained.sum(axis=1)[stays])
+
+
+def _too_long(place: str, example: int, length: int, preamble: int, limit: int, splits: bool) -> DataError:
+    message = f"{place} has {length:,} tokens, and the maximum length is {limit:,}."
+    ways = [option("overflow", way) for way in ("window" if splits else "cut", "drop")]
+    if preamble >= limit:
+        message += f" Its system message and tools alone take {preamble:,}."
+        ways = ways[1:]
+    return DataError(
+        f"{message}\nRaise {option('max_length')}, or pass {' or '.join(ways)}.",
+        code="example_too_long",
+        example=int(example),
+    )
+
+
+def _add_windows(
+    store: Store,
+    fitting: Fitting,
+    edges: CharacterEdges | None,
+    examples: Ints,
+    batch: Sequences,
+    stays: Bools,
+    long: Bools,
+    parts: _FitParts,
+) -> dict[str, Bools]:
+    """Add the chats that stay: the `long` ones as windows. Gives those that have none, by reason."""
+    over, short = np.flatnonzero(long), np.flatnonzero(stays & ~long)
+    chats = select(batch, over, 1)
+    ids = unread_ids(store, examples[over], chats.token_offsets)
+    made = window_chats(chats, store.layout, fitting, edges, ids)
+    for reason, had in made.reasons.items():
+        parts.add_cut(reason, examples[over[had]])
+    parts.little_kept.append(examples[over[np.unique(made.chat[made.least_kept < LITTLE])]])
+    parts.tokens_cut += made.tokens_cut
+    parts.tokens_repeated += made.tokens_repeated
+
+    index = np.concatenate([short, over[made.chat]])
+    order = np.argsort(index, kind="stable")
+    lengths = np.concatenate([np.diff(batch.token_offsets)[short], made.lengths])
+    trained = trained_per_sequence(batch, store.layout.roles, fitting.train_on)[short]
+    parts.add_items(examples[index[order]], lengths[order, None], np.append(trained, made.trained)[order])
+    parts.windows.append(np.concatenate([whole_windows(batch)[short], made.windows])[order])
+
+    without_window, could_fit = long.copy(), np.zeros_like(long)
+    without_window[over[made.chat]] = False
+    could_fit[over] = made.could_fit
+    return {TOO_LONG: without_window & ~could_fit, TOO_LITTLE_KEPT: without_window & could_fit}
 
 
 def _add_chunks(
@@ -257,7 +350,7 @@ def _add_chunks(
     text = np.searchsorted(batch.token_offsets, starts, "right") - 1
     lengths = np.diff(starts, append=batch.token_offsets[-1])
     starts = starts - batch.token_offsets[text]
-    trained = trained_per_sequence(windows(batch, text, starts, lengths), layout.roles, fitting.train_on)
+    trained = trained_per_sequence(chunks(batch, text, starts, lengths), layout.roles, fitting.train_on)
     useful = trained > 0
     parts.add_cut(UNTRAINED_CHUNKS, examples[np.unique(text[~useful])])
     parts.tokens_cut += int(lengths[~useful].sum())

@@ -15,10 +15,10 @@ from tokentint.plan.fitted import (
     NOTHING_TRAINED,
     TOO_LITTLE_KEPT,
     TOO_LONG,
-    describe,
     fit,
     within_model,
 )
+from tokentint.plan.losses import describe
 from tokentint.plan.mixing import Mix
 from tokentint.plan.ordering import Seeds
 from tokentint.plan.sequences import join, select, with_columns
@@ -70,7 +70,7 @@ class Shares(dict[str, Share]):
 class Pool:
     """The items of each store's `Fit`, numbered one store after another.
 
-    An item is a fitted example, or one chunk of a long text.
+    An item is a fitted example, one chunk of a long text, or one window of a long chat.
     """
 
     def __init__(

@@ -71,7 +71,7 @@ def shorten(source: Sequences, heads: Ints, tails: Ints) -> Sequences:
     return _resized(source, heads + tails)
 
 
-def windows(source: Sequences, examples: Ints, starts: Ints, lengths: Ints) -> Sequences:
+def chunks(source: Sequences, examples: Ints, starts: Ints, lengths: Ints) -> Sequences:
     """A run of tokens from each of `examples`, which have one view and may repeat."""
     # Without its ids, `select` copies no token: a long text may be there once for each of its chunks.
     whole = select(replace(source, ids=source.ids[:0]), examples, 1)
@@ -83,6 +83,23 @@ def windows(source: Sequences, examples: Ints, starts: Ints, lengths: Ints) -> S
         places = ranges(source.token_offsets[examples] + starts, lengths)
         whole = _keep_tokens(replace(whole, ids=source.ids), places)
     return _resized(whole, kept)
+
+
+def pick_spans(source: Sequences, examples: Ints, places: Ints, counts: Ints) -> Sequences:
+    """For each of `examples`, which have one view and may repeat, the next `counts` spans of `places`."""
+    spans, span_offsets = source.spans.take(places), offsets_of(counts)
+    if len(source.ids):
+        source = _keep_tokens(source, ranges(offsets_of(source.spans["length"])[places], spans["length"]))
+    return Sequences(
+        ids=source.ids,
+        token_offsets=offsets_of(spans["length"])[span_offsets],
+        spans=spans,
+        span_offsets=span_offsets,
+        record=source.record[examples],
+        label=None if source.label is None else source.label[examples],
+        extra=None if source.extra is None else [source.extra[example] for example in examples.tolist()],
+        columns=_pick(source, {"span": places, "example": examples}),
+    )
 
 
 def _resized(source: Sequences, kept: Ints) -> Sequences:

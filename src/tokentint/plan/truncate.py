@@ -55,16 +55,39 @@ def plan_cuts(
     changed = row_sums(shortened < lengths, offsets[::views]) > 0
     reasons[CLOSING_TEXT] = changed & ~np.any(list(reasons.values()), axis=0)
 
-    heads, tails = ends_kept(spans["flags"], shortened)
     fields = np.flatnonzero(cut[FIELD] & (shortened > 0))
+    heads, tails = _ends(batch, shortened, fields, offsets_of(lengths)[fields], edges, ids)
+    return Cuts(heads, tails, _least_kept(batch, heads + tails, fields, owner // views), reasons)
+
+
+def plan_field_cuts(
+    batch: Sequences, limit: int, starts: Ints, edges: CharacterEdges | None, ids: Ids
+) -> Cuts:
+    """Cuts that drop no turn, for examples of one view. `starts` has each span's place in `ids`."""
+    lengths = batch.spans["length"].astype(np.int64)
+    owner = np.repeat(np.arange(len(batch.record)), np.diff(batch.span_offsets))
+    shortened = _shorten_fields(batch, owner, lengths, 1, limit)
+    fields = np.flatnonzero((shortened < lengths) & (shortened > 0))
+    heads, tails = _ends(batch, shortened, fields, starts[fields], edges, ids)
+    least_kept = _least_kept(batch, heads + tails, fields, owner)
+    return Cuts(heads, tails, least_kept, {FIELD: least_kept < 1})
+
+
+def _ends(
+    batch: Sequences, kept: Ints, fields: Ints, starts: Ints, edges: CharacterEdges | None, ids: Ids
+) -> tuple[Ints, Ints]:
+    """Each span's head and tail. The shortened `fields`, which begin at `starts`, keep whole characters."""
+    heads, tails = ends_kept(batch.spans["flags"], kept)
     if edges is not None:
-        starts = offsets_of(lengths)[fields]
-        heads[fields], tails[fields] = edges.trim(
-            ids, starts, starts + lengths[fields], heads[fields], tails[fields]
-        )
+        ends = starts + batch.spans["length"][fields]
+        heads[fields], tails[fields] = edges.trim(ids, starts, ends, heads[fields], tails[fields])
+    return heads, tails
+
+
+def _least_kept(batch: Sequences, kept: Ints, fields: Ints, example_of_span: Ints) -> NDArray[np.float64]:
     least_kept = np.ones(len(batch.record))
-    np.minimum.at(least_kept, owner[fields] // views, (heads + tails)[fields] / lengths[fields])
-    return Cuts(heads, tails, least_kept, reasons)
+    np.minimum.at(least_kept, example_of_span[fields], kept[fields] / batch.spans["length"][fields])
+    return least_kept
 
 
 def plan_chunks(starts: Ints, ends: Ints, limit: int, edges: CharacterEdges | None, ids: Ids) -> Ints:

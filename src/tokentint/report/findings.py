@@ -7,13 +7,15 @@ from typing import Literal
 from tokentint.core.arrays import Ints
 from tokentint.paint.phrases import counted
 from tokentint.plan.fitted import LABELLED_FALSE
+from tokentint.plan.losses import describe_preambles
+from tokentint.plan.losses import percent as percent
 from tokentint.report.stats import Stats
 from tokentint.wording import option, spell
 
 Level = Literal["problem", "warning", "tip"]
 
 _MUCH_LOST = 0.1
-"""The share of records skipped, or of examples dropped, from which a warning becomes a problem."""
+"""The share of records, examples or trained tokens lost from which a warning becomes a problem."""
 _FEW_TRAINED = 0.05
 _WORTH_SAVING = 0.15
 
@@ -23,18 +25,6 @@ class Finding:
     level: Level
     text: str
     advice: str = ""
-
-
-def percent(part: float, whole: float = 1) -> str:
-    """Never rounds some to none, or most to all.
-
-    >>> percent(1, 3), percent(1, 50), percent(1, 10**6), percent(9999, 10**4), percent(0, 0)
-    ('33%', '2.0%', '<0.1%', '>99.9%', '0%')
-    """
-    share = part / whole if whole else 0
-    if 0 < share < 0.001 or 0.999 < share < 1:
-        return "<0.1%" if share < 0.5 else ">99.9%"
-    return f"{share:.1%}" if 0 < share < 0.1 or 0.99 < share < 1 else f"{share:.0%}"
 
 
 def reasons(table: Mapping[str, int] | Mapping[str, Ints]) -> str:
@@ -80,7 +70,10 @@ def _losses(stats: Stats) -> list[Finding]:
     if cut := fitted.examples_cut:
         lost = counted(fitted.tokens_cut, "token")
         text = f"{counted(cut, 'example')} cut ({percent(cut, stored)}), losing {lost}."
+        if fitted.tokens_repeated:
+            text += f" Windows repeat {counted(fitted.tokens_repeated, 'token')} as context."
         findings.append(Finding("warning" if fitted.tokens_cut else "tip", text, _because(fitted.cut)))
+    findings += _untrained(stats)
     if little := len(fitted.little_kept):
         text = f"{counted(little, 'example')} kept under a tenth of a field ({percent(little, stored)})."
         way_out = spell(f"Raise the maximum length, or drop them with {option('min_kept', 0.1)}.")
@@ -91,6 +84,26 @@ def _losses(stats: Stats) -> list[Finding]:
         over = int(stats.lengths.counts[stats.lengths.values > limit].sum())
         text = f"{counted(over, 'example')} over the {limit:,} tokens that {info.name} takes."
         findings.append(Finding("problem", text, f"Set the maximum length to {limit} or less."))
+    return findings
+
+
+def _untrained(stats: Stats) -> list[Finding]:
+    """What fitting takes from training, and the chats for which no overflow helps."""
+    fitted, findings = stats.fit, []
+    # Where many examples are dropped, that is the problem already, and these only explain it.
+    few_dropped = _level(fitted.examples_dropped, len(stats.store)) != "problem"
+    # Chunks of a text lose no token, though nothing predicts the first of each.
+    if (lost := fitted.trained_lost) and (fitted.tokens_cut or fitted.tokens_dropped):
+        text = f"Fitting loses {counted(lost, 'trained token')} ({percent(lost, fitted.trained_before)})."
+        advice = ""
+        if stats.lost_with_windows is not None and stats.lost_with_windows < lost:
+            left = f"{stats.lost_with_windows:,}" if stats.lost_with_windows else "none"
+            advice = spell(f"{option('overflow', 'window')} splits long chats, and would lose {left}.")
+        findings.append(
+            Finding(_level(lost, fitted.trained_before) if few_dropped else "warning", text, advice)
+        )
+    if preambles := describe_preambles([fitted]):
+        findings.append(Finding("warning", preambles, "Shorten those, or raise the maximum length."))
     return findings
 
 

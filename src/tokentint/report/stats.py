@@ -112,6 +112,8 @@ class Stats:
     batching: tuple[Batching, ...]
     choices: tuple[Choice, ...]
     labels: dict[str, int]
+    lost_with_windows: int | None
+    """The trained tokens that overflow="window" would lose, where it may do better."""
 
     @property
     def store(self) -> Store:
@@ -142,6 +144,9 @@ class Stats:
             "dropped": fitted.examples_dropped,
             "dropped_by_reason": {reason: len(examples) for reason, examples in fitted.dropped.items()},
             "tokens_dropped": fitted.tokens_dropped,
+            "tokens_repeated": fitted.tokens_repeated,
+            "trained_tokens_lost": fitted.trained_lost,
+            "preambles_too_long": len(fitted.long_preambles),
             "lengths": self.lengths.as_json(),
             "by_role": {
                 role.name: {
@@ -169,7 +174,10 @@ def measure(store: Store, fitting: Fitting, batch_size: int = 8) -> Stats:
         width = fitted.fitting.max_length or _power_of_two(lengths.percentile(100))
     batching = _batching(fitted, min(batch_size, max(len(fitted), 1)), width) if len(fitted) else ()
     choices = tuple(_choice(fitted, length) for length in _lengths_to_try(stored, fitted))
-    return Stats(fitted, stored, lengths, roles, batch_size, width, batching, choices, labels)
+    lost = None
+    if fitted.windows_would_help:
+        lost = fit(store, replace(fitted.fitting, overflow="window")).trained_lost
+    return Stats(fitted, stored, lengths, roles, batch_size, width, batching, choices, labels, lost)
 
 
 def _tally(fitted: Fit) -> tuple[tuple[RoleStats, ...], dict[str, int]]:
@@ -231,7 +239,7 @@ def _lengths_to_try(stored: Spread, fitted: Fit) -> list[int]:
 def _choice(fitted: Fit, length: int) -> Choice:
     store, fitting = fitted.store, fitted.fitting
     if length != fitting.max_length:
-        overflow: Overflow = "drop" if fitting.overflow == "drop" else "cut"
+        overflow: Overflow = "cut" if fitting.overflow == "error" else fitting.overflow
         fitted = fit(store, replace(fitting, max_length=length, overflow=overflow, beyond_model=True))
     cut, dropped = fitted.examples_cut, fitted.examples_dropped
     tokens, trained = (int(counts.sum(dtype=np.int64)) for counts in (fitted.lengths, fitted.trained))

@@ -68,6 +68,8 @@ def _overview(stats: Stats) -> Iterator[tuple[str, str]]:
     examples = f"{stored:,} stored = {stored - cut - dropped:,} whole + {cut:,} cut + {dropped:,} dropped"
     if fitted.starts is not None:
         examples += f", giving {counted(len(fitted), 'chunk')}"
+    elif fitted.windows is not None:
+        examples += f", giving {counted(len(fitted), 'window')}"
     yield "Examples", examples
     for name, by_reason in (("cut", fitted.cut), ("dropped", fitted.dropped)):
         if by_reason:
