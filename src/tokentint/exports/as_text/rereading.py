@@ -47,7 +47,7 @@ def reopen(store: Store, asked: ExportSettings) -> Iterator[Reopened]:
             code="source_needed",
             path=str(store.path),
         )
-    table = inputs.settings | {"transform": transform if inputs.transformed else None}
+    table = inputs.settings | {"transform": transform if inputs.transformed else None, "on_error": "skip"}
     if isinstance(table.get("recipe"), dict):
         table["recipe"] = msgspec.convert(table["recipe"], Recipe)
     settings = PrepareSettings.from_table(table)
