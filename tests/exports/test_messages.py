@@ -103,6 +103,16 @@ def test_a_record_in_that_shape_comes_out_as_it_went_in(name, prepare, exported)
     assert exported(prepare([IN_OPENAI_SHAPE[name]]), keep_false=True) == [IN_OPENAI_SHAPE[name]]
 
 
+def node(role, text, *replies):
+    return {"role": role, "text": text, "replies": list(replies)}
+
+
+FORK = node("prompter", "c", node("assistant", "d"), node("assistant", "e"))
+TREE = node("prompter", "a", node("assistant", "b", FORK), node("assistant", "f"))
+LINKED = [
+    {"message_id": text, "parent_id": parent, "role": "assistant" if parent else "prompter", "text": text}
+    for text, parent in (("a", None), ("b", "a"), ("c", "a"))
+]
 OTHER_SHAPES = {
     "system": (chats(2), {"system": "Be kind."}),
     "variables": (chats(2), {"variables": {"terse": True}}),
@@ -111,6 +121,14 @@ OTHER_SHAPES = {
     "renamed": ([{"q": "a", "r": "b"}], {"fields": {"prompt": "q", "completion": "r"}}),
     "whole pairs": ([{"chosen": [user("a"), answer("b")], "rejected": [user("a"), answer("c")]}], {}),
     "skipped": ([*chats(2), {"messages": [user("a")]}, *chats(2, "z")], {"on_error": "skip"}),
+    "own wording": ([{"q": "a", "r": "b"}], {"messages": {"user": "Say: {q}", "assistant": "{r}"}}),
+    "empty answer": (
+        [{"messages": [user("a"), answer(""), user("b"), answer("c")]}],
+        {"empty_answers": "keep"},
+    ),
+    "reply tree": ([{"prompt": TREE}], {}),
+    "parent ids": (LINKED, {}),
+    "transform": (chats(4), {"transform": lambda row: [row, *chats(len(str(row)) % 3, "z")]}),
     "limit": (chats(9), {"limit": 4}),
     "fraction": (chats(9), {"fraction": 0.5}),
     "dedupe": ([*chats(3), *chats(4), reasoned(1, 2), reasoned(1, 3)], {"dedupe": True}),
@@ -152,6 +170,11 @@ def test_a_selection_from_a_split_chat(chosen, prepare, exported):
     store = prepare([reasoned(1, 2, 3), *chats(1)])
     assert len(store) == 4
     assert examples(prepare(exported(store[chosen]))) == examples(store[chosen])
+
+
+def test_a_selection_from_a_reply_tree(prepare, exported):
+    store = prepare([{"prompt": TREE}])[[2, 1]]
+    assert examples(prepare(exported(store))) == examples(store)
 
 
 def test_selections_and_mixes_keep_their_order_across_shards(prepare, exported, monkeypatch):

@@ -80,6 +80,17 @@ def test_python_objects(project, gpt2):
         exported(store)
 
 
+def test_a_transform_is_run_only_when_it_is_given(project, gpt2):
+    code = project / "twice.py"
+    code.write_text("def twice(row):\n    return [row, {'text': row['text'].upper()}]\n")
+    tt.prepare(project / "data.jsonl", gpt2, transform=f"{code}:twice", out="twice")
+    with pytest.raises(StoreError, match="Pass the same function again"):
+        exported("twice")
+    with pytest.raises(DataError, match="the transform is another"):
+        exported("twice", transform=lambda row: row)
+    assert exported(tt.open("twice")[1:3], transform=f"{code}:twice") == [{"text": "TEXT 0."}, ROWS[1]]
+
+
 def test_a_signed_url_leaves_no_secret(project, gpt2):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=project)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

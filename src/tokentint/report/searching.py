@@ -43,7 +43,7 @@ class Search:
         """Those of `among` that match, the largest first. Equal ones stay in their order."""
         if sort in ("trained", "trained-share"):
             fit(self.store[:0], fitting)  # It refuses a role to train on that the store lacks.
-        matching, sizes = [among[:0]], [np.zeros(0)]
+        matching, sizes = [among[:0]], list[np.ndarray]()
         running = np.cumsum(self.store.lengths.sum(axis=1)[among])
         for block in np.split(among, np.flatnonzero(np.diff(running // _BLOCK_TOKENS)) + 1):
             taken = self.store.take(block, ids=self.pattern is not None)

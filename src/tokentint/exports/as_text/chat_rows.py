@@ -9,6 +9,7 @@ import numpy as np
 from tokentint.core.pieces import Json
 from tokentint.core.records import Records
 from tokentint.core.spans import GENERATED, MUTED, Sequences
+from tokentint.errors import SettingError
 from tokentint.exports.as_text.rereading import Reopened
 from tokentint.render.chat.input.conversation import Conversation, Message, PartedText
 from tokentint.render.chat.input.reader import ConversationReader, Reading
@@ -31,7 +32,9 @@ class ChatRows:
         self._readings: dict[int, list[Reading]] = {}
 
     def read(self, records: Records) -> None:
-        self._readings = dict(self._reader.read(records, dict(records.problems), {}))
+        self._readings = {}
+        for row, readings in self._reader.read(records, dict(records.problems), {}):
+            self._readings.setdefault(records.record_of(row), []).extend(readings)
 
     def has(self, at: int) -> bool:
         return at in self._readings
@@ -49,8 +52,13 @@ class ChatRows:
         example_of_answer = np.repeat(np.arange(len(chosen)), _answers_in(built())).tolist()
         answers = [[n for n, each in enumerate(r.views[0].messages) if each.is_trained] for r in readings]
         if sum(map(len, answers)) != len(example_of_answer):
-            # The template runs answers together, so they cannot be counted. The record goes out whole.
-            yield from ((chosen.index(True), self._row(reading)) for reading in readings)
+            if not all(chosen):
+                raise SettingError(
+                    f"Only some examples of record {built().record[0]} are chosen, and the chat template runs "
+                    "its answers together, so they cannot be told apart.\nChoose all of them, or none.",
+                    code="no_text_form",
+                )
+            yield from ((0, self._row(reading)) for reading in readings)
             return
         examples = iter(example_of_answer)
         for reading, messages in zip(readings, answers, strict=True):

@@ -85,7 +85,7 @@ class MessageWriter(contextlib.ExitStack):
             if not len(places):
                 continue
             records = chunk.read(maker.columns)
-            if records.count != shards.entries[number].tally.records:
+            if records.record_count != shards.entries[number].tally.records:
                 raise _read_otherwise(chunk.name)
             maker.read(records)
             beside = self._beside(store, examples[places])

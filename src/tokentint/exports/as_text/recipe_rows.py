@@ -40,16 +40,23 @@ class RecipeRows:
 
     def read(self, records: Records) -> None:
         self._rendered = self._renderer.render(records)
-        self._example_of_row = {row: number for number, row in enumerate(self._rendered.record.tolist())}
+        self._examples: dict[int, list[int]] = {}
+        for example, row in enumerate(self._rendered.record.tolist()):
+            self._examples.setdefault(records.record_of(row), []).append(example)
 
     def has(self, at: int) -> bool:
-        return at in self._example_of_row
+        return at in self._examples
 
     def rows(
         self, at: int, chosen: Sequence[bool], built: Callable[[], Sequences]
     ) -> Iterator[tuple[int, Json]]:
-        pieces, example = self._rendered.pieces, self._example_of_row[at]
-        sequence = example * len(self._renderer.layout.views)
+        """A row for each chosen example of record `at`, with its number among the record's."""
+        for number, (example, is_chosen) in enumerate(zip(self._examples[at], chosen, strict=True)):
+            if is_chosen:
+                yield number, self._row(example)
+
+    def _row(self, example: int) -> Json:
+        pieces, sequence = self._rendered.pieces, example * len(self._renderer.layout.views)
         start, stop = pieces.offsets[sequence : sequence + 2]
         prompt, answer = list[str](), list[str]()
         for text, flags in zip(pieces.text[start:stop], pieces.flags[start:stop].tolist(), strict=True):
@@ -66,4 +73,4 @@ class RecipeRows:
             row = {"text": between.join(prompt + answer)}
         if self._rendered.label and (label := self._rendered.label[example]) is not None:
             row["label"] = label
-        yield 0, row
+        return row
