@@ -44,14 +44,6 @@ class Fitting(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportSettings(Fitting):
-    """What `export` takes besides."""
-
-    force: bool = setting(False, affects="neither")
-    """Replace existing files that are not earlier exports."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class Arranging(Settings):
     """Which examples share a row or a step."""
 
