@@ -1,12 +1,159 @@
-"""The columns that hold something, and that the recipe does not read."""
+"""The columns that hold something, and that the recipe does not read.
 
-from collections.abc import Iterable
+All are listed in the summary. One that changes what a record means gets a counted warning, or has its record
+refused. A chunk is read a second time only if it has such a column, or a row that lacks a field.
+"""
 
-from tokentint.core.records import Records
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tokentint.config.preparing import PrepareSettings
+from tokentint.core.notes import note
+from tokentint.core.records import MISSING, Problem, Records
+from tokentint.render.advice import column_for
+from tokentint.render.base import Rendered, Renderer
+from tokentint.render.chat.input.fields import PAIR_FIELDS, VARIABLE_COLUMNS
+from tokentint.render.choose import READ_BY_CHAT
+from tokentint.sources import column_key
 from tokentint.store.format.shard import Tally
+from tokentint.wording import option
 
 _MOST = 100
 """Records whose keys are themselves data have any number of columns."""
+
+_MEDIA = re.compile(r"(image|img|video|audio)s?(_(path|url|file|name|filename)s?)?")
+_MEDIA_VALUE = re.compile(
+    r"\.(jpe?g|png|gif|webp|bmp|tiff?|mp[34]|avi|mov|mkv|webm|wav|flac|ogg|m4a)\b|https?://|data:|/9j/|iVBOR",
+    re.IGNORECASE,
+)
+_FIELD_OF_COLUMN = {
+    column_key(column): field
+    for field in (
+        "system",
+        "history",
+        "context",
+        "documents",
+        "tools",
+        "variables",
+        "rejected",
+        *VARIABLE_COLUMNS,
+    )
+    for column in PAIR_FIELDS[field]
+} | dict.fromkeys(("choices", "options", "endings"), "choices")
+_ANSWERING_RECIPES = ("chat", "preference", *READ_BY_CHAT)
+"""Their answers would be learnt without the picture that they are about."""
+_LACKED_FIELDS = (
+    "completion",
+    "output",
+    "targets",
+    "messages",
+    "prompt",
+    "instruction",
+    "inputs",
+    "chosen",
+    "rejected",
+)
+
+
+@dataclass(frozen=True)
+class WatchfulRenderer:
+    """Renders a chunk, and tells of what that leaves unread."""
+
+    renderer: Renderer
+    settings: PrepareSettings
+    has_template: bool
+    """Whether the tokenizer has a chat template."""
+
+    def render(
+        self, records: Records, read: Callable[[Sequence[str]], Records]
+    ) -> tuple[Rendered, list[str]]:
+        """The examples and the unread columns. `read` gives other columns of the same records."""
+        unread = unread_in_chunk(records)
+        watched = [
+            name
+            for name in unread
+            if column_key(name) in _FIELD_OF_COLUMN or _MEDIA.fullmatch(column_key(name))
+        ]
+        notes: dict[str, list[int]] = {}
+        for column, values in read(watched).columns.items() if watched else ():
+            rows = [row for row, value in enumerate(values) if _holds_something(value)]
+            if column_key(column) in _FIELD_OF_COLUMN:
+                way = self._way_to_read(column)
+                rows = [row for row in rows if not _repeats(values[row], records, row)]
+                notes[note("column_left_out", column=column, way=way)] = rows
+                continue
+            notes[note("media_left_out", column=column)] = rows
+            if self.renderer.name in _ANSWERING_RECIPES:
+                refused = {row: _has_media(column) for row in rows if _is_media(values[row], records, row)}
+                records = replace(records, problems=refused | records.problems)
+        rendered = self.renderer.render(records)
+        if unread and any(problem.reason == "missing field" for problem in rendered.problems.values()):
+            rendered = replace(rendered, problems=_with_columns_named(rendered.problems, read(unread)))
+        return replace(rendered, notes=rendered.notes | notes) if notes else rendered, unread
+
+    def _way_to_read(self, column: str) -> str:
+        field, recipe = _FIELD_OF_COLUMN[column_key(column)], self.renderer.name
+        template = (
+            ""
+            if self.has_template or self.settings.chat_template
+            else f" {option('chat_template', 'chatml')}"
+        )
+        if field == "rejected" and not self.settings.messages:
+            return option("recipe", "preference") + template
+        if field != "choices" and recipe in READ_BY_CHAT:
+            return option("recipe", "chat") + template
+        if field in ("system", "rejected"):
+            return option("messages", {field: f"{{{column}}}"}) + template
+        if field in ("context", "documents", "choices"):
+            return f"{option('messages')}, with {{{column}}} in the user's text"
+        return (
+            f"{option('recipe', 'chat')}{template} with {option('fields')} for the prompt and the completion"
+        )
+
+
+def _holds_something(value: Any) -> bool:
+    return (
+        value is not MISSING and value == value and value not in (None, "", [], {}, "[]", "{}")
+    )  # NaN is not itself.
+
+
+def _repeats(value: Any, records: Records, row: int) -> bool:
+    """Whether the columns that are read hold this text too."""
+    if not isinstance(value, str):
+        return False
+    texts = (values[row] for values in records.columns.values())
+    return any(isinstance(text, str) and value.strip() in text for text in texts)
+
+
+def _is_media(value: Any, records: Records, row: int) -> bool:
+    """Whether it is a picture, a film or a sound, or says where one is. An `image` may be a container's."""
+    first = value[0] if isinstance(value, list) else value
+    if not isinstance(first, str) or _MEDIA_VALUE.search(first[:2000]):
+        return True
+    return any(re.search("<(image|video|audio)>", str(values[row])) for values in records.columns.values())
+
+
+def _has_media(column: str) -> Problem:
+    advice = f"To train on the text without it, remove the column with {option('transform')}."
+    return Problem("not text", f'the record has "{column}", and tokentint prepares only text. {advice}')
+
+
+def _with_columns_named(problems: dict[int, Problem], unread: Records) -> dict[int, Problem]:
+    """Where advice says `FIELD=COLUMN`, put the unread column that seems to be meant."""
+    mended = dict(problems)
+    for row, problem in problems.items():
+        for field in _LACKED_FIELDS if problem.reason == "missing field" else ():
+            if (vague := option("fields", {field: "COLUMN"})) in problem.message:
+                record = {
+                    name: values[row] for name, values in unread.columns.items() if values[row] is not MISSING
+                }
+                if column := column_for(field, record):
+                    mended[row] = replace(
+                        problem, message=problem.message.replace(vague, option("fields", {field: column}))
+                    )
+    return mended
 
 
 def unread_in_chunk(records: Records) -> list[str]:

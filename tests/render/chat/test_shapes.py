@@ -23,8 +23,8 @@ from tests.render.chat.helpers import (
 )
 from tokentint.core import spans
 from tokentint.core.notes import note
-from tokentint.render.chat.input.shapes import looks_like
 from tokentint.render.chat.renderer import PreferenceRenderer
+from tokentint.render.choose import looks_like
 
 QWEN3 = renderer_for(template("qwen3"))
 PAIRS = renderer_for(template("qwen3"), PreferenceRenderer)
@@ -137,7 +137,7 @@ def test_boolean_labels():
         ([user("q"), assistant(" \n")], "empty answer", "message 2"),
         ([user("q"), assistant(None)], "empty answer", "message 2"),
         ([user(None), assistant("a")], "null field", "message 1"),
-        (["q", "a"], "wrong type", "message 1"),
+        (["q", assistant("a")], "wrong type", "message 1"),
         ([{"content": "q"}], "missing role", "It has content"),
         ([{"role": "narrator", "content": "q"}], "unknown role", "'narrator'"),
         ([user([{"type": "image_url", "image_url": {"url": "x"}}])], "not text", "'image_url'"),

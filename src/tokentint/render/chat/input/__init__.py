@@ -1,8 +1,16 @@
 """A record, in any usual shape, becomes a conversation. Nothing here imports Jinja.
 
-shapes         which columns hold the messages, the prompt, the answer and the tools
-messages       one message: its role, content, reasoning and train flag
-tools          tool calls and tool definitions
+reader         from a chunk's records to their conversations
+fields         which columns hold the messages, the prompt, the answer and the tools
+shapes         a record's fields become a conversation
+surroundings   its system message, history, passages and template variables
+pairs          a record's fields become a chosen and a rejected conversation
+messages       one message: its role, content and reasoning
+flags          what a message says about being trained
+tools          tool calls, their results and tool definitions
+formats/       one module for each service or tool, which rewrites its forms as OpenAI's
+answers        taking off the last answer, and what to do with empty ones
 conversation   what they all produce
 json_fields    values that were saved as JSON text
+python_repr    values that were saved as Python prints them
 """

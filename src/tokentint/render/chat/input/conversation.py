@@ -1,7 +1,7 @@
 """The one form to which every record is brought, and the error for a record that gives no example."""
 
 from collections.abc import Container, Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from tokentint.core.records import Problem
 
@@ -33,6 +33,10 @@ class PartedText(str):
         whole = super().__new__(cls, "".join([text for text, _ in parts]))
         whole.parts = tuple(parts)
         return whole
+
+
+class MissingFieldError(Exception):
+    """A record has none of the shapes. The argument is the field that it lacks."""
 
 
 class Message(NamedTuple):
@@ -71,4 +75,8 @@ Parsed = tuple[list[Message], list[str]]
 """Some messages and their texts, as in a `Conversation`."""
 Words = Container[str]
 """The words in the template's source. A message's other keys cannot matter, and so are not kept."""
+RecordFields = dict[str, tuple[str, Any]]
+"""For each field that a record has, the column's name and its value."""
+Item = dict[str, Any]
+"""A message, or a part of one, as the record has it."""
 SYSTEM = Message("system")

@@ -2,11 +2,13 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokentint.render.chat.input.conversation import SYSTEM, Message, Parsed, RowError, Words
-from tokentint.render.chat.input.json_fields import dump_json, kind_of, load_json
-from tokentint.render.chat.input.tools import parse_calls
+from tokentint.core.notes import note
+from tokentint.render.chat.input import flags, formats
+from tokentint.render.chat.input.conversation import SYSTEM, Item, Message, Parsed, RowError, Words
+from tokentint.render.chat.input.json_fields import dump_json, kind_of, load_json, without_nulls
+from tokentint.render.chat.input.tools import order_of_results, parse_calls
 
 COLOUR_OF_ROLE = {
     "system": "system",
@@ -23,101 +25,211 @@ _CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {
     **{role: role for role in COLOUR_OF_ROLE},
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", *_CALL_ROLES), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "chatbot", "ai", *_CALL_ROLES), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
+_ROLE_KEYS = ("role", "from", "author", "speaker", "type")
+_CONTENT_KEYS = ("content", "value", "text", "message", "refusal")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_FLAG_KEYS = ("weight", "loss", "loss_mask", "trainable", "train", "training")
 _CALL_KEYS = ("tool_calls", "function_call")
-_READ_KEYS = {"role", "from", "content", "value", *_CALL_KEYS, *_REASONING_KEYS, *_FLAG_KEYS}
+_READ_KEYS = {"role", "from", "content", "value", *_CALL_KEYS, *_REASONING_KEYS, *flags.FLAG_KEYS}
+_OPENAI_KEYS = frozenset(["role", "content", "tool_calls", "tool_call_id", "name", *_REASONING_KEYS])
+"""A message with no other keys has no flags. With text for its content, it is of no other format."""
+_MEDIA_KEYS = frozenset(["image", "images", "audio", "audios", "video", "videos"])
 _INLINE = re.compile(r"(\s*<think>\s*)(.*?)</think>(\s*)(.*)", re.DOTALL)
-
 
 _PLAIN = {name: Message(role) for name, role in _ROLES.items() if name not in (*_CALL_ROLES, "observation")}
 
 
-def parse_messages(items: Any, column: str, words: Words) -> Parsed:
-    """A list of messages, or its JSON. `column` is for errors.
+class _Content(NamedTuple):
+    text: str | None
+    reasoning: str
+    calls: list[Any]
+
+
+def parse_messages(items: Any, column: str, words: Words, notes: list[str] | None = None) -> Parsed:
+    """A list of messages, or its JSON. `column` is for errors, and warnings are added to `notes`.
 
     >>> messages, texts = parse_messages([{"from": "gpt", "value": "<think>Hm.</think> 4"}], "chat", ())
     >>> messages[0].role, messages[0].tags, texts
     ('assistant', ('<think>', '</think> '), ['Hm.', '4'])
     """
     if type(items) is not list:
-        items = load_json(items, f'"{column}"')
-        if not isinstance(items, list | tuple):
-            raise RowError("wrong type", f'"{column}" is {kind_of(items)}, and should be a list of messages.')
+        items = _as_list(items, column)
     messages: list[Message] = []
     texts: list[str] = []
+    parser: _MessageParser | None = None
     for number, item in enumerate(items, 1):
-        try:  # A shortcut for the usual message, a role and a text. `_add_message` would give the same.
+        try:  # A shortcut for the usual message, a role and a text. The parser would give the same.
             if len(item) == 2:
                 if "role" in item:
                     role, text = item["role"], item["content"]
                 else:
                     role, text = item["from"], item["value"]
                 message = _PLAIN[role]
-                if type(text) is str and (message.role != "assistant" or "</think>" not in text):
+                if type(text) is str and (
+                    message.role != "assistant"
+                    or not ("</think>" in text or (parser and parser.is_mid_answer))
+                ):
                     messages.append(message)
                     texts.append(text)
                     continue
         except (KeyError, TypeError):
             pass
-        _add_message(item, f'message {number} of "{column}"', words, messages, texts)
+        if parser is None:
+            if all(isinstance(each, str) for each in items):
+                return parse_messages(formats.turn_pairs.alternating(items), column, words, notes)
+            parser = _MessageParser(messages, texts, words, [] if notes is None else notes)
+        parser.add(item, f'message {number} of "{column}"')
     return messages, texts
 
 
-def _add_message(item: Any, where: str, words: Words, messages: list[Message], texts: list[str]) -> None:
-    """Parse one message of any form, and add it to `messages` and `texts`. `where` is for errors."""
-    if not isinstance(item, dict):
-        raise RowError("wrong type", f"{where} is {kind_of(item)}, and should have a role and a content.")
-    item = {key: value for key, value in item.items() if value is not None}
-    name = item.get("role", item.get("from"))
-    if name is None:
-        keys = ", ".join(map(str, item)) or "nothing"
-        raise RowError("missing role", f'{where} has no "role" or "from". It has {keys}.')
-    name = str(name).strip().lower()
-    if name not in _ROLES:
-        raise RowError("unknown role", f"{where} has the role {name[:40]!r}. Use one of {', '.join(_ROLES)}.")
-    role, value = _ROLES[name], item.get("content", item.get("value"))
-    calls = parse_calls(item.get("tool_calls") or item.get("function_call") or [], where)
-    if name in _CALL_ROLES and not calls:
+def _as_list(value: Any, column: str) -> list[Any]:
+    if isinstance(value, str) and (transcript := formats.transcript.messages_in(value)):
+        return transcript
+    value = load_json(value, f'"{column}"')
+    if isinstance(value, dict) and (by_column := formats.turn_pairs.from_parallel_lists(value)):
+        return by_column
+    if not isinstance(value, list | tuple):
+        raise RowError("wrong type", f'"{column}" is {kind_of(value)}, and should be a list of messages.')
+    return list(value)
+
+
+class _MessageParser:
+    """Parses messages of any form, and adds them to `messages` and `texts`. `where` is for errors."""
+
+    def __init__(self, messages: list[Message], texts: list[str], words: Words, notes: list[str]) -> None:
+        self._messages, self._texts, self._words, self._notes = messages, texts, words, notes
+        self._calls: list[Any] = []
+        """Those of the last message that had any, which is number `_caller`."""
+        self._caller = -1
+        self._results: list[Item] = []
+        """The results that have followed it so far."""
+
+    @property
+    def is_mid_answer(self) -> bool:
+        """Whether the last message is reasoning alone, which the Responses API gives an entry of its own."""
+        last = self._messages[-1] if self._messages else SYSTEM
+        return last.has_reasoning and not (last.has_content or last.calls)
+
+    def add(self, item: Any, where: str) -> None:
+        if isinstance(item, list | tuple) and len(item) == 2:
+            item = {"user": item[0], "assistant": item[1]}
+        if not isinstance(item, dict):
+            raise RowError("wrong type", f"{where} is {kind_of(item)}, and should have a role and a content.")
+        item = without_nulls(item)
+        if item.keys() <= _OPENAI_KEYS and type(item.get("content", "")) is str:
+            self._add_message(item, None, where)
+            return
+        if media := [key for key in item if key in _MEDIA_KEYS and item[key]]:
+            raise RowError("not text", f'{where} has "{media[0]}", and tokentint prepares only text.')
+        trained = flags.stated_flag(item, where)
+        for each in formats.messages_of(item, where):
+            own_flag = None if each is item else flags.stated_flag(without_nulls(each), where)
+            self._add_message(without_nulls(each), trained if own_flag is None else own_flag, where)
+
+    def _add_message(self, item: Item, trained: bool | None, where: str) -> None:
+        name = _role_name(item, where)
+        role = _ROLES[name]
+        content, reasoning, calls = _content_of(item, name, where)
+        tags = None
+        if role != "assistant":
+            if calls or reasoning:
+                raise RowError(
+                    "wrong role", f"{where} has tool calls or reasoning, but is not the assistant's."
+                )
+            if content is None:
+                raise RowError(
+                    "null field", f"{where} has no content, and a {role} message needs text there."
+                )
+            if trained:
+                self._notes.append(note("prompt_flagged_trained"))
+            content = str(content)  # Without its parts: none of it is trained.
+        elif content and not reasoning and (inline := _INLINE.fullmatch(content)):
+            end = inline.start(2) + len(inline[2].rstrip())
+            tags = (inline[1], content[end : inline.start(4)])
+            reasoning = flags.stretch_of(content, inline.start(2), end)
+            content = flags.stretch_of(content, inline.start(4), len(content))
+        texts = [reasoning, content or ""] if reasoning or tags else [content or ""]
+        if not calls and flags.is_all_untrained(texts):
+            trained, texts = False, [*map(str, texts)]
+        if name == "observation":
+            item = {**_answered_call(self._messages), **item}
+        details = {key: value for key, value in item.items() if key not in _READ_KEYS and key in self._words}
+        message = Message(
+            role,
+            has_content=content is not None,
+            has_reasoning=len(texts) == 2,
+            tags=tags,
+            calls=dump_json(calls, where) if calls else "",
+            details=dump_json(details, where) if details else "",
+            use="muted" if trained is False else "train",
+        )
+        last = self._messages[-1] if self._messages else SYSTEM
+        continues_answer = (last.role, last.use) == (role, message.use) and role == "assistant"
+        if continues_answer and name in _CALL_ROLES and not (content or reasoning):
+            # ShareGPT and the Responses API give each call an entry of its own.
+            calls = json.loads(last.calls or "[]") + calls
+            self._messages[-1] = last._replace(calls=dump_json(calls, where))
+        elif continues_answer and self.is_mid_answer and not tags:
+            self._messages[-1] = message._replace(has_reasoning=True)
+            self._texts[-2:] = [
+                f"{self._texts[-2]}\n\n{reasoning}" if reasoning else self._texts[-2],
+                texts[-1],
+            ]
+        else:
+            self._messages.append(message)
+            self._texts += texts
+        if calls:
+            self._calls, self._caller, self._results = calls, len(self._messages) - 1, []
+        elif len(self._calls) > 1 and COLOUR_OF_ROLE[role] == "tool":
+            self._place_result(item)
+
+    def _place_result(self, result: Item) -> None:
+        """Keep the results of several calls in the order of those calls."""
+        self._results.append(result)
+        count = len(self._results)
+        if count > 1 and self._caller + count == len(self._messages) - 1:
+            order = order_of_results(self._calls, self._results)
+            self._messages[-count:] = [self._messages[at - count] for at in order]
+            self._texts[-count:] = [self._texts[at - count] for at in order]
+            self._results = [self._results[at] for at in order]
+
+
+def _role_name(item: Item, where: str) -> str:
+    for key in _ROLE_KEYS:
+        if key in item:
+            name = str(item[key]).strip().lower()
+            if name not in _ROLES:
+                message = f"{where} has the {'role' if key == 'from' else key} {name[:40]!r}."
+                raise RowError("unknown role", f"{message} Use one of {', '.join(_ROLES)}.")
+            return name
+    keys = ", ".join(map(str, item)) or "nothing"
+    raise RowError("missing role", f'{where} has no "role" or "from". It has {keys}.')
+
+
+def _content_of(item: Item, role_name: str, where: str) -> _Content:
+    """A message's text, reasoning and calls, from its keys and from the parts of its content."""
+    value = (
+        item["content"]
+        if "content" in item
+        else next((item[key] for key in _CONTENT_KEYS if key in item), None)
+    )
+    calls = item.get("tool_calls") or item.get("function_call")
+    calls = parse_calls(calls, where) if calls else []
+    if role_name in _CALL_ROLES and not calls:
         value, calls = None, parse_calls(value, where)
-    if role == "tool" and _is_result(value):
+    if _ROLES[role_name] == "tool" and _is_result(value):
         value = dump_json(value, where)
-    content, reasoning, part_calls = _content(value, where)
-    calls += part_calls
-    stated = next((item[key] for key in _REASONING_KEYS if item.get(key)), "")
+    text, reasoning, part_calls = _parts(value, where)
+    if item.get("train_detail"):
+        text = flags.with_train_detail(text or "", load_json(item["train_detail"], where), where)
+    stated = item.get("reasoning_content") or item.get("thinking") or item.get("reasoning") or ""
     if not isinstance(stated, str):
         raise RowError("wrong type", f"the reasoning of {where} is {kind_of(stated)}, and should be text.")
-    reasoning = reasoning if stated == reasoning else stated + reasoning
-    if role != "assistant" and (calls or reasoning):
-        raise RowError("wrong role", f"{where} has tool calls or reasoning, but is not the assistant's.")
-    if role != "assistant" and content is None:
-        raise RowError("null field", f"{where} has no content, and a {role} message needs text there.")
-    tags = None
-    if role == "assistant" and content and not reasoning and (inline := _INLINE.fullmatch(content)):
-        reasoning, content = inline[2].rstrip(), inline[4]
-        tags = (inline[1], f"{inline[2][len(reasoning) :]}</think>{inline[3]}")
-    if name == "observation":
-        item = {**_answered_call(messages), **item}
-    details = {key: value for key, value in item.items() if key not in _READ_KEYS and key in words}
-    message = Message(
-        role,
-        has_content=content is not None,
-        has_reasoning=bool(reasoning or tags),
-        tags=tags,
-        calls=dump_json(calls, where) if calls else "",
-        details=dump_json(details, where) if details else "",
-        use="train" if _trained(item, where) else "muted",
+    return _Content(
+        text, stated + reasoning if stated and stated != reasoning else reasoning, calls + part_calls
     )
-    last = messages[-1] if messages else SYSTEM
-    if name in _CALL_ROLES and (last.role, last.use) == (role, message.use) and not (content or reasoning):
-        # ShareGPT gives each call an entry of its own, after what the assistant said with it.
-        messages[-1] = last._replace(calls=dump_json(json.loads(last.calls or "[]") + calls, where))
-        return
-    messages.append(message)
-    texts += [reasoning, content or ""] if message.has_reasoning else [content or ""]
 
 
 def _answered_call(messages: list[Message]) -> dict[str, str]:
@@ -137,39 +249,32 @@ def _is_result(value: Any) -> bool:
     return not any(re.fullmatch(r"(input_|output_)?(text|image|audio|video)(_url)?", kind) for kind in kinds)
 
 
-def _content(value: Any, where: str) -> tuple[str | None, str, list[Any]]:
+def _parts(value: Any, where: str) -> _Content:
     """The text, the reasoning and the tool calls in a message's content."""
     if value is None or isinstance(value, str):
-        return value, "", []
+        return _Content(value, "", [])
     if not isinstance(value, list | dict):
         raise RowError("wrong type", f"the content of {where} is {kind_of(value)}, and should be text.")
     texts, thoughts, calls = [], [], []
     for part in value if isinstance(value, list) else [value]:
-        part = part if isinstance(part, dict) else {"text": part}
+        part = without_nulls(part) if isinstance(part, dict) else {"text": part}
         untyped = "text" if part.keys() & {"text", "value"} else next(iter(part), "text")
         kind = str(part.get("type") or untyped)
-        keys = ("text", "value", kind, "content")
-        body = next((part[key] for key in keys if part.get(key) is not None), None)
+        body = next((part[key] for key in ("text", "value", kind, "content") if key in part), None)
         has_part = f"{where} has a part of type {kind[:40]!r}"
+        trained = flags.stated_flag(part, f"a part of {where}") is not False
         if kind in ("tool_call", "tool_use", "function_call"):
+            if not trained:
+                raise RowError("bad train flag", f"{has_part} with a flag. Put the flag on its message.")
             calls += parse_calls(part if body is None else body, where)
-        elif re.search("image|audio|video|file|document", kind):
+        elif re.search("image|audio|video|file|document|inline_?data", kind, re.IGNORECASE):
             raise RowError("not text", f"{has_part}, and tokentint prepares only text.")
         elif kind not in ("text", "input_text", "output_text", "refusal", *_REASONING_KEYS):
             raise RowError("unknown part", f"{has_part}. The types are text, reasoning and tool_call.")
         elif not isinstance(body, str):
             raise RowError("wrong type", f'a part of {where} needs text under "text", not {kind_of(body)}.')
         elif kind in _REASONING_KEYS:
-            thoughts.append(body)
+            thoughts.append((body, trained))
         else:
-            texts.append(body)
-    return "".join(texts) if texts or not value else None, "".join(thoughts), calls
-
-
-def _trained(item: dict[str, Any], where: str) -> bool:
-    flags = {key: item[key] for key in _FLAG_KEYS if key in item}
-    for key, flag in flags.items():
-        if flag not in (0, 1):
-            message = f'"{key}" in {where} is {flag!r:.40}, and must be 0, 1, true or false.'
-            raise RowError("bad train flag", message)
-    return all(flags.values())
+            texts.append((body, trained))
+    return _Content(flags.joined(texts) if texts or not value else None, flags.joined(thoughts), calls)

@@ -4,10 +4,23 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tokentint.config.preparing import PrepareSettings
+from tokentint.core.notes import note
 from tokentint.core.records import Problem, Records
-from tokentint.render.chat.input import shapes
-from tokentint.render.chat.input.conversation import Conversation, RowError, Words
+from tokentint.render.chat.input import answers, fields, formats
+from tokentint.render.chat.input.conversation import (
+    Conversation,
+    MissingFieldError,
+    RecordFields,
+    RowError,
+    Words,
+)
+from tokentint.render.chat.input.pairs import pair_of
+from tokentint.render.chat.input.shapes import ShapeReader
 from tokentint.wording import option
+
+_LABELS = {"true": "true", "1": "true", "false": "false", "0": "false", "1.0": "true", "0.0": "false"}
+_ORDINARY_FIELDS = frozenset(["messages", "system", "tools", "label", "instruction", "output", "completion"])
+"""A record with no others is in no format that needs rewriting, unless it is a pair."""
 
 
 class Reading(NamedTuple):
@@ -25,9 +38,10 @@ class ConversationReader:
     """Reads records of any known shape, for the `chat` or the `preference` recipe."""
 
     def __init__(self, recipe: str, settings: PrepareSettings, words: Words) -> None:
-        self._recipe, self._settings, self._words = recipe, settings, words
-        usual = shapes.PAIR_FIELDS if recipe == "preference" else shapes.CHAT_FIELDS
-        self._fields = shapes.columns_of(usual, dict(settings.fields or {}))
+        self._recipe, self._settings = recipe, settings
+        self._shapes = ShapeReader(settings.system, words)
+        usual = fields.PAIR_FIELDS if recipe == "preference" else fields.CHAT_FIELDS
+        self._fields = fields.columns_of(usual, dict(settings.fields or {}))
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -38,26 +52,55 @@ class ConversationReader:
         self, records: Records, problems: dict[int, Problem], notes: dict[str, list[int]]
     ) -> Iterator[tuple[int, list[Reading]]]:
         """Each usable row with its readings. The others go into `problems`, and warnings into `notes`."""
-        for at, row in enumerate(shapes.rows_of(records, self._fields)):
+        row_notes = self._shapes.notes
+        for at, row in enumerate(fields.rows_of(records, self._fields)):
             if at in problems:
                 continue
             try:
-                reading = self._read_row(row)
+                readings = self._read_row(row)
             except RowError as error:
                 problems[at] = error.problem
-            except shapes.MissingFieldError as error:
+            except MissingFieldError as error:
                 problems[at] = self._missing(records, at, error.args[0])
             else:
-                yield at, [reading]
+                if row_notes:
+                    for key in dict.fromkeys(row_notes):
+                        notes.setdefault(key, []).append(at)
+                yield at, readings
+            if row_notes:
+                row_notes.clear()
 
-    def _read_row(self, row: shapes.RecordFields) -> Reading:
-        system, prompt_only = self._settings.system, self._settings.prompt_only
+    def _read_row(self, row: RecordFields) -> list[Reading]:
         if self._recipe == "preference":
-            return Reading(shapes.pair_of(row, system, self._words))
-        conversation, reference = shapes.conversation_of(row, system, self._words, not prompt_only), None
-        if prompt_only:
-            conversation, reference = shapes.without_answer(conversation)
-        return Reading((conversation,), shapes.label_of(row) if "label" in row else None, reference)
+            return [Reading(pair_of(fields.in_usual_fields(row), self._shapes))]
+        if not _ORDINARY_FIELDS.issuperset(row):
+            row = fields.in_usual_fields(row)
+            if root := formats.trees.root_of(row):
+                return [self._reading(each, row) for each in self._shapes.tree(row, *root)]
+            if "rejected" in row and not self._settings.prompt_only:
+                advice = f" Pass {option('recipe', 'preference')}."
+                raise RowError("preference pair", f'"{row["rejected"][0]}" holds two answers.', advice)
+        return [self._reading(self._shapes.conversation(row, not self._settings.prompt_only), row)]
+
+    def _reading(self, conversation: Conversation, row: RecordFields) -> Reading:
+        reference = None
+        if self._settings.empty_answers != "refuse":
+            conversation = self._with_empty_answers_settled(conversation)
+        if self._settings.prompt_only:
+            conversation, reference = answers.without_answer(conversation)
+        return Reading((conversation,), _label_of(row) if "label" in row else None, reference)
+
+    def _with_empty_answers_settled(self, conversation: Conversation) -> Conversation:
+        empty = answers.empty_answers_of(conversation)
+        if self._settings.prompt_only:  # The last answer is only a reference.
+            empty.discard(len(conversation.messages) - 1)
+        if not empty:
+            return conversation
+        if self._settings.empty_answers == "keep":
+            self._shapes.notes.append(note("empty_answer_kept"))
+            return answers.with_answers_muted(conversation, empty)
+        self._shapes.notes.append(note("empty_answer_dropped"))
+        return answers.without_exchanges(conversation, empty)
 
     def _missing(self, records: Records, at: int, field: str) -> Problem:
         """The problem of a record that lacks a field: one of its columns is null, or none is there."""
@@ -68,8 +111,16 @@ class ConversationReader:
             if records.columns[column][at] is None:
                 return Problem("null field", f'"{column}" is null, and the {self._recipe} recipe needs it.')
         has = ", ".join(f'"{name}"' for name in records.names(at)) or "no fields"
+        lacks_answer = field in ("output", "completion")
+        or_prompts = f" For the prompts alone, pass {option('prompt_only', True)}." if lacks_answer else ""
         return Problem(
             "missing field",
             f'there is no "{next(iter(columns), field)}", which the {self._recipe} recipe needs. '
-            f"The record has {has}. Name the column with {option('fields', {field: 'COLUMN'})}.",
+            f"The record has {has}. Name the column with {option('fields', {field: 'COLUMN'})}.{or_prompts}",
         )
+
+
+def _label_of(row: RecordFields) -> str | None:
+    """A record's boolean label; or "" for another kind, such as a topic; or None if it is empty."""
+    value = row["label"][1]
+    return None if value == "" else _LABELS.get(str(value).strip().lower(), "")

@@ -1,7 +1,8 @@
-"""Tool calls and tool definitions in the many ways that people write them, brought to one form."""
+"""Tool calls, results and definitions in the many ways that people write them, brought to one form."""
 
 from typing import Any
 
+from tokentint.render.chat.input import formats
 from tokentint.render.chat.input.conversation import RowError
 from tokentint.render.chat.input.json_fields import dump_json, kind_of, load_json
 
@@ -40,5 +41,37 @@ def parse_tools(value: Any, column: str) -> str:
     tools = [load_json(tool, f'a tool in "{column}"') for tool in listed]
     if not all(isinstance(tool, dict) for tool in tools):
         raise RowError("wrong type", f'"{column}" should be a list of objects, one for each tool.')
-    wrapped = [{"type": "function", "function": t} if "name" in t and "type" not in t else t for t in tools]
-    return dump_json(wrapped, f'"{column}"')
+    return dump_json([each for tool in tools for each in _in_wrapper(tool)], f'"{column}"')
+
+
+def _in_wrapper(tool: dict[str, Any]) -> list[dict[str, Any]]:
+    if "function" in tool and "type" in tool:
+        return [tool]
+    functions = formats.functions_of(tool)
+    if functions is None:
+        if "name" not in tool or "type" in tool:
+            return [tool]
+        functions = [tool]
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def order_of_results(calls: list[Any], results: list[dict[str, Any]]) -> list[int]:
+    """The results' positions in the order of their calls, or as they stand if one answers no call.
+
+    Most templates write no ids, so only its place tells which call a result answers.
+
+    >>> calls = parse_calls([{"id": "e", "name": "depth"}, {"id": "w", "name": "depth"}], "")
+    >>> order_of_results(calls, [{"tool_call_id": "w"}, {"tool_call_id": "e"}])
+    [1, 0]
+    """
+    waiting, call_numbers = dict(enumerate(calls)), []
+    for result in results:
+        answered = [at for at, call in waiting.items() if call.get("id", ...) == result.get("tool_call_id")]
+        answered = answered or [
+            at for at, call in waiting.items() if call["function"]["name"] == result.get("name")
+        ]
+        if not answered:
+            return list(range(len(results)))
+        call_numbers.append(answered[0])
+        del waiting[answered[0]]
+    return sorted(range(len(results)), key=call_numbers.__getitem__)

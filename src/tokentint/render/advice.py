@@ -1,0 +1,176 @@
+"""Guessing what unknown columns hold, so that an error can name the settings for the file at hand.
+
+A guess is only ever advice: nothing is read on the strength of it.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tokentint.render.chat.input import formats
+from tokentint.render.chat.input.conversation import RowError
+from tokentint.render.chat.input.json_fields import inside, load_json
+from tokentint.render.chat.input.messages import parse_messages
+from tokentint.wording import option
+
+Values = dict[str, Any]
+"""A record's values by their dotted paths."""
+
+_WORDS = {
+    "prompt": "instruction prompt question query problem task user human input source src "
+    "article document dialogue",
+    "completion": "solution output response completion answer assistant reply target tgt "
+    "summary ground_truth",
+    "context": "context passage input document article story paragraph",
+    "choices": "choices options endings",
+    "chosen": "chosen preferred accepted winner good",
+    "rejected": "rejected dispreferred non_preferred loser bad",
+    "messages": "messages conversation dialog dialogue chat turns utterances data",
+}
+"""Words in the names of the columns that hold each field, the likeliest first."""
+_NOT_CONTENT = re.compile(
+    r"(^|[_.])(id|idx|index|uuid|url|type|name|model|lang|language|split|date)$|^data_source$"
+)
+_DEPTH = 4
+
+
+def value_at(record: Any, path: str, fold: Callable[[str], str]) -> Any:
+    """The value of a column or a dotted path, or `...` if there is none.
+
+    >>> value_at({"Turns": [{"a": 1}]}, "turns.0.a", str.lower), value_at({}, "a", str.lower)
+    (1, Ellipsis)
+    """
+    if isinstance(record, str):  # A table's cell may hold a saved list or object.
+        record = _loaded(record)
+    if isinstance(record, list):
+        record = {str(at): item for at, item in enumerate(record)} | {"-1": inside(record, -1)}
+    if not isinstance(record, dict):
+        return ...
+    values = {fold(str(name)): value for name, value in record.items()}
+    if fold(path) in values:
+        return values[fold(path)]
+    for dot in re.finditer(r"\.", path):
+        if (head := fold(path[: dot.start()])) in values:
+            return value_at(values[head], path[dot.end() :], fold)
+    return ...
+
+
+def _loaded(text: str) -> Any:
+    try:
+        return load_json(text, "") if text.startswith(("[", "{")) else text
+    except RowError:
+        return text
+
+
+def flags_for(records: list[dict[str, Any]], can_chat: Callable[[], bool]) -> str | None:
+    """The settings that would read these records, if their columns show it."""
+    values = {path: value for record in reversed(records) for path, value in _walk(record)}
+    chats = [path for path, value in values.items() if _is_chat(path, value)]
+    texts = _text_paths(values, chats)
+    chosen, rejected = _named("chosen", chats + texts), _named("rejected", chats + texts)
+    if chosen and rejected and chosen != rejected:
+        prompt = _named("prompt", [path for path in chats + texts if path not in (chosen, rejected)])
+        fields = {"chosen": chosen, "rejected": rejected} | ({"prompt": prompt} if prompt else {})
+        return _with_template(option("fields", fields), can_chat)
+    if chats:
+        return _with_template(option("fields", {"messages": _named("messages", chats) or chats[0]}), can_chat)
+    answer = _named("completion", texts)
+    question = _named("prompt", [path for path in texts if path != answer])
+    others = [path for path in texts if path not in (question, answer) and isinstance(values[path], str)]
+    if len(others) == 1 and not question and not answer:
+        return option("fields", {"text": others[0]})
+    if len(others) == [question, answer].count(None):
+        question, answer = question or others[0], answer or others[-1]
+    if not question or not answer:
+        return None
+    passage = _named("context", [path for path in others if path not in (question, answer)])
+    if choices := _named("choices", [path for path, value in values.items() if isinstance(value, list)]):
+        parts = [f"{{{path}}}" for path in (passage, question) if path]
+        parts.append(_listed_choices(choices, len(values[choices]), values[answer]))
+        messages = {"user": "\n\n".join(parts), "assistant": f"{{{answer}}}"}
+        return _with_template(option("messages", messages), can_chat)
+    if can_chat():
+        fields = {"prompt": question, "completion": answer} | ({"context": passage} if passage else {})
+        return f"{option('recipe', 'chat')} {option('fields', fields)}"
+    return option(
+        "fields", {"instruction": question, "response": answer} | ({"input": passage} if passage else {})
+    )
+
+
+def column_for(field: str, record: dict[str, Any]) -> str | None:
+    """Which of a record's unread columns may hold the field that it lacks.
+
+    >>> column_for("completion", {"id": 7, "extra_info": {"index": 0, "answer": "42"}})
+    'extra_info.answer'
+    """
+    values = dict(_walk(record))
+    chats = [path for path, value in values.items() if _is_chat(path, value)]
+    if field == "messages":
+        return _named("messages", chats) or next(iter(chats), None)
+    kind = {"output": "completion", "targets": "completion", "instruction": "prompt", "inputs": "prompt"}.get(
+        field, field
+    )
+    return _named(kind, _text_paths(values, chats)) if kind in _WORDS else None
+
+
+def _walk(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each value that holds something, with its path. Of a list, only the first item is looked into."""
+    if isinstance(value, str):
+        value = _loaded(value)
+    if path and value not in (None, "", []):
+        yield path, value
+    if depth < _DEPTH and isinstance(value, dict | list):
+        for step, inner in value.items() if isinstance(value, dict) else enumerate(value[:1]):
+            yield from _walk(inner, f"{path}.{step}" if path else str(step), depth + 1)
+
+
+def _is_chat(path: str, value: Any) -> bool:
+    if isinstance(value, str):
+        return formats.transcript.messages_in(value) is not None
+    if not isinstance(value, list) or (not isinstance(value[0], dict) and not _named("messages", [path])):
+        return False
+    if (
+        isinstance(value[0], dict)
+        and not value[0].keys() & {"role", "from"}
+        and not _named("messages", [path])
+    ):
+        return False  # Such as a list of other questions and their answers.
+    try:
+        messages, _ = parse_messages(value, path, ())
+    except RowError:
+        return False
+    return len(messages) > 1
+
+
+def _text_paths(values: Values, chats: list[str]) -> list[str]:
+    return [
+        path
+        for path, value in values.items()
+        if type(value) in (str, int, float)
+        and not _NOT_CONTENT.search(path.lower())
+        and not any(f"{path}.".startswith(f"{chat}.") for chat in chats)
+    ]
+
+
+def _named(field: str, paths: list[str]) -> str | None:
+    """The path whose name best suits a field: one that ends in one of its words, else one that has one.
+
+    >>> _named("completion", ["answer_type", "answer", "generated_solution"])
+    'generated_solution'
+    """
+    for pattern in (r"(^|[\W_]){}s?(\.0|\.text|\.text\.0)?$", r"(^|[\W_]){}s?[\W_\d]"):
+        for word in _WORDS[field].split():
+            for path in paths:
+                if re.search(pattern.format(word), path.lower()):
+                    return path
+    return None
+
+
+def _listed_choices(path: str, count: int, answer: Any) -> str:
+    """Numbered from 0 for an answer that is a number, and else lettered."""
+    marks = range(count) if str(answer).isdigit() else "ABCDEFGHIJKLMNOPQRSTUVWXYZ"[:count]
+    return "\n".join(f"{mark}. {{{path}.{at}}}" for at, mark in enumerate(marks))
+
+
+def _with_template(flags: str, can_chat: Callable[[], bool]) -> str:
+    return flags if can_chat() else f"{flags} {option('chat_template', 'chatml')}"

@@ -1,0 +1,170 @@
+"""Which columns hold the messages, the prompt, the answer and the tools.
+
+To read another column name, add it to `CHAT_FIELDS` or `PAIR_FIELDS`.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tokentint.core.records import MISSING, Records
+from tokentint.errors import SettingError
+from tokentint.render.chat.input import formats
+from tokentint.render.chat.input.conversation import RecordFields, RowError
+from tokentint.render.chat.input.json_fields import kind_of, listed, load_json
+from tokentint.wording import option
+
+FieldColumns = dict[str, tuple[str, ...]]
+"""For each field, the columns that may hold it."""
+
+PROMPT_FIELDS = ("instruction", "prompt", "input", "query")
+"""In the order in which they are tried."""
+VARIABLE_COLUMNS = (
+    "enable_thinking",
+    "reasoning_effort",
+    "thinking_budget",
+    "model_identity",
+    "builtin_tools",
+)
+"""Variables of well-known templates, which data sets keep in columns of their own."""
+
+_SHARED = {
+    "messages": ("messages", "conversations", "conversation"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systemInstruction"),
+    "tools": ("tools", "functions", "toolConfig"),
+    "variables": ("chat_template_kwargs",),
+    "prompt": ("prompt", "inputs", "question"),
+    "instruction": ("instruction",),
+    "input": ("input",),
+    "query": ("query",),
+    "history": ("history", "chat_history"),
+    "context": ("context", "contexts", "passage"),
+    "documents": ("documents",),
+    "output": ("output",),
+    "completion": ("completion", "targets", "response", "answer"),
+    "request": ("request", "responses_create_params"),
+    # These mean something only in one format.
+    **{name: (name,) for name in ("contents", "completions", "instructions", "text", "role", "replies")},
+    **{name: (name,) for name in VARIABLE_COLUMNS},
+}
+CHAT_FIELDS = {**_SHARED, "label": ("label",)}
+PAIR_FIELDS = {
+    **_SHARED,
+    "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen"),
+    "rejected": (
+        "rejected",
+        "non_preferred_output",
+        "rejected_response",
+        "response_rejected",
+        "rejected_messages",
+    ),
+}
+"""The columns that each field is looked for in, in order."""
+
+_REQUEST_KEYS = {
+    "messages": "messages",
+    "contents": "contents",
+    "input": "input",
+    "instructions": "system",
+    **{column: name for name in ("system", "tools", "variables") for column in _SHARED[name]},
+    "reasoning_effort": "reasoning_effort",
+}
+_OPENS_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|from)["']\s*:""")
+_NAMES_MESSAGE_KEY = re.compile(r"""["'](role|from|call_id)["']""")
+_MESSAGE_KEYS = (
+    *({"role", "content"}, {"from", "value"}, {"role", "tool_calls"}, {"role", "parts"}),
+    *({"type", "call_id"}, {"type", "summary"}, {"object", "choices"}, {"object", "output"}),
+)
+
+
+def columns_of(known: FieldColumns, fields: dict[str, str]) -> FieldColumns:
+    """`known` after the `fields` setting. A column that is given to one field is taken from the others."""
+    fields = {
+        next((name for name, usual in known.items() if given in usual), given): column
+        for given, column in fields.items()
+    }
+    for name in fields.keys() - known.keys():
+        message = f"{option('fields', {name: fields[name]})}: this recipe has no such field."
+        raise SettingError(f"{message} It has {', '.join(known)}.", code="unknown_field", name=name)
+    if "messages" not in fields and fields.keys() & {"prompt", "instruction"} and "chosen" not in known:
+        known = {**known, "messages": ()}
+    if "completion" in fields and "output" not in fields:
+        known = {**known, "output": ()}
+    return {
+        name: (fields[name],)
+        if name in fields
+        else tuple(column for column in usual if column not in fields.values())
+        for name, usual in known.items()
+    }
+
+
+def rows_of(records: Records, columns: FieldColumns) -> Iterator[RecordFields]:
+    """Each record's fields. A null counts as absent: tables that mix shapes are full of them."""
+    present = [
+        (name, column, records.columns[column])
+        for name, candidates in columns.items()
+        for column in reversed(candidates)
+        if records.columns[column].count(MISSING) < records.count
+    ]
+    for at in range(records.count):
+        row: RecordFields = {}
+        for name, column, values in present:
+            value = values[at]
+            if value is not MISSING and value is not None and (value != "" or name not in row):
+                row[name] = (column, value)
+        yield row
+
+
+def in_usual_fields(row: RecordFields) -> RecordFields:
+    """The same record with the fields that `shapes` and `pairs` read, whatever its format."""
+    return formats.fields_of(_with_request_opened(row))
+
+
+def _with_request_opened(row: RecordFields) -> RecordFields:
+    """A log keeps an API's request in one column, and OpenAI's pairs keep theirs in `input`."""
+    name = "request" if "request" in row else "input"
+    column, request = row.get(name, ("", None))
+    if "instruction" in row or "messages" in row:
+        return row
+    if isinstance(request, str) and request.startswith("{"):
+        is_request = re.search(r"""["'](messages|contents)["']""", request) or name == "request"
+        request = load_json(request, f'"{column}"') if is_request else None
+    if not isinstance(request, dict) or not request.keys() & {"messages", "contents", "input"}:
+        return row
+    opened = {field: (column, request[key]) for key, field in _REQUEST_KEYS.items() if request.get(key)}
+    if row.keys() & {"output", "completion"}:  # Answers within the request were not made by this call.
+        opened = {"prompt" if field in ("messages", "contents") else field: opened[field] for field in opened}
+    return {field: row[field] for field in row if field != name} | opened
+
+
+def as_messages(value: Any, column: str) -> list[Any] | None:
+    """A value that holds messages, as a list; None for ordinary text.
+
+    >>> as_messages("[{'role': 'user', 'content': 'Yo'}]", ""), as_messages('{"role": "a job"}', "")
+    ([{'role': 'user', 'content': 'Yo'}], None)
+    """
+    if not isinstance(value, str):
+        items = listed(value)
+        return items if items and isinstance(items[0], dict) else None
+    if not value.startswith(("[", "{")) or not _NAMES_MESSAGE_KEY.search(value):
+        return None
+    try:
+        items = listed(load_json(value, f'"{column}"'))
+    except RowError:
+        if _OPENS_MESSAGES.match(value) or value.startswith("[{'content':"):
+            raise  # A damaged list of messages must not be trained as text.
+        return None
+    is_chat = all(
+        isinstance(item, dict) and any(keys <= item.keys() for keys in _MESSAGE_KEYS) for item in items
+    )
+    return items if is_chat else None
+
+
+def text_of(row: RecordFields, name: str) -> str:
+    """A field that must be text or a number. It is empty if the record lacks it."""
+    column, value = row.get(name, ("", ""))
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return str(value)
+    if not isinstance(value, str):
+        raise RowError("wrong type", f'"{column}" is {kind_of(value)}, and should be text.')
+    return value

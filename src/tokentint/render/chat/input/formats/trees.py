@@ -1,0 +1,34 @@
+"""Reply trees, as Open Assistant exports them: each message has its `replies`."""
+
+from tokentint.render.chat.input.conversation import Item, RecordFields, RowError
+from tokentint.render.chat.input.json_fields import inside, listed, load_json
+
+
+def root_of(row: RecordFields) -> tuple[str, Item] | None:
+    """The column and the first message of a record that is a tree, or that holds one as its `prompt`."""
+    if "replies" in row and "role" in row and "text" in row and "messages" not in row:
+        column, replies = row["replies"]
+        replies = load_json(replies or [], f'"{column}"')
+        return column, {"role": row["role"][1], "text": row["text"][1], "replies": replies}
+    if "prompt" in row and inside(row["prompt"][1], "replies") is not None:
+        return row["prompt"]
+    return None
+
+
+def paths_of(root: Item, column: str) -> list[list[Item]]:
+    """Each path from the root to a leaf, depth first. Paths share the dicts of the messages that they share.
+
+    >>> tree = {"text": "a", "replies": [{"text": "b", "replies": [{"text": "c"}]}, {"text": "d"}]}
+    >>> ["".join(message["text"] for message in path) for path in paths_of(tree, "")]
+    ['abc', 'ad']
+    """
+    paths, unfinished = [], [[root]]
+    while unfinished:
+        path = unfinished.pop()
+        replies = listed(path[-1].get("replies"))
+        if not all(isinstance(reply, dict) for reply in replies):
+            raise RowError("wrong type", f'each reply in "{column}" should have a "role" and a "text".')
+        unfinished += [[*path, reply] for reply in reversed(replies)]
+        if not replies:
+            paths.append(path)
+    return paths

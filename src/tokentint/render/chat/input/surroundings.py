@@ -1,0 +1,100 @@
+"""The columns around a record's messages: its system message, history, passages and template variables."""
+
+import re
+from typing import Any
+
+from tokentint.render.chat.input import formats
+from tokentint.render.chat.input.conversation import RecordFields, RowError, Words
+from tokentint.render.chat.input.fields import VARIABLE_COLUMNS, as_messages, text_of
+from tokentint.render.chat.input.json_fields import inside, kind_of, listed, load_json, without_nulls
+
+_OPENS_SAVED_LIST = re.compile(r"""\s*\[\s*(["'\[({\]]|array\(|list\()""")
+_OPENS_SAVED_BLOCKS = re.compile(r"""\[\{["'](text|type)["']:|\{["'](parts|role)["']:""")
+
+
+def system_text(row: RecordFields) -> str:
+    """It is text, or the blocks of Anthropic and Bedrock, or Gemini's parts.
+
+    >>> system_text({"system": ("systemInstruction", {"parts": [{"text": "Be brief."}]})})
+    'Be brief.'
+    """
+    column, value = row.get("system", ("", ""))
+    if isinstance(value, str) and _OPENS_SAVED_BLOCKS.match(value):
+        value = _loaded_if_sound(value)
+    if not isinstance(value, list | dict):
+        return text_of(row, "system")
+    blocks = listed(inside(value, "parts") or inside(value, "content") or value)
+    texts = [
+        each if isinstance(each, str) else inside(each, "text")
+        for each in blocks
+        if not inside(each, "cachePoint")
+    ]
+    if not all(isinstance(text, str) for text in texts):
+        raise RowError("wrong type", f'"{column}" should be text, or blocks that each have a "text".')
+    return "".join(texts)
+
+
+def _loaded_if_sound(text: str) -> Any:
+    try:
+        return load_json(text, "")
+    except RowError:
+        return text
+
+
+def earlier_messages(row: RecordFields) -> tuple[str, list[Any]] | None:
+    """The column and the entries of a `history`, or of a `context` that is a conversation."""
+    column, history = row.get("history", ("", None))
+    if isinstance(history, str):
+        is_list = _OPENS_SAVED_LIST.match(history)
+        history = load_json(history, f'"{column}"') if is_list else formats.transcript.messages_in(history)
+    if history:
+        return column, listed(history)
+    column, context = row.get("context", ("", None))
+    messages = as_messages(context, column)
+    return (column, messages) if inside(messages, 0, "role") or inside(messages, 0, "from") else None
+
+
+def passages_of(row: RecordFields, words: Words) -> list[tuple[str, list[str] | None]]:
+    """Each column of text to consult, with its passages; or with None, if they are in no known form."""
+    earlier = earlier_messages(row)
+    passages = []
+    for name in ("history", "context", "documents"):
+        column, value = row.get(name, ("", None))
+        if not value or (earlier and earlier[0] == column) or (name == "documents" and name in words):
+            continue
+        if isinstance(value, str) and _OPENS_SAVED_LIST.match(value):
+            value = _loaded_if_sound(value)
+        texts = [_passage(each) for each in listed(value)]
+        if texts:
+            passages.append((column, None if None in texts else [text for text in texts if text]))
+    return passages
+
+
+def _passage(document: Any) -> str | None:
+    if isinstance(document, str):
+        return document
+    for key in ("text", "content", "contents", "page_content"):
+        if isinstance(text := inside(document, key), str):
+            return f"{document['title']}\n{text}" if document.get("title") else text
+    return None
+
+
+def variables_of(row: RecordFields, words: Words) -> dict[str, Any]:
+    """`chat_template_kwargs`, and the columns that are named after a variable which the template reads."""
+    column, stated = row.get("variables", ("", None))
+    stated = load_json(stated or {}, f'"{column}"')
+    if not isinstance(stated, dict):
+        raise RowError("wrong type", f'"{column}" is {kind_of(stated)}, and should be an object.')
+    variables = {}
+    for name in (*VARIABLE_COLUMNS, "documents"):
+        if name in row and name in words and row[name][1] not in ("", []):
+            value = row[name][1]
+            if isinstance(value, str):  # A table has only text, and "False" would count as true.
+                value = _loaded_if_sound(value.lower() if value.lower() in ("true", "false") else value)
+            variables[name] = value
+    if variables.get("enable_thinking") in (0, 1):  # Templates test it with `is false`.
+        variables["enable_thinking"] = bool(variables["enable_thinking"])
+    if "documents" in variables:
+        documents = listed(variables["documents"])
+        variables["documents"] = [{"text": each} if isinstance(each, str) else each for each in documents]
+    return variables | without_nulls(stated)
