@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tokentint.config.recipe import Recipe, field_named, load_recipe, with_columns
+from tokentint.config.recipe import TOKENS_RECIPE, Recipe, field_named, load_recipe, with_columns
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.errors import RecipeError
 from tokentint.render.advice import flags_for, value_at
@@ -215,6 +215,12 @@ class _Chooser:
                 return "chat"
         if named == "text" and self.as_chat and (_are_transcripts([sample]) or any(map(_is_exchange, rows))):
             return "chat"
+        if (
+            named == "text"
+            and not self.columns
+            and any("input_ids" in record and "labels" in record for record in records)
+        ):
+            return TOKENS_RECIPE  # The text would be trained whole, which the labels forbid.
         if named:
             return named
         chat_fields = {*PAIR_FIELDS, *(column for usual in PAIR_FIELDS.values() for column in usual)}
@@ -223,7 +229,7 @@ class _Chooser:
             if "rejected" in exchanges[0]:
                 return "preference"
             return "chat" if self.can_chat() else self._in_alpaca_prompt(exchanges)
-        return None
+        return TOKENS_RECIPE if any("input_ids" in record for record in records) else None
 
     def _with_named_fields(self, record: dict[str, Any]) -> dict[str, Any]:
         """With folded names, and with the columns that the user named under the names of their fields."""

@@ -1,5 +1,6 @@
 """A conversation's answers: making them context, taking off the last, and dealing with empty ones."""
 
+import json
 from itertools import accumulate, pairwise
 
 from tokentint.render.chat.input.conversation import Conversation, Message, RowError
@@ -15,7 +16,8 @@ def without_answer(conversation: Conversation) -> tuple[Conversation, str | None
     messages, texts, reference = list(conversation.messages), conversation.texts, None
     if messages and messages[-1].role == "assistant":
         answer = messages.pop()
-        reference = "\n".join(filter(None, (texts[-1], answer.calls)))
+        calls = json.dumps(json.loads(answer.calls), ensure_ascii=False) if answer.calls else ""
+        reference = "\n".join(filter(None, (texts[-1], calls)))
         texts = texts[: -1 - answer.has_reasoning]
     if len(messages) <= conversation.added:
         raise RowError("no prompt", "the conversation has no message to answer.")

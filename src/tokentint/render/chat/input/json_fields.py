@@ -75,3 +75,14 @@ def dump_json(value: Any, where: str) -> str:
         return _ENCODER.encode(value)
     except (TypeError, ValueError, RecursionError) as error:
         raise RowError("wrong type", f"{where} cannot be written as JSON: {error}.") from None
+
+
+def pack_json(value: Any, where: str) -> str:
+    """JSON that is only parsed again, so its spacing does not matter. It is faster than `dump_json`."""
+    try:
+        packed = msgspec.json.encode(value)
+        if msgspec.json.decode(packed) == value:  # msgspec would write NaN as null, and a date as text.
+            return packed.decode()
+    except (TypeError, ValueError, RecursionError, OverflowError):
+        pass
+    return dump_json(value, where)

@@ -6,8 +6,16 @@ from typing import Any, NamedTuple
 
 from tokentint.core.notes import note
 from tokentint.render.chat.input import flags, formats
-from tokentint.render.chat.input.conversation import SYSTEM, Item, Message, Parsed, RowError, Words
-from tokentint.render.chat.input.json_fields import dump_json, kind_of, load_json, without_nulls
+from tokentint.render.chat.input.conversation import (
+    SYSTEM,
+    Item,
+    Message,
+    Parsed,
+    PartedText,
+    RowError,
+    Words,
+)
+from tokentint.render.chat.input.json_fields import dump_json, kind_of, load_json, pack_json, without_nulls
 from tokentint.render.chat.input.tools import order_of_results, parse_calls
 
 COLOUR_OF_ROLE = {
@@ -151,7 +159,7 @@ class _MessageParser:
             reasoning = flags.stretch_of(content, inline.start(2), end)
             content = flags.stretch_of(content, inline.start(4), len(content))
         texts = [reasoning, content or ""] if reasoning or tags else [content or ""]
-        if not calls and flags.is_all_untrained(texts):
+        if PartedText in map(type, texts) and not calls and flags.is_all_untrained(texts):
             trained, texts = False, [*map(str, texts)]
         if name == "observation":
             item = {**_answered_call(self._messages), **item}
@@ -161,8 +169,8 @@ class _MessageParser:
             has_content=content is not None,
             has_reasoning=len(texts) == 2,
             tags=tags,
-            calls=dump_json(calls, where) if calls else "",
-            details=dump_json(details, where) if details else "",
+            calls=pack_json(calls, where) if calls else "",
+            details=pack_json(details, where) if details else "",
             use="muted" if trained is False else "train",
         )
         last = self._messages[-1] if self._messages else SYSTEM
@@ -170,7 +178,7 @@ class _MessageParser:
         if continues_answer and name in _CALL_ROLES and not (content or reasoning):
             # ShareGPT and the Responses API give each call an entry of its own.
             calls = json.loads(last.calls or "[]") + calls
-            self._messages[-1] = last._replace(calls=dump_json(calls, where))
+            self._messages[-1] = last._replace(calls=pack_json(calls, where))
         elif continues_answer and self.is_mid_answer and not tags:
             self._messages[-1] = message._replace(has_reasoning=True)
             self._texts[-2:] = [

@@ -68,7 +68,7 @@ class ShapeReader:
 
     def tree(self, row: RecordFields, column: str, root: dict[str, Any]) -> list[Conversation]:
         """A conversation for each path of a reply tree. An answer is trained in the first that has it."""
-        conversations, seen = [], set()
+        conversations, seen = [], set[int]()
         for path in formats.trees.paths_of(root, column):
             shared = sum(id(node) in seen for node in path)
             seen.update(map(id, path))

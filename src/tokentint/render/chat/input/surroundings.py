@@ -50,7 +50,7 @@ def earlier_messages(row: RecordFields) -> tuple[str, list[Any]] | None:
     if history:
         return column, listed(history)
     column, context = row.get("context", ("", None))
-    messages = as_messages(context, column)
+    messages = as_messages(context, column) or []
     return (column, messages) if inside(messages, 0, "role") or inside(messages, 0, "from") else None
 
 

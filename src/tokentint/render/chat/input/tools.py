@@ -1,10 +1,11 @@
 """Tool calls, results and definitions in the many ways that people write them, brought to one form."""
 
+import functools
 from typing import Any
 
 from tokentint.render.chat.input import formats
 from tokentint.render.chat.input.conversation import RowError
-from tokentint.render.chat.input.json_fields import dump_json, kind_of, load_json
+from tokentint.render.chat.input.json_fields import kind_of, load_json, pack_json
 
 
 def parse_calls(value: Any, where: str) -> list[Any]:
@@ -20,10 +21,13 @@ def parse_calls(value: Any, where: str) -> list[Any]:
         name = function.get("name") if isinstance(function, dict) else None
         if not name or not isinstance(name, str):
             raise RowError("bad tool call", f'a tool call in {where} has no "name".')
-        keys = ("arguments", "parameters", "input", "args")
-        arguments: Any = next((function[key] for key in keys if function.get(key) not in (None, "")), {})
+        arguments: Any = function.get("arguments")
+        if arguments is None or arguments == "":
+            keys = ("parameters", "input", "args")
+            arguments = next((function[key] for key in keys if function.get(key) not in (None, "")), {})
         for _ in range(2):  # Some exports encode them twice.
-            arguments = load_json(arguments, f'"arguments" of the tool call in {where}')
+            if isinstance(arguments, str):
+                arguments = load_json(arguments, f'"arguments" of the tool call in {where}')
         if not isinstance(arguments, dict):
             message = f"the arguments in {where} are {kind_of(arguments)}, and should be an object."
             raise RowError("bad tool call", message)
@@ -34,6 +38,16 @@ def parse_calls(value: Any, where: str) -> list[Any]:
 
 def parse_tools(value: Any, column: str) -> str:
     """Tool definitions as JSON, each in OpenAI's wrapper; or nothing, if there are none."""
+    return _tools_of_text(value, column) if type(value) is str else _tools_of(value, column)
+
+
+@functools.lru_cache(maxsize=32)
+def _tools_of_text(text: str, column: str) -> str:
+    """Many records bring the same text."""
+    return _tools_of(text, column)
+
+
+def _tools_of(value: Any, column: str) -> str:
     tools = load_json(value, f'"{column}"') if not isinstance(value, str) or value.strip() else None
     if not tools:
         return ""
@@ -41,7 +55,7 @@ def parse_tools(value: Any, column: str) -> str:
     tools = [load_json(tool, f'a tool in "{column}"') for tool in listed]
     if not all(isinstance(tool, dict) for tool in tools):
         raise RowError("wrong type", f'"{column}" should be a list of objects, one for each tool.')
-    return dump_json([each for tool in tools for each in _in_wrapper(tool)], f'"{column}"')
+    return pack_json([each for tool in tools for each in _in_wrapper(tool)], f'"{column}"')
 
 
 def _in_wrapper(tool: dict[str, Any]) -> list[dict[str, Any]]:

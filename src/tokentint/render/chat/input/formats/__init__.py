@@ -31,14 +31,16 @@ _RECORD_FORMATS = (responses, gemini, bedrock, swift, transcript)
 def messages_of(item: Item, where: str) -> list[Item]:
     """`where` is for errors."""
     for module in _MESSAGE_FORMATS:
-        if (messages := module.messages_of(item, where)) is not None:
+        messages: list[Item] | None = module.messages_of(item, where)
+        if messages is not None:
             return messages
     return [item]
 
 
 def functions_of(tool: Item) -> list[Item] | None:
     for module in _TOOL_FORMATS:
-        if (functions := module.functions_of(tool)) is not None:
+        functions: list[Item] | None = module.functions_of(tool)
+        if functions is not None:
             return functions
     return None
 
