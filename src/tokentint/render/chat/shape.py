@@ -1,9 +1,6 @@
 """A conversation's shape, which many share, apart from its values, which a render may leave open."""
 
-import json
 from typing import Any, NamedTuple
-
-import msgspec
 
 from tokentint.render.chat.input.conversation import Conversation, Message
 
@@ -36,11 +33,3 @@ def shape_of(conversation: Conversation) -> tuple[Shape, list[Any]]:
     tools, variables = conversation.tools, conversation.variables
     values += filter(None, (variables, tools))
     return Shape(tuple(messages), tools and _SOME, variables, conversation.added), values
-
-
-def parse_json(text: str) -> Any:
-    """`json.loads`, but faster."""
-    try:
-        return msgspec.json.decode(text)
-    except ValueError:  # It has NaN, or half a surrogate pair.
-        return json.loads(text)

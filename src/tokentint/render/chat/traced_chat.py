@@ -2,7 +2,6 @@
 
 import bisect
 import datetime
-import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,8 @@ from operator import itemgetter
 from typing import Any, Literal
 
 from tokentint.render.chat.input.conversation import Conversation, Message
-from tokentint.render.chat.shape import parse_json, shape_of
+from tokentint.render.chat.shape import shape_of
+from tokentint.render.chat.tracing.json_text import json_writer, parse_json
 from tokentint.render.chat.tracing.json_values import (
     RecordList,
     as_record_value,
@@ -19,14 +19,13 @@ from tokentint.render.chat.tracing.json_values import (
     traced_value,
     untraced,
 )
-from tokentint.render.chat.tracing.sandbox import compile_template
+from tokentint.render.chat.tracing.sandbox import MacroResults, compile_template
 from tokentint.render.chat.tracing.trace import HOLE, Hole, Origin, Trace, UntraceableError, skeleton_of
 
 NullContent = Literal["absent", "empty", "none"]
 """How a message with tool calls and no content shows that."""
 
 _ALL_TOOLS = Origin(-1, "tools")
-_dump = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @dataclass(frozen=True)
@@ -60,15 +59,16 @@ class TemplateOutput:
     """
 
     def __init__(self, trace: Trace, skeleton: str) -> None:
-        parts = HOLE.split(skeleton)
-        parts[1::2] = [code if trace.filled(code) else "" for code in parts[1::2]]
-        self.trace, self.text = trace, "".join(parts)
+        self.trace, self.text = trace, trace.without_empty_holes(skeleton)
 
     @cached_property
     def holes(self) -> list[tuple[int, Hole]]:
         """Each hole and its position. Numbers count as the template's text."""
-        holes = [(match.start(), self.trace.holes[match[0]]) for match in HOLE.finditer(self.text)]
-        return [pair for pair in holes if pair[1].origin.kind != "number"]
+        by_code = self.trace.holes
+        holes = [(match.start(), by_code[match[0]]) for match in HOLE.finditer(self.text)]
+        return (
+            [pair for pair in holes if pair[1].origin.kind != "number"] if self.trace.has_numbers else holes
+        )
 
     @cached_property
     def first_hole(self) -> dict[int, int]:
@@ -115,6 +115,7 @@ class TracedChat:
         self.trace = Trace(values)
         self.needed: dict[int, list[Hole]] = {at: [] for at in range(-1, len(self.messages))}
         """For each message, and -1 for the tools, what must reach an example."""
+        self._macro_results: MacroResults = {}
         self._chars = sum(map(len, values))
         self._places = iter(range(len(values)))
         for at, message in enumerate(self.messages):
@@ -196,23 +197,27 @@ class TracedChat:
         name = trace.hole_at(fields["name"], Origin(at, "call", number))
         arguments, hole = traced_value(trace, fields["arguments"], origin)
         if self.setup.text_arguments:
-            text = trace.written(fields["arguments"], "text", _dump, origin)
+            text = trace.written(fields["arguments"], "text", json_writer(), origin)
             arguments, hole = trace.text(text), hole and text
         self.needed[at] += [name, hole] if hole else [name]
         return {"name": trace.text(name), "arguments": arguments}
 
-    def _run(self, inputs: Sequence[Any], variables: dict[str, Any], prompt: bool) -> str:
+    def _run(
+        self, inputs: Sequence[Any], variables: dict[str, Any], prompt: bool, macro_results: MacroResults
+    ) -> str:
         variables = {**variables, "messages": inputs, "add_generation_prompt": prompt}
-        return self.template.render(variables, self.setup.date, self._chars)
+        return self.template.render(variables, self.setup.date, self._chars, macro_results)
 
     def render(self, chosen: Iterable[int], prompt: bool = False, verify: bool = False) -> TemplateOutput:
         """Render these messages. With `verify`, render them untraced too, and insist on the same text."""
         inputs = [self._inputs[at] for at in chosen]
-        skeleton = skeleton_of(self._run(inputs, self._variables, prompt))
+        skeleton = skeleton_of(self._run(inputs, self._variables, prompt, self._macro_results))
         if not self.trace.holes.keys() >= set(HOLE.findall(skeleton)):
             raise UntraceableError("it writes a character that Unicode has not assigned")
         if verify:
-            if self.trace.fill(skeleton) != self._run(untraced(inputs), untraced(self._variables), prompt):
+            if self.trace.fill(skeleton) != self._run(
+                untraced(inputs), untraced(self._variables), prompt, {}
+            ):
                 raise UntraceableError("its output changes when the record's text is traced")
         return TemplateOutput(self.trace, skeleton)
 

@@ -42,7 +42,10 @@ class RecordList(RecordValue, list[Any]):
 
 class RecordDict(RecordValue, dict[Any, Any]):
     _by_name: dict[str, Any]
-    """The same items under untraced keys, which are quicker to look up."""
+
+    def _items_by_name(self) -> dict[str, Any]:
+        """The same items under untraced keys, which are quicker to look up."""
+        return self._by_name
 
 
 class SealedDict(RecordDict):
@@ -82,7 +85,7 @@ def _comparing(name: str) -> Callable[..., Any]:
 
 for _name in ("__eq__", "__ne__"):
     setattr(RecordDict, _name, _comparing(_name))
-for _name in ("get", "items", "keys", "values", "copy"):
+for _name in ("get", "items", "keys", "values", "copy", "_items_by_name"):
     setattr(SealedDict, _name, _opening(_name))
 for _name in ("contains", "getitem", "iter", "reversed", "len", "eq", "ne", "repr", "or", "ror"):
     setattr(SealedDict, f"__{_name}__", _opening(f"__{_name}__"))
@@ -218,7 +221,7 @@ def traced_value(trace: Trace, place: int, origin: Origin) -> tuple[Any, Hole | 
         if isinstance(value, list):  # Python reads a list's items without asking it, so it cannot be sealed.
             container += _items(container, dict(enumerate(open_list(trace, place)))).values()
         return container, container._hole
-    if type(value) in (int, float) and origin.kind == "arguments":
+    if isinstance(value, int | float) and type(value) is not bool and origin.kind == "arguments":
         trace.has_numbers = True
         return RecordNumber(trace, place, origin), None
     return trace.pin(place), None

@@ -4,7 +4,7 @@ import datetime
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, MappingView
+from collections.abc import Callable, Hashable, Iterable, Iterator, MappingView
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -16,7 +16,7 @@ from jinja2.filters import make_attrgetter
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
+from jinja2.utils import Namespace, missing
 from jinja2.visitor import NodeTransformer
 
 from tokentint.errors import RecipeError
@@ -26,15 +26,19 @@ from tokentint.render.chat.tracing.json_values import (
     RecordDict,
     RecordNumber,
     RecordValue,
-    SealedDict,
     read_number,
     untraced,
     with_numbers_read,
 )
+from tokentint.render.chat.tracing.macros import key_of_arguments, repeatable_macros
 from tokentint.render.chat.tracing.trace import HOLE, Traced, UntraceableError
 from tokentint.wording import option
 
 _budget: ContextVar[Budget] = ContextVar("budget")
+MacroResults = dict[Hashable, Any]
+"""What the repeatable macros have given so far, for one conversation."""
+_macro_results: ContextVar[tuple[frozenset[str], MacroResults]] = ContextVar("macro_results")
+"""The names of the repeatable macros of the template that is running, and their results."""
 _SETTING = option("chat_template")
 
 # Filters and tests that touch a string only through its operators, or not at all.
@@ -43,6 +47,9 @@ _UNWRAPPED_FILTERS += " select selectattr"
 _READING_TESTS = ("lower", "upper", "filter", "test", "odd", "even", "divisibleby")
 _LAZY: Any = (Iterator, MappingView)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_DICT_READERS = frozenset({"get", "items", "keys", "values"})
+_STRING_METHODS = frozenset(name for name in dir(str) if not name.startswith(("_", "format")))
+"""Those that Jinja's sandbox gives as they are."""
 _COMPARISONS = {"eq": "eq", "ne": "ne", "gt": "gt", "gteq": "ge", "lt": "lt", "lteq": "le"}
 
 
@@ -212,24 +219,28 @@ def _of_type(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 def _raise(message: Any) -> NoReturn:
-    text = _show(message)
-    if type(text) is Traced:
-        text._trace.forbid_reuse(text._skeleton)
-    raise RefusedError(strings.plain(text))
+    raise RefusedError(strings.read(_show(message)))
 
 
 class _Namespace(Namespace):
-    """Takes no name with a leading underscore, which could pass for one of Python's hooks."""
+    """Takes no name with a leading underscore, which could pass for one of Python's hooks.
+
+    Its values are ordinary attributes, which are far quicker to read than those of Jinja's own class.
+    """
+
+    __getattribute__ = object.__getattribute__
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        Namespace.__init__(self)
         for name, value in dict(*args, **kwargs).items():
             self[name] = value
 
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
             raise SecurityError(f"it sets {name!r} in a namespace.")
-        Namespace.__setitem__(self, name, value)
+        self.__dict__[name] = value
+
+    def __repr__(self) -> str:
+        return f"<Namespace {self.__dict__!r}>"
 
 
 class _Dict:
@@ -239,35 +250,52 @@ class _Dict:
     fromkeys = staticmethod(dict.fromkeys)
 
 
+def _call_macro(context: Context, macro: Macro, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    repeatable, results = _macro_results.get()
+    arguments = key_of_arguments((*args, *kwargs.values())) if macro.name in repeatable else None
+    if arguments is None:
+        return macro(context.eval_ctx, *args, **kwargs)
+    key = (macro.name, arguments, key_of_arguments(kwargs))
+    if key not in results:
+        results[key] = macro(context.eval_ctx, *args, **kwargs)
+    return results[key]
+
+
 class _Environment(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
     concat = staticmethod(_concat)
 
+    # `getattr`, `getitem` and `call` first take shortcuts for the usual cases, which are known to be safe.
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            try:
-                return obj[attribute]
-            except KeyError:
-                return self.undefined(obj=obj, name=attribute)
-        if isinstance(obj, RecordDict) and attribute not in _DICT_ATTRIBUTES:
-            return self.getitem(obj, attribute)
-        if type(obj) in (LoopContext, _Namespace) and attribute[0] != "_" and hasattr(obj, attribute):
+        kind = type(obj)
+        if kind is dict or isinstance(obj, RecordDict):
+            if attribute not in _DICT_ATTRIBUTES:
+                items = obj if kind is dict else obj._items_by_name()
+                return items[attribute] if attribute in items else self.undefined(obj=obj, name=attribute)
+            if attribute in _DICT_READERS:
+                return getattr(obj, attribute)
+        elif kind is _Namespace or kind is LoopContext:
+            if attribute[0] != "_" and (value := getattr(obj, attribute, missing)) is not missing:
+                return value
+        elif (kind is Traced or kind is str) and attribute in _STRING_METHODS:
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        if isinstance(obj, RecordDict) and type(argument) is str and argument not in _DICT_ATTRIBUTES:
-            if type(obj) is SealedDict:
-                obj._open()
-            if argument in obj._by_name:
-                return obj._by_name[argument]
-            return self.undefined(obj=obj, name=argument)
+        if type(argument) is str and isinstance(obj, dict) and argument not in _DICT_ATTRIBUTES:
+            items = obj._items_by_name() if isinstance(obj, RecordDict) else obj
+            return items[argument] if argument in items else self.undefined(obj=obj, name=argument)
+        if type(obj) is list and type(argument) is int and 0 <= argument < len(obj):
+            return obj[argument]
         return super().getitem(obj, argument)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "+" and isinstance(left, str) and isinstance(right, str):
             _budget.get().allow(str.__len__(left) + str.__len__(right))
             return strings.add(left, right)
+        if operator == "+" and type(left) is type(right) is int and abs(right) < 2**32:
+            return left + right
         left, right = read_number(left), read_number(right)
         if operator == "%" and isinstance(left, str):
             right = with_numbers_read(right)
@@ -279,11 +307,20 @@ class _Environment(ImmutableSandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         budget.tick()
-        method: Any = function if isinstance(function, Macro) else getattr(function, "__wrapped__", function)
+        kwargs.pop(
+            "_loop_vars", None
+        )  # Jinja adds these for functions that take a context, and none here does.
+        kwargs.pop("_block_vars", None)
+        if type(function) is Macro:
+            return _call_macro(context, function, args, kwargs)
+        if function is _Namespace:
+            return function(*args, **kwargs)
+        method: Any = getattr(function, "__wrapped__", function)
         owner = getattr(method, "__self__", None)
+        if isinstance(owner, dict) and method.__name__ in _DICT_READERS:
+            return function(*args, **kwargs)
         if not isinstance(owner, str | int | bytes):
             return super().call(context, function, *args, **kwargs)
-        kwargs = {name: value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")}
         if isinstance(owner, str) and method is function:
             return _method(owner, method.__name__, *args, **kwargs)
         args, kwargs = with_numbers_read((args, kwargs))
@@ -351,6 +388,7 @@ class Template:
             self.names = names = {node.name for node in tree.find_all(nodes.Name)}
             filters = {node.name for node in tree.find_all(nodes.Filter)}
             self.numbers = frozenset(n.value for n in tree.find_all(nodes.Const) if type(n.value) is int)
+            self._repeatable_macros = repeatable_macros(tree)
             escapes = tree.find(nodes.EvalContextModifier) is not None
             tree = _Hooks().visit(tree).set_lineno(1).set_environment(environment)
             self._compiled = environment.from_string(tree)
@@ -367,8 +405,20 @@ class Template:
         if HOLE.search(source):
             raise _bad_template(" holds a character that Unicode has not assigned. Remove it.")
 
-    def render(self, variables: dict[str, Any], date: datetime.date, conversation_chars: int) -> str:
-        """The template's output. An error that depends on the conversation is a `RefusedError`."""
+    def render(
+        self,
+        variables: dict[str, Any],
+        date: datetime.date,
+        conversation_chars: int,
+        macro_results: MacroResults | None = None,
+    ) -> str:
+        """The template's output. An error that depends on the conversation is a `RefusedError`.
+
+        Renders whose variables differ only in `messages` and `add_generation_prompt` may share `macro_results`.
+        """
+        reset_macros = _macro_results.set(
+            (self._repeatable_macros, {} if macro_results is None else macro_results)
+        )
         reset = _budget.set(Budget(conversation_chars))
         try:
             context = self._compiled.new_context({"strftime_now": date.strftime, **variables})
@@ -386,6 +436,7 @@ class Template:
             raise RefusedError(f"{type(error).__name__}: {error}") from None
         finally:
             _budget.reset(reset)
+            _macro_results.reset(reset_macros)
 
 
 @functools.lru_cache(maxsize=8)

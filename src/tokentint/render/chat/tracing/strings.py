@@ -4,17 +4,16 @@ Each function gives what Python gives for plain strings. It logs what it learns 
 or else marks the trace as not reusable.
 """
 
-import functools
 import json
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MappingView
 from operator import methodcaller
 from typing import Any
 
-import msgspec
 from jinja2 import Undefined
 from markupsafe import Markup, escape
 
+from tokentint.render.chat.tracing.json_text import json_writer
 from tokentint.render.chat.tracing.json_values import (
     RecordList,
     RecordNumber,
@@ -27,6 +26,7 @@ from tokentint.render.chat.tracing.trace import HOLE, Trace, Traced, Untraceable
 _QUESTIONS = ("startswith", "endswith", "count", "find", "rfind")
 _SPLITS = ("split", "rsplit", "splitlines", "partition", "rpartition")
 _CASES = ("upper", "lower", "title", "capitalize", "casefold", "swapcase")
+_PLAIN_TYPES = frozenset({str, int, type(None)})
 _BETWEEN = "\ud800"
 """Ends each item of a list, to compare it as one string. No record holds a lone surrogate."""
 
@@ -34,6 +34,13 @@ _BETWEEN = "\ud800"
 def plain(text: str) -> str:
     """The text as an ordinary `str`, without its skeleton."""
     return str.__str__(text)
+
+
+def read(text: str) -> str:
+    """The text as an ordinary `str`, for a use that depends on all that it says."""
+    if type(text) is Traced:
+        text._trace.forbid_reuse(text._skeleton)
+    return plain(text)
 
 
 def concat(items: Iterable[str]) -> str:
@@ -128,7 +135,8 @@ def call_method(text: Traced, name: str, args: tuple[Any, ...], kwargs: dict[str
         trace.forbid_reuse(
             skeleton
         )  # Markup's methods escape HTML: leave it to the check against a plain render.
-    if next(traced_in((args, kwargs)), None) is not None:
+    has_plain_arguments = not kwargs and _PLAIN_TYPES.issuperset(map(type, args))
+    if not has_plain_arguments and next(traced_in((args, kwargs)), None) is not None:
         trace.forbid_reuse("".join(map(skeleton_of, traced_in((text, args, kwargs)))))
         if name == "replace" and len(args) == 2 and args[0]:
             return join(args[1], call_method(text, "split", (plain(args[0]),), {}))
@@ -240,11 +248,15 @@ def safe(text: str) -> str:
     return marked
 
 
+def _is_safe(text: str) -> bool:
+    return text._markup if type(text) is Traced else isinstance(text, Markup)
+
+
 def add(left: str, right: str) -> str:
     """`left + right`, which escapes HTML in one side if the other is `safe`."""
     if type(left) is str and type(right) is str:
         return left + right
-    marks = [isinstance(side, Markup) or (type(side) is Traced and side._markup) for side in (left, right)]
+    marks = _is_safe(left), _is_safe(right)
     if not any(marks):
         return left + right
     return safe(
@@ -272,17 +284,6 @@ def is_record_text(value: Any) -> bool:
     return isinstance(value, RecordValue) and isinstance(first, RecordValue | Traced)
 
 
-def _written_at_once(value: Any, key: Hashable, write: Callable[[Any], str]) -> str | None:
-    """A value written out at once, if all its strings are the record's or none is."""
-    if is_record_text(value) or type(value) is RecordNumber:
-        return str(value._written(key, write))
-    if next(traced_in(value), None) is not None:
-        return None
-    if type(value) is RecordList:  # It has only numbers and the like.
-        return value._written(key, write, value._hole.origin._replace(kind="number"))
-    return write(map_strings(value, plain))
-
-
 def show(value: Any) -> str:
     """`str(value)`."""
     if isinstance(value, str):
@@ -307,24 +308,6 @@ def _represent(value: Any) -> str:
     return "[" + items + "]" if isinstance(value, list) else "(" + items + (",)" if len(value) == 1 else ")")
 
 
-@functools.lru_cache(maxsize=64)
-def _json_writer(ensure_ascii: bool, indent: Any, separators: Any, sort_keys: bool) -> Callable[[Any], str]:
-    """`json.dumps` with these settings. Python indents slowly, so that is left to msgspec where it can be."""
-    settings: dict[str, Any] = {"ensure_ascii": ensure_ascii, "sort_keys": sort_keys}
-    write = json.JSONEncoder(indent=indent, separators=separators, **settings).encode
-    if type(indent) is not int or indent <= 0 or separators is not None:
-        return write
-    write_flat = json.JSONEncoder(allow_nan=False, **settings).encode
-
-    def write_indented(value: Any) -> str:
-        try:
-            return msgspec.json.format(write_flat(value), indent=indent)
-        except ValueError:  # It has NaN, or half a surrogate pair.
-            return write(value)
-
-    return write_indented
-
-
 def to_json(
     value: Any,
     ensure_ascii: bool = False,
@@ -333,16 +316,21 @@ def to_json(
     sort_keys: bool = False,
 ) -> str:
     """The `tojson` filter as transformers defines it: no HTML escapes, and keys in their own order."""
-    settings = map_strings(
-        (bool(ensure_ascii), indent, separators and tuple(separators), bool(sort_keys)), str
-    )
-    layout: dict[str, Any] = {"indent": settings[1], "separators": settings[2]}
-    whole = _written_at_once(value, ("json", repr(settings)), _json_writer(*settings))
-    if whole is not None:
-        return whole
-    trace = next(traced_in(value))._trace
-
-    write = _json_writer(bool(ensure_ascii), None, None, False)
+    settings = (bool(ensure_ascii), indent, separators, bool(sort_keys))
+    if separators is not None or type(indent) not in _PLAIN_TYPES:
+        indent, separators = map_strings(with_numbers_read((indent, separators and tuple(separators))), read)
+        settings = (bool(ensure_ascii), indent, separators, bool(sort_keys))
+    if is_record_text(value) or type(value) is RecordNumber:
+        return str(value._written(("json", settings), json_writer(*settings)))
+    layout: dict[str, Any] = {"indent": indent, "separators": separators}
+    traced = next(traced_in(value), None)
+    if traced is None and type(value) is RecordList:  # It has only numbers and the like.
+        return value._written(
+            ("json", settings), json_writer(*settings), value._hole.origin._replace(kind="number")
+        )
+    if traced is None:
+        return json.dumps(map_strings(value, plain), ensure_ascii=ensure_ascii, sort_keys=sort_keys, **layout)
+    trace, write = traced._trace, json_writer(bool(ensure_ascii))
 
     def quote(text: str) -> str:
         return write(text)[1:-1]

@@ -74,6 +74,7 @@ class Trace:
         """Whether the log holds everything that was learnt about the conversation's texts."""
         self.has_numbers = False
         self._known: dict[Hashable, Hole] = {}
+        self._filled: set[str] = set()
 
     def fixed(self, value: str, origin: Origin, place: int = -1) -> Hole:
         """A new hole whose text is the same wherever the render is reused, as an object's key is."""
@@ -198,6 +199,12 @@ class Trace:
         """Whether a hole has any text."""
         return bool(self.ask(code, "filled", bool))
 
+    def without_empty_holes(self, skeleton: str) -> str:
+        unsure = [code for code in HOLE.findall(skeleton) if code not in self._filled]
+        empty = {code for code in unsure if not self.filled(code)}
+        self._filled.update(code for code in unsure if code not in empty)
+        return HOLE.sub(lambda match: "" if match[0] in empty else match[0], skeleton) if empty else skeleton
+
     def blank(self, code: str) -> bool:
         return not self.filled(code) or bool(self.ask(code, "space", str.isspace))
 
@@ -275,7 +282,11 @@ class Traced(str):
     __rmul__ = __mul__
 
     def __bool__(self) -> bool:
-        return any(code not in self._trace.holes or self._trace.filled(code) for code in self._skeleton)
+        trace = self._trace
+        for code in self._skeleton:  # noqa: SIM110  # It is quicker than `any`, and runs for every `if`.
+            if code not in trace.holes or trace.filled(code):
+                return True
+        return False
 
     def __len__(self) -> int:
         self._trace.forbid_reuse(self._skeleton)
