@@ -63,15 +63,17 @@ def _outer_names(sequence: Iterable[nodes.Node], local: set[str]) -> Iterator[st
 
 
 def key_of_arguments(arguments: Iterable[Any]) -> tuple[Hashable, ...] | None:
-    """What tells these arguments from others; None if one of them may change, as a namespace does."""
+    """What tells these arguments from others; None if one may change, as a namespace does, or none is the record's."""
     keys: list[Hashable] = []
+    constants = 0
     for value in arguments:
         if type(value) is Traced:
             keys.append((Traced, value._skeleton, value._markup))
         elif value is None or type(value) in (str, int, bool):
             keys.append((type(value), value))
+            constants += 1
         elif isinstance(value, RecordValue | RecordNumber):
             keys.append(value._place)
         else:
             return None
-    return tuple(keys)
+    return tuple(keys) if constants < len(keys) else None

@@ -255,7 +255,7 @@ def _call_macro(context: Context, macro: Macro, args: tuple[Any, ...], kwargs: d
     arguments = key_of_arguments((*args, *kwargs.values())) if macro.name in repeatable else None
     if arguments is None:
         return macro(context.eval_ctx, *args, **kwargs)
-    key = (macro.name, arguments, key_of_arguments(kwargs))
+    key = (macro.name, arguments, *kwargs)
     if key not in results:
         results[key] = macro(context.eval_ctx, *args, **kwargs)
     return results[key]
