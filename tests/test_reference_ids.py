@@ -136,6 +136,6 @@ def test_chats_get_the_ids_of_apply_chat_template(name):
 
 
 @each(*both("deepseek"))
-def test_unknown_eos_names_the_flag(name):
-    with pytest.raises(tt.TokentintError, match="--eos-token"):
+def test_unknown_eos_names_the_setting(name):
+    with pytest.raises(tt.TokentintError, match="Name it with eos_token"):
         tt.prepare([{"text": "moss"}], *source(name))
