@@ -12,7 +12,7 @@ import pytest
 
 CODE = """
 import sys, time
-time.sleep = lambda seconds: print("slept", seconds)
+time.sleep = lambda seconds: print(f"slept {seconds:g}")
 from tokentint.errors import TokenizerError
 from tokentint.tokenize import load_tokenizer
 try:

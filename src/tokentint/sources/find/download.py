@@ -6,14 +6,11 @@
 import base64
 import http.client
 import os
-import re
 import string
 import time
 import urllib.error
 import urllib.parse
-import urllib.request
 from collections.abc import Callable
-from email.utils import parsedate_to_datetime
 from http.client import HTTPResponse as Response
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
@@ -22,6 +19,7 @@ from tokentint.core.progress import Progress
 from tokentint.errors import DataError
 from tokentint.sources.explaining import some_of, source_error
 from tokentint.sources.find.copies import fetch_once, kept_version, shown
+from tokentint.web_requests import asked_wait, open_url, timestamp
 
 RETRY_SECONDS = (0.5, 1.0, 2.0, 4.0)
 """The wait before each further try."""
@@ -48,31 +46,13 @@ class Interrupted(Exception):
     def __init__(self, reason: str, status: int | None = None, headers: Any = None) -> None:
         super().__init__(reason)
         self.status = status
-        self.asked_wait = _asked_wait(status, headers or {})
+        self.asked_wait = asked_wait(status, headers or {})
 
 
 class Refused(DataError):
     """The server's answer, in the field `status`, is final."""
 
     code = "download_refused"
-
-
-def _timestamp(date: str | None) -> float | None:
-    try:
-        return parsedate_to_datetime(date or "").timestamp()
-    except (ValueError, OverflowError):
-        return None
-
-
-def _asked_wait(status: int | None, headers: Any) -> float | None:
-    """The seconds that `Retry-After` gives, as a number or a date, or that the hub's `RateLimit` does."""
-    after = (headers.get("Retry-After") or "").strip()
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", after):
-        return float(after)
-    if until := _timestamp(after):
-        return until - (_timestamp(headers.get("Date")) or time.time())
-    reset = re.search(r"\bt=([0-9]+)", headers.get("RateLimit") or "")
-    return float(reset[1]) if reset and status == 429 else None
 
 
 def with_retries(attempt: Callable[[], T], label: str, progress: Progress | None = None) -> T:
@@ -88,8 +68,7 @@ def with_retries(attempt: Callable[[], T], label: str, progress: Progress | None
             if error.status == 429:
                 reason, advice = f"{error} (too many requests)", "Run again later"
             wait = None
-            if error.asked_wait is not None:
-                asked = max(error.asked_wait, 1.0)
+            if asked := error.asked_wait:
                 patience -= asked
                 wait, advice = asked if patience >= 0 else None, f"Run again in {asked:,.0f} seconds"
             elif waits:
@@ -156,7 +135,7 @@ def _version(response: Response) -> str:
     if etag := response.headers.get("ETag"):
         return f"If-None-Match: {etag}"
     date = response.headers.get("Last-Modified")
-    modified, now = _timestamp(date), _timestamp(response.headers.get("Date")) or int(time.time())
+    modified, now = timestamp(date), timestamp(response.headers.get("Date")) or int(time.time())
     # A file that was written this very second can change again under the same date.
     return f"If-Modified-Since: {date}" if modified is not None and modified < now else ""
 
@@ -226,8 +205,10 @@ def _open(url: str, headers: dict[str, str], timeout: float) -> Response:
         predicate = "has not been downloaded, and HF_HUB_OFFLINE is set.\nUnset it."
         raise source_error("offline", shown(url), predicate)
     try:
-        opener = urllib.request.build_opener(_Redirects)
-        return cast(Response, opener.open(_request_for(url, headers), timeout=timeout))
+        parts = urllib.parse.urlsplit(url)
+        without_login = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+        address = urllib.parse.quote(without_login, safe=string.punctuation)
+        return cast(Response, open_url(address, headers, _login(url), timeout))
     except urllib.error.HTTPError as error:
         error.close()
         if error.code in (408, 416, 429) or error.code >= 500:
@@ -241,33 +222,18 @@ def _open(url: str, headers: dict[str, str], timeout: float) -> Response:
         raise Interrupted(str(getattr(error, "reason", error))) from None
 
 
-class _Redirects(urllib.request.HTTPRedirectHandler):
-    """Credentials follow a redirect within one server, or its step from http to https, and no other."""
-
-    def redirect_request(self, request: urllib.request.Request, *answer: Any) -> Any:
-        following = super().redirect_request(request, *answer)
-        if following and (login := request.get_header("Authorization")):
-            old, new = (urllib.parse.urlsplit(each.full_url.lower()) for each in (request, following))
-            if old.netloc == new.netloc and new.scheme in (old.scheme, "https"):
-                following.add_unredirected_header("Authorization", login)
-        return following
-
-
-def _request_for(url: str, headers: dict[str, str]) -> urllib.request.Request:
-    """A request with the URL's own credentials, or the hub's token for the hub."""
+def _login(url: str) -> str | None:
+    """The URL's own credentials, or the hub's token for the hub."""
     parts = urllib.parse.urlsplit(url)
-    bare = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    address = urllib.parse.quote(bare, safe=string.punctuation)
-    request = urllib.request.Request(address, headers={"User-Agent": "tokentint"} | headers)
     if parts.username:
         login = urllib.parse.unquote(f"{parts.username}:{parts.password or ''}")
-        request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login.encode()).decode()}")
-    elif url.startswith(hub_endpoint() + "/"):
+        return f"Basic {base64.b64encode(login.encode()).decode()}"
+    if url.startswith(hub_endpoint() + "/"):
         from huggingface_hub import get_token
 
         if token := get_token():
-            request.add_unredirected_header("Authorization", f"Bearer {token}")
-    return request
+            return f"Bearer {token}"
+    return None
 
 
 def _is_offline(url: str) -> bool:

@@ -97,7 +97,7 @@ def _patiently(request: Callable[..., Any], *arguments: Any, **options: Any) -> 
     """Make a request, and after a 429 make it again when the hub says that it may."""
     import logging
 
-    from tokentint.tokenize.loading.hub_request import seconds_to_wait
+    from tokentint.web_requests import asked_wait
 
     waited = 0.0
     while True:
@@ -107,7 +107,7 @@ def _patiently(request: Callable[..., Any], *arguments: Any, **options: Any) -> 
             response = _response_of(error)
             if response is None or response.status_code != 429:
                 raise
-            pause = seconds_to_wait(response.headers) or min(waited + 1, 60)
+            pause = asked_wait(429, response.headers) or min(waited + 1, 60)
             waited += pause
             if waited > _RATE_LIMIT_SECONDS:
                 raise
