@@ -4,6 +4,6 @@
 There are three models: `pipeline` (a `tokenizer.json`, run by `reference`), `ranks` (a tiktoken rank file)
 and `spm` (a SentencePiece model). Each one's reference gives `token_spans`.
 
-`steps`, `merges` and `alphabet` are the parts from which a `tokenizer.json` is made. `digits` and `words`
+`steps` and `alphabet` are the parts from which a `tokenizer.json` is made. `digits` and `words`
 each avoid one slow case of fastokens.
 """

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from tokentint.core.arrays import offsets_of
 from tokentint.tokenize.backends import alphabet, steps
-from tokentint.tokenize.backends.merges import bpe_settings, merges_json
 from tokentint.tokenize.backends.pipeline import Pipeline
 from tokentint.tokenize.backends.spec import Added, FieldsOnly, Native, Prefix, splits_otherwise
 from tokentint.tokenize.backends.token_spans import TokenSpans, lengths_of, spans_over
@@ -113,9 +112,9 @@ class Ranks(FieldsOnly):
         pieces = self.pieces + [""] * (max(names, default=0) + 1 - self.size)
         vocab = {piece or names.get(id) or f"<|unused_{id}|>": id for id, piece in enumerate(pieces)}
         return Pipeline(
-            bpe_settings(ignore_merges=True),
+            steps.bpe_settings(ignore_merges=True),
             msgspec.json.encode(vocab),
-            merges_json(self.pieces),
+            steps.merges_json(self.pieces),
             pre_tokenizer=(steps.split(_for_oniguruma(self.pattern)), steps.byte_level(regex=False)),
             decoder=(steps.byte_level(),),
         )

@@ -9,7 +9,7 @@ import numpy as np
 from tokentint.tokenize.backends import alphabet
 from tokentint.tokenize.backends.pipeline import Pipeline
 from tokentint.tokenize.backends.spec import Added
-from tokentint.tokenize.backends.token_spans import DropFinder, TokenSpans, from_char_spans, spans_over
+from tokentint.tokenize.backends.token_spans import TokenSpans, drop_finder, from_char_spans, spans_over
 from tokentint.tokenize.mistakes import failures_as, unreadable
 
 _CANNOT_LOAD = "The tokenizers library cannot load this tokenizer: {}.\nDownload it again, or use another."
@@ -19,7 +19,7 @@ class PipelineReference:
     def __init__(self, pipeline: Pipeline, added: Sequence[Added]) -> None:
         self._pipeline = pipeline
         self._added = added
-        self._drops = DropFinder(lambda char: self.ids(char, False))
+        self._drops = drop_finder(lambda char: self.ids(char, False))
         self._can_drop = not pipeline.byte_level or any(step["type"] != "NFC" for step in pipeline.normalizer)
 
     @cached_property

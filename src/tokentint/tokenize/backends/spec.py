@@ -161,6 +161,9 @@ class Spec(FieldsOnly):
         """A hash of what each id stands for. A saved copy, with its other templates and stops, shares it."""
         return xxhash.xxh3_128_hexdigest("\0".join(self.pieces).encode(errors="surrogatepass"))
 
+    def with_warnings(self, *warnings: str) -> "Spec":
+        return replace(self, warnings=(*self.warnings, *warnings))
+
     def token_id(self, spelling: str) -> int | None:
         for find in (self.added_ids.get, self.model.find_text, self.model.find):
             if (id := find(spelling)) is not None:

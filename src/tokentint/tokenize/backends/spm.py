@@ -12,10 +12,9 @@ import msgspec
 from tokentint.core.pieces import Json
 from tokentint.errors import TokenizerError
 from tokentint.tokenize.backends import steps
-from tokentint.tokenize.backends.merges import bpe_settings, merges_json
 from tokentint.tokenize.backends.pipeline import MARK_SPACES, PREPEND, Pipeline, find_marked, marked_bytes
 from tokentint.tokenize.backends.spec import Added, FieldsOnly, Native, Prefix, Spec, wrapping
-from tokentint.tokenize.backends.token_spans import DropFinder, TokenSpans, from_char_spans
+from tokentint.tokenize.backends.token_spans import TokenSpans, drop_finder, from_char_spans
 from tokentint.tokenize.mistakes import NoFastPath, failures_as, unreadable
 
 
@@ -121,12 +120,12 @@ class SentencePiece(FieldsOnly):
         if self.proto.normalizer_spec.remove_extra_whitespaces:
             normalizer.append({"type": "Replace", "pattern": {"Regex": r"\A +| +\z|(?<= ) +"}, "content": ""})
         normalizer += [PREPEND, MARK_SPACES] if self.dummy_prefix else [MARK_SPACES]
-        fallback = bool(self.of_kind("BYTE"))
+        unknown, fallback = pieces[self.unknown], bool(self.of_kind("BYTE"))
         if self._is_bpe:
             # Of pairs with one score, such as runs of spaces, sentencepiece grows the leftmost: the longest.
             order = sorted(self.of_kind("NORMAL"), key=lambda id: (-scores[id], -len(pieces[id])))
-            settings = bpe_settings(unk_token=pieces[self.unknown], fuse_unk=True, byte_fallback=fallback)
-            vocab, merges = msgspec.json.encode(self.vocab), merges_json([pieces[id] for id in order])
+            settings = steps.bpe_settings(unk_token=unknown, fuse_unk=True, byte_fallback=fallback)
+            vocab, merges = msgspec.json.encode(self.vocab), steps.merges_json([pieces[id] for id in order])
         else:
             settings = {"type": "Unigram", "unk_id": self.unknown, "byte_fallback": fallback}
             vocab, merges = msgspec.json.encode(list(zip(pieces, scores, strict=True))), None
@@ -143,18 +142,14 @@ def from_sentencepiece(data: bytes) -> Spec | None:
     model = SentencePiece(data)
     ids = {name: getattr(processor, f"{name}_id")() for name in ("bos", "eos", "unk", "pad")}
     named = {f"{name}_token": model.pieces[id] for name, id in ids.items() if id >= 0}
-    warnings = []
-    if model.unconvertible:
-        warnings.append(
-            f"This SentencePiece model {model.unconvertible}, so transformers may get other ids from the "
-            "saved tokenizer. Serve with the model file itself."
-        )
-    return Spec(
-        model,
-        tuple(Added(id, model.pieces[id]) for id in model.of_kind("UNKNOWN", "CONTROL")),
-        named,
-        wrapping([(named["bos_token"], ids["bos"])]) if "bos_token" in named else None,
-        warnings=tuple(warnings),
+    added = tuple(Added(id, model.pieces[id]) for id in model.of_kind("UNKNOWN", "CONTROL"))
+    bos = named.get("bos_token")
+    spec = Spec(model, added, named, wrapping([(bos, ids["bos"])]) if bos else None)
+    if not model.unconvertible:
+        return spec
+    return spec.with_warnings(
+        f"This SentencePiece model {model.unconvertible}, so transformers may get other ids from the "
+        "saved tokenizer. Serve with the model file itself."
     )
 
 
@@ -176,7 +171,7 @@ class SentencePieceReference:
             # Of two protocol buffers in a row, the second overrides the settings that it states.
             no_prefix = type(model.proto)(normalizer_spec={"add_dummy_prefix": False})
             self._without_prefix = _load(model.data + no_prefix.SerializeToString())
-        self._drops = DropFinder(lambda char: self.ids(char, False))
+        self._drops = drop_finder(lambda char: self.ids(char, False))
 
     def _encode(self, text: str, prefixed: bool, **options: str) -> Any:
         return (self._with_prefix if prefixed else self._without_prefix).encode(text, **options)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -63,18 +64,7 @@ def spans_over(lengths: Ints, kept: Bools) -> tuple[NDArray[np.int64], NDArray[n
     return places[edges[:-1]], places[edges[1:] - 1] + 1
 
 
-class DropFinder:
-    """Finds characters, other than white space, for which a tokenizer gives no token."""
-
-    def __init__(self, encode: Callable[[str], list[int]]) -> None:
-        self._encode = encode
-        self._seen: set[str] = set()
-        self._dropped: set[str] = set()
-
-    def __call__(self, text: str) -> bool:
-        chars = set(text)
-        for char in chars - self._seen:
-            self._seen.add(char)
-            if not char.isspace() and not self._encode(char):
-                self._dropped.add(char)
-        return not chars.isdisjoint(self._dropped)
+def drop_finder(encode: Callable[[str], list[int]]) -> Callable[[str], bool]:
+    """A test of whether a text has a character, other than white space, for which `encode` gives no token."""
+    is_dropped = cache(lambda char: not char.isspace() and not encode(char))
+    return lambda text: any(map(is_dropped, set(text)))

@@ -7,10 +7,10 @@ ids can differ from the file's. The tests compare these tables with the installe
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
+from functools import partial
 
 from tokentint.core.pieces import Json
 from tokentint.tokenize.backends import steps
-from tokentint.tokenize.backends.merges import bpe_settings
 from tokentint.tokenize.backends.pipeline import MARK_SPACES, Pipeline
 from tokentint.tokenize.backends.spec import Spec, wrapping
 
@@ -33,20 +33,17 @@ class Family:
 
 def _gpt2(pipeline: Pipeline, config: Json) -> Pipeline:
     split = (steps.byte_level(bool(config.get("add_prefix_space"))),)
-    decoder = (steps.byte_level(),)
-    return replace(pipeline, settings=bpe_settings(), normalizer=(), pre_tokenizer=split, decoder=decoder)
+    settings, decoder = steps.bpe_settings(), (steps.byte_level(),)
+    return replace(pipeline, settings=settings, normalizer=(), pre_tokenizer=split, decoder=decoder)
 
 
 def _neox(pipeline: Pipeline, config: Json) -> Pipeline:
     return replace(_gpt2(pipeline, config), normalizer=({"type": "NFC"},))
 
 
-def _qwen(pattern: str) -> Callable[[Pipeline, Json], Pipeline]:
-    def rebuild(pipeline: Pipeline, config: Json) -> Pipeline:
-        to_bytes = steps.byte_level(bool(config.get("add_prefix_space")), regex=False)
-        return replace(_neox(pipeline, config), pre_tokenizer=(steps.split(pattern), to_bytes))
-
-    return rebuild
+def _qwen(pattern: str, pipeline: Pipeline, config: Json) -> Pipeline:
+    to_bytes = steps.byte_level(bool(config.get("add_prefix_space")), regex=False)
+    return replace(_neox(pipeline, config), pre_tokenizer=(steps.split(pattern), to_bytes))
 
 
 def _llama(pipeline: Pipeline, config: Json) -> Pipeline:
@@ -54,7 +51,7 @@ def _llama(pipeline: Pipeline, config: Json) -> Pipeline:
     scheme = "never" if not prefix else "always" if config.get("legacy") else "first"
     return replace(
         pipeline,
-        settings=bpe_settings(fuse_unk=True, byte_fallback=True),
+        settings=steps.bpe_settings(fuse_unk=True, byte_fallback=True),
         normalizer=(),
         pre_tokenizer=(steps.metaspace(scheme, split=False),),
         decoder=steps.marked_decoder(prefix),
@@ -64,7 +61,7 @@ def _llama(pipeline: Pipeline, config: Json) -> Pipeline:
 def _gemma(pipeline: Pipeline, config: Json) -> Pipeline:
     return replace(
         pipeline,
-        settings=bpe_settings(fuse_unk=True, byte_fallback=True, unk_token=config["unk_token"]),
+        settings=steps.bpe_settings(fuse_unk=True, byte_fallback=True, unk_token=config["unk_token"]),
         normalizer=(MARK_SPACES,),
         pre_tokenizer=(),
         decoder=steps.marked_decoder(False),
@@ -105,16 +102,12 @@ def _token(spec: Spec, name: str) -> list[tuple[str, int]]:
     return [] if id is None else [(spec.named[name], id)]
 
 
-def _between(kind: str, **options: bool) -> Callable[[Spec], Json | None]:
-    """For the classes that put each text between CLS and SEP."""
-
-    def post_processor(spec: Spec) -> Json | None:
-        first, last = _token(spec, "cls_token"), _token(spec, "sep_token")
-        if not (first and last):
-            return None
-        return {"type": kind, "sep": list(last[0]), "cls": list(first[0]), **options}
-
-    return post_processor
+def _between(kind: str, spec: Spec, **options: bool) -> Json | None:
+    """The post-processor of the classes that put each text between CLS and SEP."""
+    first, last = _token(spec, "cls_token"), _token(spec, "sep_token")
+    if not (first and last):
+        return None
+    return {"type": kind, "sep": list(last[0]), "cls": list(first[0]), **options}
 
 
 def _names(**names: str | None) -> dict[str, str | None]:
@@ -127,28 +120,22 @@ _QWEN3_5_PATTERN = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _QWEN_NAMES = _names(eos=_END, unk=_END, pad=_END)
+_GPT2_NAMES = _names(bos=_END, eos=_END, unk=_END, pad=None)
+_GEMMA_NAMES = _names(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
+_BERT_NAMES = _names(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
 _ROBERTA_NAMES = _names(bos="<s>", eos="</s>", unk="<unk>", sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
-_ROBERTA_WRAP = _between("RobertaProcessing", trim_offsets=True, add_prefix_space=False)
+_ROBERTA_WRAP = partial(_between, "RobertaProcessing", trim_offsets=True, add_prefix_space=False)
 
 FAMILIES = {
     GENERIC: Family(),
-    "GPT2Tokenizer": Family("BPE", _gpt2, _names(bos=_END, eos=_END, unk=_END, pad=None)),
-    "GPTNeoXTokenizer": Family(
-        "BPE", _neox, _names(bos=_END, eos=_END, unk=_END, pad="<|padding|>"), lambda spec: None
-    ),
-    "Qwen2Tokenizer": Family("BPE", _qwen(steps.QWEN_PATTERN), _QWEN_NAMES),
-    "Qwen3_5Tokenizer": Family("BPE", _qwen(_QWEN3_5_PATTERN), _QWEN_NAMES),
+    "GPT2Tokenizer": Family("BPE", _gpt2, _GPT2_NAMES),
+    "GPTNeoXTokenizer": Family("BPE", _neox, _GPT2_NAMES | _names(pad="<|padding|>"), lambda spec: None),
+    "Qwen2Tokenizer": Family("BPE", partial(_qwen, steps.QWEN_PATTERN), _QWEN_NAMES),
+    "Qwen3_5Tokenizer": Family("BPE", partial(_qwen, _QWEN3_5_PATTERN), _QWEN_NAMES),
     "LlamaTokenizer": Family("BPE", _llama, _names(bos="<s>", eos="</s>", unk="<unk>")),
-    "GemmaTokenizer": Family(
-        "BPE", _gemma, _names(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
-    ),
+    "GemmaTokenizer": Family("BPE", _gemma, _GEMMA_NAMES),
     "RobertaTokenizer": Family("BPE", _gpt2, _ROBERTA_NAMES, _ROBERTA_WRAP),
-    "BertTokenizer": Family(
-        "WordPiece",
-        _bert,
-        _names(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]"),
-        _between("BertProcessing"),
-    ),
+    "BertTokenizer": Family("WordPiece", _bert, _BERT_NAMES, partial(_between, "BertProcessing")),
     "T5Tokenizer": Family(
         "Unigram",
         lambda pipeline, config: _unigram(pipeline, 2, True),

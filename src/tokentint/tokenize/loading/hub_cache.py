@@ -10,29 +10,14 @@ from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
 
-_SETTINGS = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
-RANK_FILES = ("*.tiktoken", "tiktoken.model", "original/tokenizer.model", "tokenizer.model")
-_OTHER_VOCABULARIES = (
-    *RANK_FILES,
-    "sp*.model",
-    "sentencepiece*.model",
-    "*.spm",
-    "vocab.*",
-    "merges.txt",
-    "bpe.codes",
-    "tekken.json",
-)
 _EXPECTED = ("tokenizer_config.json", "config.json", "generation_config.json")
 """Files that most models have, and whose loss would change tokens without an error."""
+_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+_SETTINGS = (*_EXPECTED, *_TEMPLATES, "special_tokens_map.json", "added_tokens.json")
+
+RANK_FILES = ("*.tiktoken", "tiktoken.model", "original/tokenizer.model", "tokenizer.model")
+_SENTENCEPIECE = ("sp*.model", "sentencepiece*.model", "*.spm")
+_OTHER_VOCABULARIES = (*RANK_FILES, *_SENTENCEPIECE, "vocab.*", "merges.txt", "bpe.codes", "tekken.json")
 
 
 def wanted(files: Collection[str], ranks: bool) -> list[str]:

@@ -140,7 +140,7 @@ def _from_name(name: str, revision: str | None, options: _RankOptions) -> Spec:
             f"Set {TOKENIZER} to a path that exists, or to a hub name such as openai-community/gpt2."
         )
     spec = _from_folder(Folder(path), name, options) if path.is_dir() else _from_file(path, options)
-    return _with_warnings(spec, *warnings)
+    return spec.with_warnings(*warnings)
 
 
 def _from_folder(folder: Folder, name: str, options: _RankOptions) -> Spec:
@@ -160,7 +160,7 @@ def _from_folder(folder: Folder, name: str, options: _RankOptions) -> Spec:
             f"{name} has no tokenizer.json, SentencePiece model or rank file.\n{way_out}"
         )
     spec = folder.with_settings(_from_file(files[0], options))
-    return _with_warnings(spec, _may_differ(name, files[0].name)) if described and not ranks else spec
+    return spec.with_warnings(_may_differ(name, files[0].name)) if described and not ranks else spec
 
 
 def _from_file(path: Path, options: _RankOptions) -> Spec:
@@ -193,10 +193,9 @@ def _with_neighbours(spec: Spec, folder: Folder) -> Spec:
     fixed = folder.config.get(mistral.SETTING) and mistral.may_need_fix(folder.model_config, spec)
     spec = folder.with_settings(replace(spec, named=named or spec.named))
     if rebuilt or fixed:
-        spec = _with_warnings(
-            spec,
+        return spec.with_warnings(
             "This tokenizer.json is used as it is. AutoTokenizer rebuilds it from the files beside it, "
-            f"and can give other ids: for those, pass the folder {folder.path} as {TOKENIZER}.",
+            f"and can give other ids: for those, pass the folder {folder.path} as {TOKENIZER}."
         )
     return spec
 
@@ -210,8 +209,8 @@ def _as_auto_tokenizer(folder: Folder, name: str) -> Spec:
     spec = from_folder(folder, chosen or GENERIC, file)
     if "auto_map" in folder.config:
         warning = f"{name} has tokenizer code of its own, which is never run. Its tokenizer.json is used."
-        return _with_warnings(spec, warning)
-    return spec if chosen else _with_warnings(spec, _may_differ(name, "tokenizer.json"))
+        return spec.with_warnings(warning)
+    return spec if chosen else spec.with_warnings(_may_differ(name, "tokenizer.json"))
 
 
 def _has_transformers() -> bool:
@@ -301,7 +300,3 @@ def _not_a_token(spec: Spec, name: str, key: str, spelling: str) -> str:
     near = difflib.get_close_matches(spelling, special, 3) or special[:5]
     hint = f", such as {' or '.join(map(repr, near))}" if near else ""
     return f"{spelling!r} is not one token of {name}.\nSet {option(key)} to a token that it has{hint}."
-
-
-def _with_warnings(spec: Spec, *warnings: str) -> Spec:
-    return replace(spec, warnings=(*spec.warnings, *warnings))

@@ -59,10 +59,7 @@ class Folder:
         self._extra = _unnamed_tokens(config, token_map)
         keys = ("extra_special_tokens", "model_specific_special_tokens")
         self._model_specific = [file.get(key) for file in (config, token_map) for key in keys]
-
-    @property
-    def declared_class(self) -> str | None:
-        return self.config.get("tokenizer_class") or self.model_config.get("tokenizer_class")
+        self.declared_class = self.config.get("tokenizer_class") or self.model_config.get("tokenizer_class")
 
     def tokenizer_class(self, name: str, pipeline: Pipeline) -> str | None:
         return choose_class(name, self.declared_class, self.model_config.get("model_type"), pipeline)

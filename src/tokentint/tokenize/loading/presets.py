@@ -74,7 +74,6 @@ _LLAMA3_1 = _LLAMA3 | {
     10: "<|python_tag|>",
     11: "<|image|>",
 }
-_LLAMA3_NAMED = {"bos_token": _LLAMA3[0], "eos_token": _LLAMA3[1]}
 _HARMONY = {
     199998: "<|startoftext|>",
     199999: _END,
@@ -87,6 +86,14 @@ _HARMONY = {
     200012: "<|call|>",
     200018: "<|endofprompt|>",
 }
+
+
+def _llama3(tokens: dict[int, str], stop_offsets: list[int], **more_named: str) -> Preset:
+    special = _reserved(tokens, 256, "<|reserved_special_token_{}|>")
+    named = {"bos_token": tokens[0], "eos_token": tokens[1], **more_named}
+    stops = tuple(tokens[offset] for offset in stop_offsets)
+    return Preset(_CL100K_PATTERN, special, named, stops, adds_bos=True, ranks=128000)
+
 
 PRESETS = {
     "kimi-audio": Preset(
@@ -109,22 +116,8 @@ PRESETS = {
         stops=(_END, "<|im_end|>"),
         ranks=151643,
     ),
-    "llama3": Preset(
-        _CL100K_PATTERN,
-        _reserved(_LLAMA3, 256, "<|reserved_special_token_{}|>"),
-        _LLAMA3_NAMED,
-        stops=(_LLAMA3[1], _LLAMA3[9]),
-        adds_bos=True,
-        ranks=128000,
-    ),
-    "llama3.1": Preset(
-        _CL100K_PATTERN,
-        _reserved(_LLAMA3_1, 256, "<|reserved_special_token_{}|>"),
-        _LLAMA3_NAMED | {"pad_token": _LLAMA3_1[4]},
-        stops=(_LLAMA3[1], _LLAMA3_1[8], _LLAMA3[9]),
-        adds_bos=True,
-        ranks=128000,
-    ),
+    "llama3": _llama3(_LLAMA3, stop_offsets=[1, 9]),
+    "llama3.1": _llama3(_LLAMA3_1, stop_offsets=[1, 8, 9], pad_token=_LLAMA3_1[4]),
     "gpt2": Preset(GPT2_PATTERN, {_END: 50256}, ranks=50256),
     "r50k_base": Preset(GPT2_PATTERN, {_END: 50256}, ranks=50256),
     "p50k_base": Preset(GPT2_PATTERN, {_END: 50256}, ranks=50280),
@@ -161,19 +154,13 @@ def from_ranks(
     ids = {token.content: token.id for token in added}
     named = {key: spelling for key, spelling in preset.named.items() if spelling in ids}
     bos = named.get("bos_token") if preset.adds_bos else None
-    warnings = []
-    if preset.ranks not in (None, len(model.ranks)):
-        warnings.append(
-            f"The rank file has {len(model.ranks):,} tokens, and the {name} preset is for one with "
-            f"{preset.ranks:,}. Check {PRESET}."
-        )
-    return Spec(
-        model,
-        added,
-        named,
-        wrapping([(bos, ids[bos])]) if bos else None,
-        stops=tuple(stop for stop in preset.stops if stop in ids),
-        warnings=tuple(warnings),
+    stops = tuple(stop for stop in preset.stops if stop in ids)
+    spec = Spec(model, added, named, wrapping([(bos, ids[bos])]) if bos else None, stops)
+    if preset.ranks in (None, len(model.ranks)):
+        return spec
+    return spec.with_warnings(
+        f"The rank file has {len(model.ranks):,} tokens, and the {name} preset is for one with "
+        f"{preset.ranks:,}. Check {PRESET}."
     )
 
 
