@@ -4,17 +4,8 @@ import os
 from pathlib import PurePosixPath
 from typing import Any
 
-_VERSION_KEYS = (
-    "ETag",
-    "etag",
-    "generation",
-    "md5Hash",
-    "blob_id",
-    "mtime",
-    "LastModified",
-    "last_modified",
-    "created",
-)
+_CONTENT_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id")
+_TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")
 _S3 = ("s3", "s3a")
 _WITH_BUCKETS = (*_S3, "gs", "gcs", "az", "abfs", "abfss", "oss")
 
@@ -86,4 +77,4 @@ def advice_for(url: str, error: Exception) -> str:
 
 def version_of(info: dict[str, Any]) -> str:
     """What a file system says of a file that changes with its content. Empty if it says nothing."""
-    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+    return next((str(info[key]) for key in (*_CONTENT_KEYS, *_TIME_KEYS) if info.get(key)), "")

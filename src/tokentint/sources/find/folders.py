@@ -9,7 +9,7 @@ from pathlib import Path
 from tokentint.config.preparing import ReadSettings
 from tokentint.sources.explaining import listed, source_error, unreadable
 from tokentint.sources.find.cards import declared_configs, read_card
-from tokentint.sources.find.layouts import choose_files
+from tokentint.sources.find.layouts import FileChoice
 from tokentint.sources.find.local_files import LocalFiles
 
 _MARKER = ".tokentint"
@@ -70,6 +70,6 @@ def folder_files(folder: str, options: ReadSettings) -> LocalFiles:
         folders[:] = sorted(name for name in folders if not name.startswith(".") or name in declared)
         paths += [Path(parent, name).relative_to(root).as_posix() for name in files]
     paths, warnings = without_stores(paths, lambda path: _head(root / path), folder)
-    chosen, more = choose_files(paths, card, options, folder, lambda path: str(root / path))
-    paths = [os.path.join(folder, path) for path in chosen]
-    return LocalFiles({path: path for path in paths}, warnings + more, has_splits=True)
+    choice = FileChoice(options, folder, lambda path: str(root / path), warnings=warnings)
+    paths = [os.path.join(folder, path) for path in choice.files(paths, card)]
+    return LocalFiles({path: path for path in paths}, choice.warnings, has_splits=True)

@@ -20,7 +20,7 @@ from tokentint.sources.explaining import CHOOSE_DOWNLOAD_DIR, quoted, source_err
 from tokentint.sources.find.cards import README, YAML_CARD, read_card
 from tokentint.sources.find.copies import download_folder
 from tokentint.sources.find.download import Interrupted, Refused, hub_endpoint, with_retries
-from tokentint.sources.find.layouts import CONVERTED_REVISION, choose_files
+from tokentint.sources.find.layouts import CONVERTED_REVISION, FileChoice
 from tokentint.sources.find.local_files import LocalFiles
 from tokentint.sources.find.peeking import fetch_enough
 from tokentint.sources.splits import data_suffix
@@ -35,26 +35,29 @@ def hub_files(repo: str, options: ReadSettings, progress: Progress | None) -> Lo
         way_out = f"Try {option('revision', CONVERTED_REVISION)}, where the hub keeps a converted copy."
         raise source_error("source_format", repo, f"is built by a script, which is never run.\n{way_out}")
 
+    cache_dir = download_folder(options) if options.download_dir else None
+    place: dict[str, Any] = {"repo_type": "dataset", "revision": commit, "cache_dir": cache_dir}
+
+    def attempt(name: str) -> str:
+        bar = _silent_bar(name, progress)
+        with _explained(repo, options, name):
+            return str(hf_hub_download(repo, name, endpoint=hub_endpoint(), tqdm_class=bar, **place))
+
     def fetch(name: str) -> str:
-        attempt = functools.partial(_fetch, repo, commit, options, progress, name)
-        return with_retries(attempt, f"{repo}/{name}", progress)
+        return with_retries(functools.partial(attempt, name), f"{repo}/{name}", progress)
 
     def is_here(name: str) -> bool:
-        return isinstance(try_to_load_from_cache(repo, name, _cache_dir(options), commit, "dataset"), str)
+        return isinstance(try_to_load_from_cache(repo, name, **place), str)
 
     card = listing["card"] or {}
     if options.revision == CONVERTED_REVISION and README not in files:
         card = {}
     if YAML_CARD in files:
         card = card | read_card(lambda name: Path(fetch(name)).read_bytes() if name == YAML_CARD else b"")
-    names, more = choose_files(files, card, options, repo, fetch, on_hub=True)
-    paths = fetch_enough(names, fetch, is_here, options)
+    choice = FileChoice(options, repo, fetch, on_hub=True, warnings=warnings)
+    paths = fetch_enough(choice.files(files, card), fetch, is_here, options)
     named = {f"{repo}/{name}": path for name, path in paths.items()}
-    return LocalFiles(named, warnings + more, has_splits=True)
-
-
-def _cache_dir(options: ReadSettings) -> Path | None:
-    return download_folder(options) if options.download_dir else None
+    return LocalFiles(named, choice.warnings, has_splits=True)
 
 
 def _listing(repo: str, options: ReadSettings, progress: Progress | None) -> tuple[dict[str, Any], list[str]]:
@@ -99,7 +102,7 @@ def _ask_for_listing(repo: str, options: ReadSettings, earlier: dict[str, Any] |
     return {"commit": info.sha, "files": files, "card": card, "is_whole": is_whole}
 
 
-def _fetch(repo: str, commit: str, options: ReadSettings, progress: Progress | None, name: str) -> str:
+def _silent_bar(name: str, progress: Progress | None) -> Any:
     class SilentBar(tqdm):  # type: ignore[type-arg, unused-ignore]
         """Passes the client's progress on, and draws nothing."""
 
@@ -111,16 +114,7 @@ def _fetch(repo: str, commit: str, options: ReadSettings, progress: Progress | N
             if progress:
                 progress(name.rpartition("/")[2], int(self.n), self.total and int(self.total))
 
-    with _explained(repo, options, name):
-        return hf_hub_download(
-            repo,
-            name,
-            repo_type="dataset",
-            revision=commit,
-            cache_dir=_cache_dir(options),
-            endpoint=hub_endpoint(),
-            tqdm_class=SilentBar,
-        )
+    return SilentBar
 
 
 @contextlib.contextmanager

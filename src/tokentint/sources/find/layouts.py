@@ -45,39 +45,24 @@ _FAVOURITES = (".parquet", ".arrow", ".jsonl", ".json", ".csv", ".tsv", ".ndjson
 _SAME_FORMAT = (JSON_SUFFIXES, (".csv", ".tsv", ".tab"), (".parquet", ".pq"), (".arrow", ".feather"))
 
 
-def choose_files(
-    paths: Sequence[str],
-    card: Any,
-    options: ReadSettings,
-    where: str,
-    fetch: Callable[[str], str],
-    *,
-    on_hub: bool = False,
-) -> tuple[list[str], list[str]]:
-    """The files to read, in order, and warnings.
-
-    `paths` are relative, and `fetch` gives a local path for one. `card` is the data set's YAML.
-    """
-    choice = _Choice(options, where, fetch, on_hub)
-    files = choice.files(sorted(paths), card)
-    if partial := [posixpath.dirname(path) for path in files if _PARTIAL.fullmatch(path)]:
-        fault = f"{quoted(partial[0])} is partial: the hub converted only the first part of this split."
-        choice.warn(f"{fault} The rest is in the data set's own files.")
-    return files, choice.warnings
-
-
 @dataclass
-class _Choice:
-    """Narrows a folder's paths down, and collects a warning for all that it leaves out.
-
-    `files` picks one of three ways: `declared` by a card, the hub's `converted` copy, or `undeclared`.
-    """
+class FileChoice:
+    """Narrows a folder's paths down to the files to read, and warns of all that it leaves out."""
 
     options: ReadSettings
     where: str
     fetch: Callable[[str], str]
-    on_hub: bool
+    """Gives a local path for one of the folder's."""
+    on_hub: bool = False
     warnings: list[str] = field(default_factory=list)
+
+    def files(self, paths: Sequence[str], card: Any) -> list[str]:
+        """The files to read, in order. `paths` are relative, and `card` is the data set's YAML."""
+        files = self.by_layout(sorted(paths), card)
+        if partial := [posixpath.dirname(path) for path in files if _PARTIAL.fullmatch(path)]:
+            fault = f"{quoted(partial[0])} is partial: the hub converted only the first part of this split."
+            self.warn(f"{fault} The rest is in the data set's own files.")
+        return files
 
     def warn(self, message: str) -> None:
         self.warnings.append(f"{self.where}: {message}")
@@ -86,7 +71,8 @@ class _Choice:
         if others := sorted(set(paths) - set(kept)):
             self.warn(f"left out {_listed_files(others)}, {why}.")
 
-    def files(self, paths: list[str], card: Any) -> list[str]:
+    def by_layout(self, paths: list[str], card: Any) -> list[str]:
+        """Picks one of three ways: `declared` by a card, the hub's `converted` copy, or `undeclared`."""
         asked = self.options.config
         if configs := cards.declared_configs(card):
             config = cards.choose_config(configs, asked, self.where)
@@ -95,7 +81,7 @@ class _Choice:
             if config.get("data_files"):
                 return self.declared(paths, cards.declared_patterns(config["data_files"], folder))
             return self.undeclared(paths, folder)
-        data = _data_files(paths)
+        data = _data_files([path for path in paths if not cards.hidden_parts(path)])
         folders = sorted({path.split("/")[0] for path in data if "/" in path})
         if folders and self.is_converted(data):
             return self.converted(paths, data, folders)
@@ -115,12 +101,8 @@ class _Choice:
     def declared(self, paths: list[str], patterns: dict[str, list[str]]) -> list[str]:
         """The files that the card lists."""
         present = dict.fromkeys(paths)
-        matches = {
-            pattern: cards.matching(pattern, present) for each in patterns.values() for pattern in each
-        }
-        splits = {
-            name: [path for each in group for path in matches[each]] for name, group in patterns.items()
-        }
+        matches = {each: cards.matching(each, present) for group in patterns.values() for each in group}
+        splits = {name: [path for each in patterns[name] for path in matches[each]] for name in patterns}
         split = self.one_split(splits)
         unmatched = [pattern for pattern in patterns[split] if not matches[pattern]]
         missing = [pattern for pattern in unmatched if not glob.has_magic(pattern)]
@@ -147,9 +129,8 @@ class _Choice:
         """The hub's converted copy, in which each top folder is a configuration."""
         asked = self.options.config
         asked = None if asked == "default" and len(configs) == 1 else asked
-        folder = cards.choose_config([{"config_name": name} for name in configs], asked, self.where)[
-            "config_name"
-        ]
+        config = cards.choose_config([{"config_name": name} for name in configs], asked, self.where)
+        folder = config["config_name"]
         inside = [path for path in data if path.startswith(f"{folder}/")]
         if asked is None:
             self.left_out(data, inside, f"as not of the configuration {quoted(folder)}")
@@ -170,7 +151,7 @@ class _Choice:
         paths = [path for path in paths if path.startswith(prefix)]
         paths = [path for path in paths if not cards.hidden_parts(path.removeprefix(prefix))]
         visible = [path for path in paths if not _is_housekeeping(path)]
-        data = _data_files(visible, prefix)
+        data = _data_files(visible)
         if not data:
             holds = f" It holds {listed(visible, 5)}." if visible else ""
             source = posixpath.join(self.where, folder).rstrip("/")
@@ -264,14 +245,8 @@ def _has_data_suffix(path: str) -> bool:
     return any(data_suffix(f"file.{suffix}") for suffix in posixpath.basename(path).split(".")[1:])
 
 
-def _data_files(paths: list[str], prefix: str = "") -> list[str]:
-    data = [
-        path
-        for path in paths
-        if data_suffix(path)
-        and not _is_housekeeping(path)
-        and not cards.hidden_parts(path.removeprefix(prefix))
-        if not _SETTINGS.fullmatch(posixpath.basename(path))
-    ]
+def _data_files(paths: list[str]) -> list[str]:
+    data = [path for path in paths if data_suffix(path) and not _is_housekeeping(path)]
+    data = [path for path in data if not _SETTINGS.fullmatch(posixpath.basename(path))]
     # Beside other data, a .txt file is more often a note than records.
     return [path for path in data if data_suffix(path) != ".txt"] or data

@@ -19,7 +19,7 @@ from tokentint.sources.find.cards import read_card
 from tokentint.sources.find.copies import fetch_once, shown, target_for
 from tokentint.sources.find.download import Interrupted, with_retries
 from tokentint.sources.find.folders import without_stores
-from tokentint.sources.find.layouts import choose_files
+from tokentint.sources.find.layouts import FileChoice
 from tokentint.sources.find.local_files import LocalFiles
 from tokentint.sources.find.peeking import fetch_enough
 
@@ -66,14 +66,14 @@ def _copies(url: str, options: ReadSettings, progress: Progress | None, anonymou
     inside.pop(".", None)
     names, warnings = without_stores(list(inside), lambda name: system.head(inside[name], 2**16), shown(url))
     card = read_card(lambda name: system.cat_file(inside[name]) if name in inside else b"")
-    names, more = choose_files(names, card, options, shown(url), lambda name: copy(inside[name]))
-    by_url = {system.unstrip_protocol(inside[name]): inside[name] for name in names}
+    choice = FileChoice(options, shown(url), lambda name: copy(inside[name]), warnings=warnings)
+    by_url = {system.unstrip_protocol(inside[name]): inside[name] for name in choice.files(names, card)}
 
     def is_here(name: str) -> bool:
         return _target(name, url, options).exists()
 
     copies = fetch_enough(list(by_url), lambda name: copy(by_url[name]), is_here, options)
-    return LocalFiles(copies, warnings + more, has_splits=True)
+    return LocalFiles(copies, choice.warnings, has_splits=True)
 
 
 def _is_folder(system: Any, path: str) -> bool:
