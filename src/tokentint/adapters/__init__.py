@@ -6,12 +6,11 @@ Each trainer has a module of its own, which alone imports its library: `torch`, 
 The other modules are parts of those:
 
 trainer_mixin         what makes a trainer of transformers or TRL train on a store
-trainer_settings      checks of such a trainer's arguments
+trainer_settings      checks of a trainer's arguments and data sets
 resuming              the loader's place, kept in a trainer's checkpoint
 checkpoint_settings   the chat template and stop tokens that a checkpoint is saved with
 packing_check         whether a model keeps packed examples apart
 model_inputs          which keys of a batch a model is given
-evaluation_sets       naming the data set that an error is about
 """
 
 from tokentint.exports.exporting import Export, export

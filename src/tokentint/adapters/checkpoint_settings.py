@@ -3,18 +3,17 @@
 import json
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import transformers
 
 from tokentint.plan import Mix
 from tokentint.store import Store
+from tokentint.tokenize.loading.model_folder import by_name
 from tokentint.wording import warn
 
-if TYPE_CHECKING:
-    from transformers import Trainer as _TrainerBase
-else:
-    _TrainerBase = object
+_TrainerBase: Any = object
+"""Stands for the trainer that a mixin is put before, whose attributes it uses."""
 
 _DEFAULT_LINE = re.compile(
     r'\{% if (\w+ is not defined|messages\[0\]\["role"\] not in \("system", "developer"\)) %\}'
@@ -60,10 +59,7 @@ def saved_tokenizer(data: Store | Mix) -> Any:
 def _templates_of(store: Store) -> dict[str, str]:
     """By name, such as "default" and "tool_use". A large tokenizer is too slow to load for each store."""
     config = json.loads((store.tokenizer_path / "tokenizer_config.json").read_bytes())
-    saved = config.get("chat_template") or []
-    if isinstance(saved, str):
-        return {"default": saved}
-    return {entry["name"]: entry["template"] for entry in saved}
+    return by_name(config.get("chat_template") or None)
 
 
 def _split(template: str) -> tuple[list[str], str]:

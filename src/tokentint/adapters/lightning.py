@@ -5,8 +5,8 @@ from typing import Any
 
 import lightning
 
-from tokentint.adapters.evaluation_sets import naming
 from tokentint.adapters.torch import DataLoader
+from tokentint.adapters.trainer_settings import naming
 from tokentint.errors import SettingError
 from tokentint.plan import Mix
 from tokentint.store import Store

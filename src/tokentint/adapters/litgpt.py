@@ -11,8 +11,8 @@ import litgpt.data
 import numpy as np
 from litgpt.prompts import PromptStyle
 
-from tokentint.adapters.evaluation_sets import naming
 from tokentint.adapters.torch import DataLoader
+from tokentint.adapters.trainer_settings import naming
 from tokentint.batch.collating import Batch
 from tokentint.errors import SettingError
 from tokentint.preparation import prepare
@@ -34,7 +34,7 @@ class _Module(litgpt.data.DataModule):
     seed: int
     num_workers: int
 
-    def _start(self) -> None:
+    def __post_init__(self) -> None:
         super().__init__()
         self.tokenizer: Any = None
         self.batch_size, self.max_seq_length = 1, -1
@@ -104,7 +104,7 @@ class DataModule(_Module):
     num_workers: int = 4
 
     def __post_init__(self) -> None:
-        self._start()
+        super().__post_init__()
         recipe = _opened(self.store).summary["recipe"]
         if self.prompt_style is None and recipe not in ("alpaca", "flan"):
             raise SettingError(
@@ -162,7 +162,7 @@ class FLAN(_Module):
     """What a row that cannot be used does, such as one with an empty answer. Skipped ones are counted."""
 
     def __post_init__(self) -> None:
-        self._start()
+        super().__post_init__()
         self.prompt_style = _style(self.prompt_style)
         self._source = "flan:" + ",".join(flan_subsets(self.subsets))
         self._before, self._after = _text_around(self.prompt_style)
@@ -219,11 +219,8 @@ class _Instructions(Sequence[dict[str, str]]):
 def _with_counts(batch: Batch) -> Batch:
     real = batch["attention_mask"]
     counts = {"raw": real * (batch["colors"] > 0), "raw_plus_prompt_template": real}
-    return {
-        "input_ids": batch["input_ids"],
-        "labels": batch["labels"],
-        "token_counts": {key: tokens.sum(dim=1, keepdim=True) for key, tokens in counts.items()},
-    }
+    sums = {key: tokens.sum(dim=1, keepdim=True) for key, tokens in counts.items()}
+    return {"input_ids": batch["input_ids"], "labels": batch["labels"], "token_counts": sums}
 
 
 def _opened(store: Store | str | os.PathLike[str]) -> Store:

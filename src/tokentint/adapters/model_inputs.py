@@ -7,12 +7,8 @@ from typing import Any
 
 from tokentint.batch.collating import Batch
 
-_STANDARD = frozenset(
-    {
-        *("input_ids", "attention_mask", "position_ids", "use_cache", "num_items_in_batch"),
-        *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
-    }
-)
+_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_STANDARD = ("input_ids", "attention_mask", "position_ids", "use_cache", "num_items_in_batch", *_PACKING)
 """What transformers' models take through `**kwargs`."""
 
 

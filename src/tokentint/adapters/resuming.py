@@ -16,8 +16,7 @@ _KEY = "tokentint"
 class ResumeGuard(transformers.TrainerCallback):
     """Trainer resumes by its step count alone, which means other examples if the data has changed."""
 
-    def __init__(self) -> None:
-        self._saved: dict[str, Any] | None = None
+    _saved: dict[str, Any] | None = None
 
     def read(self, checkpoint: Any, args: Any) -> None:
         """Takes `resume_from_checkpoint`. Trainer itself reads the state only after counting the steps."""

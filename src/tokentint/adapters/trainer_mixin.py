@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 
+from tokentint.adapters import trainer_settings
 from tokentint.adapters.checkpoint_settings import SavesStopTokens, saved_tokenizer
-from tokentint.adapters.evaluation_sets import evaluation_name, naming
 from tokentint.adapters.model_inputs import ModelInputs, backbone, takes_colors
 from tokentint.adapters.packing_check import probe
 from tokentint.adapters.resuming import ResumeGuard
 from tokentint.adapters.torch import DataLoader, Dataset
-from tokentint.adapters.trainer_settings import check_vocabulary, first_prepared, from_strategy, take_settings
 from tokentint.batch import Collator
 from tokentint.batch.collating import Batch
 from tokentint.batch.unpadded import IGNORE
@@ -27,9 +27,9 @@ class StoreTraining(SavesStopTokens):
     eval_dataset: Any
 
     def __init__(self, model: Any, args: Any, *, check_model: bool = True, **options: Any) -> None:
-        self._arranging = take_settings(options, Arranging)
-        self._fitting = take_settings(options, Fitting, Padding)
-        data = first_prepared(options)
+        self._arranging = trainer_settings.take_settings(options, Arranging)
+        self._fitting = trainer_settings.take_settings(options, Fitting, Padding)
+        data = trainer_settings.first_prepared(options)
         if data.layout.task == "preference":
             raise SettingError(
                 "These examples are pairs of a chosen and a rejected answer.\n"
@@ -43,9 +43,9 @@ class StoreTraining(SavesStopTokens):
 
         if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
             self._fitting.setdefault("encoder_decoder", True)
-        self._arranging = from_strategy(self.args) | self._arranging
+        self._arranging = trainer_settings.from_strategy(self.args) | self._arranging
         self._refuse_other_parallelism()
-        check_vocabulary(self.model, data)
+        trainer_settings.check_vocabulary(self.model, data)
         self._must_check_packing = check_model and bool(self._arranging.get("pack"))
         self._weight_of_token: float | None = None
         self._eval_sums: torch.Tensor | None = None  # The summed loss, and the count of its tokens.
@@ -58,7 +58,7 @@ class StoreTraining(SavesStopTokens):
         evaluation = self.eval_dataset if isinstance(self.eval_dataset, dict) else {None: self.eval_dataset}
         for key, part in evaluation.items():
             if part is not None:
-                self._evaluation_examples(part, evaluation_name(key))
+                self._evaluation_examples(part, trainer_settings.evaluation_name(key))
 
     def _before_start(self, options: dict[str, Any]) -> dict[str, Any]:
         """The keywords for the trainer's own constructor. It must not take a mix for a stream."""
@@ -129,7 +129,7 @@ class StoreTraining(SavesStopTokens):
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """Never packed or shuffled, so that predictions come a row for each example, in source order."""
         examples = self._evaluation_examples(test_dataset, "The data to evaluate")
-        collate = _CollateForModel(examples.collate, self._model_inputs())
+        collate = partial(_collate_for_model, examples.collate, self._model_inputs())
         return self.accelerator.prepare_data_loader(
             torch.utils.data.DataLoader(
                 examples, self.args.eval_batch_size, collate_fn=collate, **self._worker_options()
@@ -138,8 +138,8 @@ class StoreTraining(SavesStopTokens):
 
     def _evaluation_examples(self, data: Any, name: str) -> Dataset:
         if id(data) not in self._eval_sets:
-            first_prepared({"train_dataset": self.train_dataset, "eval_dataset": data})
-            with naming(name):
+            trainer_settings.first_prepared({"train_dataset": self.train_dataset, "eval_dataset": data})
+            with trainer_settings.naming(name):
                 self._eval_sets[id(data)] = data, Dataset(data, **self._fitting)
         return self._eval_sets[id(data)][1]
 
@@ -215,9 +215,5 @@ def _targets(batch: Batch) -> int:
     return int((batch["labels"] != IGNORE).sum())
 
 
-class _CollateForModel:
-    def __init__(self, collate: Collator, keep: ModelInputs) -> None:
-        self.collate, self.keep = collate, keep
-
-    def __call__(self, examples: list[dict[str, Any]]) -> Batch:
-        return self.keep(self.collate(examples))
+def _collate_for_model(collate: Collator, keep: ModelInputs, examples: list[dict[str, Any]]) -> Batch:
+    return keep(collate(examples))

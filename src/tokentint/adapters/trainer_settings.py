@@ -1,9 +1,11 @@
-"""Sorting and checking the arguments of a trainer of transformers or TRL, before it starts."""
+"""Sorting and checking a trainer's arguments before it starts, and naming the data set that is at fault."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from tokentint.config.declaring import Settings
-from tokentint.errors import SettingError
+from tokentint.errors import SettingError, TokentintError
 from tokentint.plan import Mix
 from tokentint.store import Store
 from tokentint.wording import warn
@@ -65,3 +67,22 @@ def from_strategy(args: Any) -> dict[str, Any]:
             f"train_sampling_strategy is {strategy!r}, and with a store must be one of: {', '.join(known)}."
         )
     return known[strategy]
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Otherwise "No example is left" reads as if it were about the training data."""
+    try:
+        yield
+    except TokentintError as error:
+        raise error.within(f"{name}: ") from None
+
+
+def evaluation_name(key: Any = None) -> str:
+    """
+    >>> evaluation_name(), evaluation_name("maths")
+    ('The evaluation set (eval_dataset)', "The evaluation set 'maths' (in eval_dataset)")
+    """
+    if key is None:
+        return "The evaluation set (eval_dataset)"
+    return f"The evaluation set {key!r} (in eval_dataset)"

@@ -1,7 +1,7 @@
 """TRL's `SFTTrainer` and `DPOTrainer`, with a store or a mix as `train_dataset` and `eval_dataset`."""
 
 import copy
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import datasets
@@ -10,11 +10,10 @@ import pyarrow as pa
 import torch
 import trl
 
+from tokentint.adapters import trainer_settings
 from tokentint.adapters.checkpoint_settings import SavesStopTokens, saved_tokenizer
-from tokentint.adapters.evaluation_sets import evaluation_name, naming
 from tokentint.adapters.model_inputs import backbone, takes_colors
 from tokentint.adapters.trainer_mixin import StoreTraining
-from tokentint.adapters.trainer_settings import check_vocabulary, first_prepared, is_prepared, take_settings
 from tokentint.batch import Collator
 from tokentint.batch.collating import Batch
 from tokentint.batch.unpadded import IGNORE
@@ -89,9 +88,9 @@ class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
 
     def __init__(self, model: Any, ref_model: Any = None, args: Any = None, **options: Any) -> None:
         args = _checked_copy(args, trl.DPOConfig)
-        settings = take_settings(options, Fitting)
+        settings = trainer_settings.take_settings(options, Fitting)
         self._fitting = Fitting(**{"max_length": args.max_length} | settings)
-        data = first_prepared(options)
+        data = trainer_settings.first_prepared(options)
         if options.get("processing_class") is None:
             options["processing_class"] = saved_tokenizer(data)
         self._seed = args.seed if args.data_seed is None else args.data_seed
@@ -109,17 +108,17 @@ class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
         multiple = multiple if isinstance(multiple, int) else 1
         collate = Collator(data.layout, pad_id, pad_to_multiple_of=multiple, tensors="pt")
         args.remove_unused_columns = False
-        options["data_collator"] = _PairCollator(collate)
+        options["data_collator"] = partial(_collate_pairs, collate)
         super().__init__(model=model, ref_model=ref_model, args=args, **options)
-        check_vocabulary(self.model, data)
+        trainer_settings.check_vocabulary(self.model, data)
         self._stop_where_trained(data)
 
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         """TRL's own tokenizes text, and it has no public way in for ids."""
-        return self._pairs(dataset) if is_prepared(dataset) else dataset
+        return self._pairs(dataset) if trainer_settings.is_prepared(dataset) else dataset
 
     def _evaluation_pairs(self, data: Store | Mix, key: str | None = None) -> Any:
-        with naming(evaluation_name(key)):
+        with trainer_settings.naming(trainer_settings.evaluation_name(key)):
             return self._pairs(data)
 
     def _pairs(self, data: Store | Mix | None) -> Any:
@@ -140,27 +139,19 @@ class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
         )
 
 
-@dataclass(frozen=True)
-class _PairCollator:
+def _collate_pairs(collate: Collator, pairs: list[dict[str, Any]]) -> Batch:
     """All chosen rows, then all rejected ones.
 
     TRL's own collator trains everything after a shared prompt, also the user's turns inside an answer.
     """
-
-    collate: Collator
-
-    def __call__(self, pairs: list[dict[str, Any]]) -> Batch:
-        views = self.collate(pairs)
-        ids, attention, labels = (
-            torch.cat([views[view.prefix + key] for view in self.collate.layout.views])
-            for key in ("input_ids", "attention_mask", "labels")
-        )
-        known = {key: torch.tensor(value) for key, value in views.items() if key.startswith("ref_")}
-        return known | {
-            "input_ids": ids,
-            "attention_mask": attention,
-            "completion_mask": (labels != IGNORE).long(),
-        }
+    views = collate(pairs)
+    ids, attention, labels = (
+        torch.cat([views[view.prefix + key] for view in collate.layout.views])
+        for key in ("input_ids", "attention_mask", "labels")
+    )
+    known = {key: torch.tensor(value) for key, value in views.items() if key.startswith("ref_")}
+    trained = (labels != IGNORE).long()
+    return known | {"input_ids": ids, "attention_mask": attention, "completion_mask": trained}
 
 
 def _checked_copy(args: Any, kind: Any) -> Any:

@@ -188,9 +188,8 @@ def describe_example(
     if label is not None:
         facts.append(("Label", f"{label_names[label]} ({label})" if label < len(label_names) else str(label)))
     most = 4 * folding.run_tokens if folding else None
-    return facts + [
-        (key.capitalize(), one_line(str(value), most)) for key, value in extra.items() if key != "text"
-    ]
+    facts += [(key.capitalize(), one_line(str(value), most)) for key, value in extra.items() if key != "text"]
+    return facts
 
 
 def has_folds(pictures: Sequence[Picture]) -> bool:

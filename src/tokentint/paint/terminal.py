@@ -74,10 +74,8 @@ class _Painter:
         yield line
         marks = self.marks
         unshaded = f"A token starts at each space and {marks.boundary}; {marks.space} is a space inside one"
-        yield Text(
-            f"{'Shades alternate by token' if self.shaded else unshaded}; {marks.newline} is a line feed.",
-            "dim",
-        )
+        tokens = "Shades alternate by token" if self.shaded else unshaded
+        yield Text(f"{tokens}; {marks.newline} is a line feed.", "dim")
         yield Text("Only rows marked trained have a loss.", "dim")
 
     def picture(self, picture: Picture) -> Iterator[Text]:

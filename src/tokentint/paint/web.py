@@ -35,9 +35,8 @@ def picture_html(picture: Picture, roles: Sequence[str]) -> str:
     # The two last classes stop a notebook from reading dollar signs as mathematics.
     parts = ['<div class="tt-example tex2jax_ignore mathjax_ignore">']
     parts.append(f'<div class="tt-title">{escape(picture.title)}</div>')
-    parts += [
-        f'<div class="tt-fact"><b>{escape(name)}:</b> {escape(value)}</div>' for name, value in picture.facts
-    ]
+    for name, value in picture.facts:
+        parts.append(f'<div class="tt-fact"><b>{escape(name)}:</b> {escape(value)}</div>')
     parts.append('<div class="tt-rows">')
     for panel in picture.panels:
         if panel.title:
@@ -66,9 +65,8 @@ def _text(run: Run) -> str:
         if isinstance(part, Note):
             parts.append(_note(part))
             continue
-        text = re.sub(
-            "\n+", lambda feeds: "↵" * len(feeds[0]) + "\n", html.escape(part.text).replace("\t", "⇥")
-        )
+        text = html.escape(part.text).replace("\t", "⇥")
+        text = re.sub("\n+", lambda feeds: "↵" * len(feeds[0]) + "\n", text)
         if part.text.isspace():
             text = text.replace(" ", "·")
         if isinstance(following, Unit) and following.text.startswith("\n"):
