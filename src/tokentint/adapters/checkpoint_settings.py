@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import transformers
@@ -48,10 +49,7 @@ def saved_tokenizer(data: Store | Mix) -> Any:
             stacklevel=4,
         )
     elif any(each != first_templates for each in templates.values()):
-        shared = {
-            kind: _with_shared_defaults([by_kind[kind] for by_kind in templates.values()])
-            for kind in first_templates
-        }
+        shared = {kind: _with_shared_defaults(templates.values(), kind) for kind in first_templates}
         tokenizer.chat_template = shared["default"] if list(shared) == ["default"] else shared
     return tokenizer
 
@@ -75,9 +73,9 @@ def _bodies(templates: dict[str, str]) -> dict[str, str]:
     return {kind: _split(template)[1] for kind, template in templates.items()}
 
 
-def _with_shared_defaults(templates: list[str]) -> str:
+def _with_shared_defaults(stores_templates: Iterable[dict[str, str]], kind: str) -> str:
     """One store's system message must not become the default for a model that was trained on several."""
-    (defaults, body), *others = map(_split, templates)
+    (defaults, body), *others = (_split(templates[kind]) for templates in stores_templates)
     return "".join(line for line in defaults if all(line in theirs for theirs, _ in others)) + body
 
 

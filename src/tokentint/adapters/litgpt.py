@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from litgpt.prompts import PromptStyle
 from tokentint.adapters.torch import DataLoader
 from tokentint.adapters.trainer_settings import naming
 from tokentint.batch.collating import Batch
+from tokentint.core.pieces import Json
 from tokentint.errors import SettingError
 from tokentint.preparation import prepare
 from tokentint.sources.find.flan import FLAN_URL, flan_subsets
@@ -182,20 +184,9 @@ class FLAN(_Module):
 
         with tempfile.TemporaryDirectory() as folder:
             tokenizer = load_tokenizer(_saved(connected, Path(folder)), bos_token=bos, eos_token=eos)
-            train, test = (
-                prepare(
-                    self._source,
-                    tokenizer,
-                    recipe="flan",
-                    changes=changes,
-                    split=split,
-                    url=self.url,
-                    download_dir=self.download_dir,
-                    on_error=self.on_error,
-                )
-                for split in ("train", "test")
-            )
-        return train, test
+            reading: Json = {"url": self.url, "download_dir": self.download_dir, "on_error": self.on_error}
+            store_of = partial(prepare, self._source, tokenizer, recipe="flan", changes=changes, **reading)
+            return store_of(split="train"), store_of(split="test")
 
 
 class _Instructions(Sequence[dict[str, str]]):

@@ -130,11 +130,8 @@ class StoreTraining(SavesStopTokens):
         """Never packed or shuffled, so that predictions come a row for each example, in source order."""
         examples = self._evaluation_examples(test_dataset, "The data to evaluate")
         collate = partial(_collate_for_model, examples.collate, self._model_inputs())
-        return self.accelerator.prepare_data_loader(
-            torch.utils.data.DataLoader(
-                examples, self.args.eval_batch_size, collate_fn=collate, **self._worker_options()
-            )
-        )
+        options = self._worker_options() | {"batch_size": self.args.eval_batch_size, "collate_fn": collate}
+        return self.accelerator.prepare_data_loader(torch.utils.data.DataLoader(examples, **options))
 
     def _evaluation_examples(self, data: Any, name: str) -> Dataset:
         if id(data) not in self._eval_sets:

@@ -134,9 +134,8 @@ class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
         keys = [view.prefix + key for view in pool.layout.views for key in ("input_ids", "labels")]
         schema = schema_of(pool, items, labelled=False)
         schema = pa.schema(schema.field(key) for key in keys)
-        return datasets.Dataset(
-            pa.concat_tables(table_of(pool, block, schema) for block in pool.blocks(items))
-        )
+        tables = (table_of(pool, block, schema) for block in pool.blocks(items))
+        return datasets.Dataset(pa.concat_tables(tables))
 
 
 def _collate_pairs(collate: Collator, pairs: list[dict[str, Any]]) -> Batch:

@@ -93,12 +93,8 @@ def matching(pattern: str, paths: Collection[str]) -> list[str]:
         message = f"The data set's card has the invalid pattern {quoted(pattern)}.\nMend it."
         raise DataError(message, code="bad_card") from None
     ignored = set(_NEVER_MATCHED) - {posixpath.basename(pattern)}
-    return [
-        path
-        for path in paths
-        if matches(path) and hidden_parts(path) == hidden_parts(pattern)
-        if posixpath.basename(path) not in ignored
-    ]
+    matched = [path for path in paths if matches(path) and hidden_parts(path) == hidden_parts(pattern)]
+    return [path for path in matched if posixpath.basename(path) not in ignored]
 
 
 def hidden_parts(path: str) -> int:

@@ -202,14 +202,12 @@ class Pipeline(FieldsOnly):
 
     def _marks_spaces_only(self) -> tuple[str, ...]:
         """Check that all it does is mark spaces, and say which first characters get no prefix."""
+        only_marks = self.normalizer in ((MARK_SPACES,), (PREPEND, MARK_SPACES))
         match self.normalizer, self.pre_tokenizer:
             case [], [{"type": "Metaspace", "replacement": "▁", "split": False}]:
                 return " ", WORD_START
             # Splitting at spaces does nothing once all have been replaced.
-            case steps, [] | [{"type": "Split", "pattern": {"String": " "}, "invert": False}] if steps in (
-                (MARK_SPACES,),
-                (PREPEND, MARK_SPACES),
-            ):
+            case _, [] | [{"type": "Split", "pattern": {"String": " "}, "invert": False}] if only_marks:
                 return ()
         names = ", ".join(step["type"] for step in (*self.normalizer, *self.pre_tokenizer))
         raise NoFastPath(f"fastokens does not have its steps ({names or 'none'})")

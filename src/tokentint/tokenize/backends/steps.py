@@ -49,14 +49,13 @@ def merges_json(ranked: Sequence[str]) -> bytes:
     b'[["a","b"],["ab","b"]]'
     """
     known = set(ranked)
-    return msgspec.json.encode(
-        [
-            (left, right)
-            for token in ranked
-            for cut in range(1, len(token))
-            if (right := token[cut:]) in known and (left := token[:cut]) in known
-        ]
-    )
+    merges = [
+        (left, right)
+        for token in ranked
+        for cut in range(1, len(token))
+        if (right := token[cut:]) in known and (left := token[:cut]) in known
+    ]
+    return msgspec.json.encode(merges)
 
 
 def bpe_settings(**changes: object) -> Json:

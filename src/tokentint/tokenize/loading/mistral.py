@@ -24,14 +24,9 @@ def may_need_fix(model_config: Json, spec: Spec) -> bool:
     """transformers' test for a folder: a large vocabulary, of a Mistral model saved before release 5."""
     release = str(model_config.get("transformers_version") or "0")
     before_5 = release.startswith(("0", "1.", "2.", "3.", "4.", "5.0.0.dev", "5.0.0rc"))
-    return (
-        bool(model_config)
-        and model_config.get("model_type") in (*_MODEL_TYPES, None)
-        and before_5
-        and isinstance(spec.model, Pipeline)
-        and bool(spec.model.pre_tokenizer)
-        and spec.size > 100_000
-    )
+    may_be_mistral = bool(model_config) and model_config.get("model_type") in (*_MODEL_TYPES, None)
+    splits_words = isinstance(spec.model, Pipeline) and bool(spec.model.pre_tokenizer)
+    return may_be_mistral and before_5 and splits_words and spec.size > 100_000
 
 
 def with_fixed_pattern(pipeline: Pipeline, is_list: bool) -> Pipeline:

@@ -118,12 +118,9 @@ class Folder:
     def _templates(self) -> dict[str, str]:
         files = {"default": self.path / "chat_template.jinja"}
         files |= {path.stem: path for path in sorted((self.path / TEMPLATES_FOLDER).glob("*.jinja"))}
-        in_files = {
-            # As Python reads a text file, which is what transformers does.
-            name: read_bytes(path).decode().replace("\r\n", "\n").replace("\r", "\n")
-            for name, path in files.items()
-            if path.is_file()
-        }
+        texts = {name: read_bytes(path).decode() for name, path in files.items() if path.is_file()}
+        # As Python reads a text file, which is what transformers does.
+        in_files = {name: text.replace("\r\n", "\n").replace("\r", "\n") for name, text in texts.items()}
         key = "chat_template"
         stated = self.config.get(key) or read_config(self.path / "chat_template.json").get(key)
         return in_files or by_name(stated)
