@@ -117,10 +117,8 @@ def _predict(model: Any, device: Any, inputs_of: ModelInputs, *row: Any) -> Any:
     for logits in outputs if isinstance(outputs, tuple) else [outputs]:
         if getattr(logits, "ndim", 0) == 3:
             return logits[0, -len(row[-1]) :].float().log_softmax(-1).clamp(min=-1e4)
-    raise SettingError(
-        "The model gives no logits for each token, so packing cannot be checked.\n"
-        "Use a causal language model, or give the trainer check_model=False."
-    )
+    fault = "The model gives no logits for each token, so packing cannot be checked."
+    raise SettingError(f"{fault}\nUse a causal language model, or give the trainer check_model=False.")
 
 
 def _distance(ours: Any, theirs: Any) -> float:
@@ -168,7 +166,5 @@ def _load(name: str) -> Any:
 
 
 def _not_causal(name: str) -> SettingError:
-    return SettingError(
-        f"{name} is not a causal language model, and only those take packed rows.\n"
-        "Save padding with group_by_length or max_tokens."
-    )
+    fault = f"{name} is not a causal language model, and only those take packed rows."
+    return SettingError(f"{fault}\nSave padding with group_by_length or max_tokens.")

@@ -37,10 +37,8 @@ class Dataset(torch.utils.data.Dataset):
 
     def __init__(self, data: Store | Mix, max_length: int | None = None, **settings: Any) -> None:
         if unusable := [name for name in _ORDER if name in settings]:
-            raise SettingError(
-                f"A Dataset does not arrange batches, so it takes no {unusable[0]}.\n"
-                "Use tokentint.adapters.torch.DataLoader, which does."
-            )
+            fault = f"A Dataset does not arrange batches, so it takes no {unusable[0]}."
+            raise SettingError(f"{fault}\nUse tokentint.adapters.torch.DataLoader, which does.")
         drawn = isinstance(data, Mix) and (data.weights or data.size or data.cap or data.temperature)
         self._loader = Loader(data, 1, max_length, shuffle=bool(drawn), tensors="pt", **settings)
         self._rows = self._loader.rows(0)

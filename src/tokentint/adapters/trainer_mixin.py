@@ -31,10 +31,8 @@ class StoreTraining(SavesStopTokens):
         self._fitting = trainer_settings.take_settings(options, Fitting, Padding)
         data = trainer_settings.first_prepared(options)
         if data.layout.task == "preference":
-            raise SettingError(
-                "These examples are pairs of a chosen and a rejected answer.\n"
-                "Train on them with tokentint.adapters.trl.DPOTrainer."
-            )
+            fault = "These examples are pairs of a chosen and a rejected answer."
+            raise SettingError(f"{fault}\nTrain on them with tokentint.adapters.trl.DPOTrainer.")
         if options.get("processing_class") is None:
             options["processing_class"] = saved_tokenizer(data)
         sets = options.get("train_dataset"), options.get("eval_dataset")

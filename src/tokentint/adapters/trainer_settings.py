@@ -27,10 +27,8 @@ def first_prepared(options: dict[str, Any]) -> Store | Mix:
     sets = [options.get("train_dataset"), *evaluation_sets]
     given: list[Store | Mix] = [data for data in sets if data is not None]
     if not given or not all(map(is_prepared, given)):
-        raise SettingError(
-            "This trainer needs a store or a mix as train_dataset and as each eval_dataset.\n"
-            "Pass what tokentint.prepare, tokentint.open or tokentint.mix gives."
-        )
+        fault = "This trainer needs a store or a mix as train_dataset and as each eval_dataset."
+        raise SettingError(f"{fault}\nPass what tokentint.prepare, tokentint.open or tokentint.mix gives.")
     if len({data.tokenizer_info.fingerprint for data in given}) > 1:
         raise SettingError(
             "The training and evaluation data have different tokenizers, so their ids do not match.\n"
@@ -38,10 +36,8 @@ def first_prepared(options: dict[str, Any]) -> Store | Mix:
             code="different_tokenizers",
         )
     if options.get("data_collator") is not None:
-        raise SettingError(
-            "A store's batches come with their labels and padding, which a data_collator would replace.\n"
-            "Leave it out."
-        )
+        fault = "A store's batches come with their labels and padding, which a data_collator would replace."
+        raise SettingError(f"{fault}\nLeave it out.")
     return given[0]
 
 

@@ -48,10 +48,8 @@ class SFTTrainer(StoreTraining, trl.SFTTrainer):
         if options.get("formatting_func") is not None:
             raise SettingError("A store is already tokenized, so formatting_func cannot apply. Use a recipe.")
         if args.packing and args.packing_strategy != "bfd":
-            raise SettingError(
-                f"packing_strategy={args.packing_strategy!r} splits examples, and a store's never are.\n"
-                "Leave it out."
-            )
+            fault = f"packing_strategy={args.packing_strategy!r} splits examples, and a store's never are."
+            raise SettingError(f"{fault}\nLeave it out.")
         implied = {"max_length": args.max_length, "pack": bool(args.packing)}
         if isinstance(args.pad_to_multiple_of, int):
             implied["pad_to_multiple_of"] = args.pad_to_multiple_of
@@ -123,10 +121,8 @@ class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
 
     def _pairs(self, data: Store | Mix | None) -> Any:
         if data is None or data.layout.task != "preference":
-            raise SettingError(
-                "DPOTrainer needs pairs of a chosen and a rejected answer to train on.\n"
-                f"Prepare the data with {option('recipe', 'preference')}."
-            )
+            fault = "DPOTrainer needs pairs of a chosen and a rejected answer to train on."
+            raise SettingError(f"{fault}\nPrepare the data with {option('recipe', 'preference')}.")
         pool = Pool(data, self._fitting)
         if losses := describe(pool.fits):
             warn(losses, stacklevel=3)

@@ -170,10 +170,8 @@ class TiktokenReference:
             return TokenSpans(ids, offsets, edges[:-1], edges[1:], dropped)
         kept = np.concatenate([self._matched(text) for text in texts])
         if kept.sum() != edges[-1]:
-            raise bad_setting(
-                f"The pattern {self._model.pattern!r} leaves out some text.\n"
-                f"Pass a {PATTERN} that matches every character."
-            )
+            fault = f"The pattern {self._model.pattern!r} leaves out some text."
+            raise bad_setting(f"{fault}\nPass a {PATTERN} that matches every character.")
         return TokenSpans(ids, offsets, *spans_over(lengths, kept), dropped)
 
     def _matched(self, text: str) -> NDArray[np.bool_]:

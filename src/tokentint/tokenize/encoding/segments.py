@@ -77,10 +77,8 @@ def _in_bytes(sizes: NDArray[np.int64], texts: list[str], non_ascii: Ints) -> ND
         sizes[non_ascii] = [len(texts[n].encode()) for n in non_ascii.tolist()]
     except UnicodeEncodeError as error:
         around = error.object[max(error.start - 20, 0) : error.end + 20]
-        raise DataError(
-            f"The text {around!a} holds half of a surrogate pair: it is not valid Unicode.\n"
-            "Remove or replace it."
-        ) from None
+        fault = f"The text {around!a} holds half of a surrogate pair: it is not valid Unicode."
+        raise DataError(f"{fault}\nRemove or replace it.") from None
     return sizes
 
 

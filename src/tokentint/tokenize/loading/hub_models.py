@@ -38,10 +38,8 @@ def fetch(
     cached = hub_cache.find_snapshot(Path(constants.HF_HUB_CACHE), repo, revision)
     if cached is None:
         if constants.HF_HUB_OFFLINE:
-            raise hub_unavailable(
-                f"{repo} is not a file or folder, is not in the hub's cache, and HF_HUB_OFFLINE is set.\n"
-                f"Unset it, or pass a local folder as {TOKENIZER}."
-            )
+            fault = f"{repo} is not a file or folder, is not in the hub's cache, and HF_HUB_OFFLINE is set."
+            raise hub_unavailable(f"{fault}\nUnset it, or pass a local folder as {TOKENIZER}.")
         return _download(repo, revision, ranks, cached)
 
     if not constants.HF_HUB_OFFLINE:
@@ -131,10 +129,8 @@ def _explain(error: Exception, repo: str, revision: str) -> TokenizerError:
     if isinstance(error, errors.GatedRepoError):
         return hub_refused(f"{repo} is gated.\nAccept its terms on the hub, then {_LOG_IN}.")
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return not_found(
-            f"{repo} is not a file or folder, and the hub has no such model that you may see.\n"
-            f"Check the value of {TOKENIZER}. For a private model, {_LOG_IN}."
-        )
+        fault = f"{repo} is not a file or folder, and the hub has no such model that you may see."
+        return not_found(f"{fault}\nCheck the value of {TOKENIZER}. For a private model, {_LOG_IN}.")
     if status in (401, 403):
         return hub_refused(
             f"The hub refused access to {repo} ({status} for {response.url.path}).\n"

@@ -175,10 +175,8 @@ def _from_file(path: Path, options: _RankOptions) -> Spec:
         return _with_neighbours(spec, Folder(path.parent)) if path.name == "tokenizer.json" else spec
     if sentencepiece := from_sentencepiece(data):
         return sentencepiece
-    raise mistakes.unreadable(
-        f"{path} is not a tokenizer.json, a SentencePiece model or a tiktoken rank file.\n"
-        f"Pass one of those, a model's folder or a hub name as {TOKENIZER}."
-    )
+    fault = f"{path} is not a tokenizer.json, a SentencePiece model or a tiktoken rank file."
+    raise mistakes.unreadable(f"{fault}\nPass one of those, a model's folder or a hub name as {TOKENIZER}.")
 
 
 def _with_neighbours(spec: Spec, folder: Folder) -> Spec:
