@@ -213,4 +213,20 @@ def with_columns(recipe: Recipe, columns: Mapping[str, str]) -> Recipe:
                 code="unknown_field",
                 name=name,
             )
-    return msgspec.structs.replace(recipe, fields=fields, label=label)
+    recipe = msgspec.structs.replace(recipe, fields=fields, label=label)
+    named = {field_named(recipe, name) for name in columns}
+    taken = {column.lower() for name, column in columns.items() if name != "label"}
+    for key, field in fields.items():
+        if field.optional and key not in named and (field.column or key).lower() in taken:
+            recipe = _without_field(recipe, key)  # Or its column would be written twice.
+    return recipe
+
+
+def _without_field(recipe: Recipe, key: str) -> Recipe:
+    """The recipe's variants that do without an optional field, if it has any."""
+    variants = (recipe.template,) if isinstance(recipe.template, str) else recipe.template
+    kept = tuple(variant for variant in variants if f"{{{key}}}" not in variant)
+    if not kept or any(view.template for view in recipe.views.values()):
+        return recipe
+    fields = {name: field for name, field in recipe.fields.items() if name != key}
+    return msgspec.structs.replace(recipe, template=kept, fields=fields)

@@ -1,7 +1,9 @@
 """From the user's settings and a look at the data to a `Job`."""
 
 import dataclasses
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -29,13 +31,14 @@ def make_job(samples: list[Sample], tokenizer_source: Any, settings: PrepareSett
     """The tokenizer is loaded once the recipe is known, since a recipe may add tokens."""
     columns = settings.fields or {}
     samples = [[with_paths(record, columns.values()) for record in sample] for sample in samples]
-    recipe = _recipe_to_use(samples, settings)
+    chat_tokenizer = functools.cache(lambda: tokenizer_for(tokenizer_source, settings))
+    recipe = _recipe_to_use(samples, settings, lambda: bool(chat_tokenizer().facts.chat_templates))
     present = columns_of(samples)
     for name, column in columns.items():
         if present and not column.isdigit() and column_key(column) not in map(column_key, present):
             raise no_such_column(name, column, present)
     if isinstance(recipe, str) and recipe in CHAT_RECIPES:
-        return _chat_job(recipe, tokenizer_source, settings)
+        return _chat_job(recipe, chat_tokenizer, settings)
     if recipe == TOKENS_RECIPE:
         return _tokens_job(samples, tokenizer_source, settings)
 
@@ -49,12 +52,15 @@ def make_job(samples: list[Sample], tokenizer_source: Any, settings: PrepareSett
     return _job(renderer, tokenizer, settings)
 
 
-def _recipe_to_use(samples: list[Sample], settings: PrepareSettings) -> str | os.PathLike[str] | Recipe:
+def _recipe_to_use(
+    samples: list[Sample], settings: PrepareSettings, has_template: Callable[[], bool]
+) -> str | os.PathLike[str] | Recipe:
     if settings.recipe is not None:
         return "chat" if settings.chat_template and settings.recipe in READ_BY_CHAT else settings.recipe
     if settings.messages:
         return "preference" if settings.messages.keys() & {"chosen", "rejected"} else "chat"
-    return choose_recipe(samples, settings.fields or {}, column_key, as_chat=bool(settings.for_chats))
+    columns, as_chat = settings.fields or {}, bool(settings.for_chats)
+    return choose_recipe(samples, columns, column_key, as_chat=as_chat, has_template=has_template)
 
 
 def _job(renderer: Renderer, tokenizer: Tokenizer, settings: PrepareSettings) -> Job:
@@ -65,13 +71,13 @@ def _job(renderer: Renderer, tokenizer: Tokenizer, settings: PrepareSettings) ->
     return Job(renderer, tokenizer, settings, data_tokens=frozenset(unused))
 
 
-def _chat_job(recipe: str, tokenizer_source: Any, settings: PrepareSettings) -> Job:
+def _chat_job(recipe: str, load_tokenizer: Callable[[], Tokenizer], settings: PrepareSettings) -> Job:
     from tokentint.render.chat.renderer import ChatRenderer, PreferenceRenderer
 
     replaced = settings.recipe if settings.recipe in READ_BY_CHAT else None
     if settings.changes:
         raise _nothing_to_change(recipe, replaced)
-    tokenizer = tokenizer_for(tokenizer_source, settings)
+    tokenizer = load_tokenizer()
     renderer = (ChatRenderer if recipe == "chat" else PreferenceRenderer)(tokenizer.facts, settings)
     if replaced:
         renderer.warnings += (

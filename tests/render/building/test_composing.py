@@ -53,11 +53,11 @@ def test_pairs_prompts_and_reasoning(gpt2):
 
 
 def test_other_columns_keep_their_meaning_unless_a_message_names_them(smol):
-    rows = [{"q": "Hi", "label": 0, "system": "Be brief.", "prompt": "unused"}]
+    rows = [{"q": "Hi", "label": 0, "system_prompt": "Be brief.", "prompt": "unused"}]
     data = tt.prepare(rows, smol, messages={"user": "{q}", "assistant": "{label}"})
     assert data[0].text.startswith("<|im_start|>system\nBe brief.")
     assert (len(tt.Loader(data, batch_size=1)), data.summary["unused_columns"]) == (1, ["prompt"])
-    data = tt.prepare(rows, smol, messages={"user": "{system} {q}", "assistant": "{label}"})
+    data = tt.prepare(rows, smol, messages={"user": "{system_prompt} {q}", "assistant": "{label}"})
     assert data[0].text.count("Be brief.") == 1
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+import tokentint as tt
 from tests.render.chat.helpers import CHATML, assistant, one, problem, renderer_for, template, user
 from tokentint.core.spans import KEEP_HEAD, MUTED
 from tokentint.render.chat import cache
@@ -33,3 +34,13 @@ def test_parts_come_from_the_cache(monkeypatch):
 def test_rewritten_parts_are_neither_cut_nor_guessed():
     assert one(REWRITING, [user(ASKED), assistant("Yes")]).flagged(KEEP_HEAD) == []
     assert problem(REWRITING, [user("Hi"), assistant(CORRECTED)]).reason == "rewritten parts"
+
+
+def test_fitting_keeps_a_partly_trained_turn_whole(gpt2):
+    parts = [{"type": "text", "text": "41.", "train": False}, {"type": "text", "text": " No, 42."}]
+    messages = [user("Count. " * 30), assistant(parts), user("Again? " * 30), assistant("42.")]
+    data = tt.prepare([{"messages": messages}], gpt2, chat_template="chatml")
+    with pytest.warns(UserWarning, match="fitting cut 1"):
+        (batch,) = tt.Loader(data, batch_size=1, max_length=30)
+    assert data.tokenizer.decode(batch["input_ids"]).endswith("assistant\n41. No, 42.<|im_end|>")
+    assert data.tokenizer.decode(batch["labels"][batch["labels"] >= 0]) == " No, 42.<|im_end|>"

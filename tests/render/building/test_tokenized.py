@@ -23,7 +23,7 @@ GOOD = {"input_ids": IDS, "labels": LABELS}
     ],
 )
 def test_ids_and_labels_are_as_given(gpt2, row):
-    data = tt.prepare([row | {"id": 1}, GOOD], gpt2, recipe="tokens", keep=["id"])
+    data = tt.prepare([row | {"id": 1}, GOOD], gpt2, keep=["id"])
     assert [(each.ids.tolist(), each.labels.tolist()) for each in data] == [(IDS, LABELS)] * 2
     assert data[0].extra == {"id": 1}
 

@@ -12,18 +12,15 @@ from tokentint.config.preparing import PrepareSettings
 from tokentint.core.records import MISSING, Problem, Records
 from tokentint.errors import SettingError
 from tokentint.render.chat.input.conversation import PartedText, PartKind, Words
+from tokentint.render.chat.input.fields import CHAT_FIELDS, VARIABLE_COLUMNS
 from tokentint.render.chat.input.reader import ConversationReader, Reading
 from tokentint.render.recipes.values import RowReport, is_null, number_as_text
 from tokentint.wording import option
 
 _BRACES = re.compile(r"(\{\{|\}\}|\{[^{}]+\}|[{}])")
 _COLUMN_OF_ANSWER = {"assistant": "completion", "chosen": "chosen", "rejected": "rejected"}
-_STILL_READ = ("system", "history", "tools", "functions", "chat_template_kwargs", "enable_thinking")
-"""The columns that keep their usual meaning, unless a message names them."""
-_MEDIA = ("image", "images", "video", "videos", "audio", "audios")
-"""The reader is shown these too, so that it can refuse a record that needs them."""
-_OTHER_FIELDS = ("system", "history", "tools", "functions", "variables", "label")
-"""What the `fields` setting may name beside `messages`."""
+_STILL_READ = ("system", "history", "tools", "variables", *VARIABLE_COLUMNS)
+"""The fields whose columns keep their usual meaning, unless a message names them."""
 
 
 class _Phrase(NamedTuple):
@@ -73,7 +70,7 @@ def _check_roles(recipe: str, messages: Mapping[str, str], settings: PrepareSett
     if "system" in messages and settings.system is not None:
         raise wrong(f"has a system text, and {option('system')} gives another", "Leave one out.")
     for name in settings.fields or {}:
-        if name not in _OTHER_FIELDS or name in messages:
+        if name not in (*_STILL_READ, "documents", "label") or name in messages:
             advice = "Leave that out, and write the column's name in braces in a message."
             raise wrong(f'builds the chat, so {option("fields")} cannot name "{name}"', advice)
 
@@ -99,9 +96,10 @@ class ComposingReader(ConversationReader):
                 "Put a column's name in braces: {text}.",
                 code="bad_messages",
             )
-        taken = {name.lower() for name in (*self._named, *messages)}
-        usual = [column for column in (*_STILL_READ, *_MEDIA) if column not in taken]
-        shown = {*usual, *(settings.fields or {}).values()}
+        usual = {column for name in _STILL_READ if name not in messages for column in CHAT_FIELDS[name]}
+        named = {column.lower() for column in self._named}
+        shown = {column for column in usual if column.lower() not in named}
+        shown.update((settings.fields or {}).values())
         self._passed_on = [column for column in self._reader.columns if column in shown]
 
     @property
