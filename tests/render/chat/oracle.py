@@ -7,12 +7,13 @@ can find them by searching.
 import datetime
 import functools
 import json
-import os.path
+import re
 from unittest import mock
 
 from tests.render.chat.helpers import DAY, NAMED, assistant, call, system, tool, user
 from tokentint.core import spans
 
+LONG_ID = "call_Ab3dEf6hIj9kLm2nOp5qRs8"
 TOOLS = [
     {
         "type": "function",
@@ -31,6 +32,11 @@ TOOLS = [
 
 def _asks(number):
     return call("door_state", {"door": f"Zcall{number} é<b"}, id=f"call0000{number}")
+
+
+def _step(number, **more):
+    """A call and its result."""
+    return [assistant("", tool_calls=[_asks(number)], **more), _answers(number)]
 
 
 def _answers(number):
@@ -71,7 +77,52 @@ CONVERSATIONS = {
             assistant("Zanswer2", reasoning_content="Zthought2"),
         ],
     },
+    "bare-parallel": {
+        "tools": TOOLS,
+        "messages": [
+            user("Zuser1"),
+            assistant("", tool_calls=[_asks(1), _asks(2)]),
+            _answers(1),
+            _answers(2),
+            assistant("Zanswer1"),
+        ],
+    },
+    "undeclared": {"messages": [user("Zuser1"), *_step(1), *_step(2), assistant("Zanswer1")]},
+    "loop": {
+        "tools": TOOLS,
+        "messages": [
+            user("Zuser1"),
+            *_step(1, reasoning_content="Zthought1"),
+            *_step(2),
+            *_step(3, reasoning_content="Zthought2"),
+            assistant("Zanswer1", reasoning_content="Zthought3"),
+        ],
+    },
+    "loops": {
+        "tools": TOOLS,
+        "messages": [
+            system("Zsystem"),
+            user("Zuser1"),
+            *_step(1, reasoning_content="Zthought1"),
+            assistant("Zanswer1", reasoning_content="Zthought2"),
+            user("Zuser2"),
+            *_step(2, reasoning_content="Zthought3"),
+            assistant("Zanswer2", reasoning_content="Zthought4"),
+        ],
+    },
+    "developer": {"messages": [{"role": "developer", "content": "Zsystem"}, *_PLAIN[:2]]},
+    "wire": {"tools": TOOLS, "messages": [user("Zuser1"), *_step(1), *_step(2), assistant("Zanswer1")]},
 }
+"""`wire` is given to tokentint as `on_the_wire` writes it."""
+
+
+def on_the_wire(record):
+    """As OpenAI's API has it: null content, arguments as text, long ids, and results without a name."""
+    messages = as_api(json.loads(json.dumps(record["messages"]).replace("call0000", LONG_ID)))
+    for message in messages:
+        message.pop("name", None)
+        message["content"] = message["content"] or None
+    return {**record, "messages": messages}
 
 
 class _Clock(datetime.datetime):
@@ -89,7 +140,12 @@ def _tokenizer():
 
 
 def reference(source, messages, tools=None, prompt=False, **variables):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
     with mock.patch("transformers.utils.chat_template_utils.datetime", _Clock):
+        if any(message.get("content", "") is None for message in messages):  # The method would remove it.
+            options = {"chat_template": source, "add_generation_prompt": prompt, **NAMED, **variables}
+            return render_jinja_template([messages], tools=tools, **options)[0][0]
         return _tokenizer().apply_chat_template(
             messages,
             tools=tools,
@@ -116,7 +172,8 @@ def tagged(source, messages, tools=None):
 
 def words_of(message):
     """The unique words of a message, each with the role that its tokens should have."""
-    found = {message["content"].strip(): message["role"], message.get("reasoning_content", ""): "reasoning"}
+    role = message["role"].replace("developer", "system")
+    found = {message["content"].strip(): role, message.get("reasoning_content", ""): "reasoning"}
     for asked in message.get("tool_calls", ()):
         found[asked["function"]["arguments"]["door"].split()[0]] = "tool_call"
     return {word: role for word, role in found.items() if word}
@@ -134,27 +191,74 @@ def as_api(messages):
     return messages
 
 
-def judge(result, record, write, stops, reported):
+_OPEN, _CLOSE = r"(?:<think>|<\|channel>thought)", r"(?:</think>|<channel\|>)"
+_WORD = re.compile(r"Z[a-z]+\d?")
+
+
+def _until_stop(text, stops):
+    return re.split("|".join(map(re.escape, stops)), text)[0]
+
+
+def _judge_context(context, prompt, excused):
+    """Through its last word the context must be the prompt. With an excuse, it may end sooner after that."""
+    history_end = list(_WORD.finditer(prompt))[-1].end()
+    assert context[:history_end] == prompt[:history_end], "another history than at inference"
+    if context != prompt:
+        assert excused, "the context differs from the inference prompt, in silence"
+        left_out = prompt.removeprefix(context)
+        assert re.fullmatch(rf"\s*{_OPEN}?\s*{_CLOSE}?\s*", left_out), "it differs by more than the mode"
+
+
+def _judge_body(context, body, finished, message, stops, codes):
+    """`body` is what is trained, less its stop token. `finished` is the conversation through this turn."""
+    words = [word for word in words_of(message) if word in finished]
+    if finished.startswith(context) and len(words) == len(words_of(message)):
+        expected = _until_stop(finished[len(context) :], stops)
+        if body != expected:
+            assert "only_last_answer_wrapped" in codes, "the turn is not written as it is generated"
+            assert re.fullmatch(rf"{_OPEN}\s*{_CLOSE}\s*" + re.escape(body.lstrip()), expected)
+        return
+    # The template cannot write this prompt and this turn at once. From its first word, the turn is its own.
+    first = min(words, key=finished.index)
+    lead, _, tail = body.partition(first)
+    assert tail == _until_stop(finished.partition(first)[2], stops)
+    # Before that come a block of reasoning, which is closed just once, and the turn's own header.
+    header = _WORD.split(context)[-1] + lead
+    thought = message.get("reasoning_content")
+    if first == thought:
+        assert len(re.findall(_OPEN, header)) == bool(re.search(_OPEN, finished))
+        assert not re.search(_CLOSE, header)
+    elif thought:
+        assert "reasoning_inline" in codes
+        assert re.search(rf"{_OPEN}\s*{thought}\s*{_CLOSE}", header)
+    if first != thought:
+        assert len(re.findall(_OPEN, header)) <= len(re.findall(_CLOSE, header)) <= 1
+    own_lead = re.split(_CLOSE, lead)[-1].strip()
+    assert finished.partition(first)[0].rstrip().endswith(own_lead)
+    if first != thought:  # Nothing that the template writes between the prompt and the word is missing.
+        own_header = re.split(_CLOSE, _WORD.split(finished.partition(first)[0])[-1])[-1]
+        assert own_lead in own_header
+        assert own_header.strip().removesuffix(own_lead).strip() in context
+
+
+def judge(result, record, write, stops):
     """Fail unless the examples are right. `write(messages, prompt)` is the reference's text."""
-    messages = record["messages"]
+    messages, codes = record["messages"], {key.split()[0] for key in result.notes}
     answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
     turns = [(sequence, run) for sequence in result.sequences for run in sequence.runs(spans.GENERATED)]
     assert len(turns) == len(answers), "each assistant message is trained once"
     for at, (sequence, (start, end)) in zip(answers, turns, strict=True):
-        trained, prompt = sequence.text[start:end], write(messages[:at], True)
+        context, trained = sequence.text[:start], sequence.text[start:end]
         assert trained.endswith(stops)
         assert sum(trained.count(stop) for stop in stops) == 1
         for other, message in enumerate(messages):
             for word in words_of(message):
                 assert (word in trained) == (other == at), word
-        if sequence.text[:start] != prompt:
-            assert reported, "the context differs from the inference prompt, in silence"
-            agreed = os.path.commonprefix([prompt, sequence.text])  # noqa: RUF071
-            assert "Zuser" not in trained
-            assert start >= len(agreed) - len("</think>"), "what the prompt supplies is trained"
+        _judge_context(context, write(messages[:at], True), excused="other_mode" in codes)
+        finished = write(messages[: at + 1], False)
+        _judge_body(context, _until_stop(trained, stops), finished, messages[at], stops, codes)
         if end == sequence.runs(spans.GENERATED)[-1][1]:
-            own = write(messages[: at + 1], False)
-            assert sequence.text in (own, *(own + stop for stop in stops if not own.endswith(stop)))
+            assert finished.endswith(sequence.text[end:])
     assert [s.flagged(spans.FINAL) for s in result.sequences if s.runs(spans.FINAL)] == [[trained]]
     roles = {word: role for message in messages for word, role in words_of(message).items()}
     roles.update({"Zdefinition": "tool_definition"} if "tools" in record else {})

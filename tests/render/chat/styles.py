@@ -100,3 +100,48 @@ STYLES = {
     ),
 }
 """For each, the template, and what is generated before EOS for an answer with no space at its ends."""
+
+_EACH_CALL = "{% for c in m.tool_calls or [] %}"
+_TOOLS = "{{ '<|tools|>' + tools|tojson if tools }}"
+AGENT_STYLES = {
+    # The tools stand before the last question, and the system message only in a prompt. Ids have nine letters.
+    "made_up_short_ids": (
+        "{% set questions = messages|selectattr('role', '==', 'user')|list %}{% for m in messages %}"
+        "{% if m.role == 'user' %}{{ '[TOOLS]' + tools|tojson if tools and m == questions[-1] }}[INST]"
+        "{{ messages[0].content + '\\n\\n' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
+        "{% elif m.tool_calls %}[CALLS]" + _EACH_CALL + "{% if c.id|length != 9 %}"
+        "{{ raise_exception('Ids have nine characters.') }}{% endif %}"
+        """{{ (c.function|tojson)[:-1] + ', "id": "' + c.id + '"}' }}{% endfor %}{{ eos_token }}"""
+        "{% elif m.role == 'assistant' %}{{ m.content + eos_token }}{% elif m.role == 'tool' %}"
+        "{{ raise_exception('Ids have nine characters.') if m.tool_call_id|length != 9 }}"
+        "[RESULT]{{ m.tool_call_id }} {{ m.content }}[/RESULT]{% endif %}{% endfor %}"
+    ),
+    # Reasoning is written only since the last plain answer, so never for such an answer itself.
+    "made_up_empty_block": (
+        "{% set ns = namespace(answered=-1) %}{% for m in messages %}"
+        "{% if m.role == 'assistant' and not m.tool_calls %}{% set ns.answered = loop.index0 %}{% endif %}"
+        "{% endfor %}" + _TOOLS + "{% for m in messages %}<|open|>{{ m.role }}<|body|>"
+        "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content if loop.index0 > ns.answered }}</think>"
+        "{% endif %}{{ m.content + '' }}" + _EACH_CALL + "<|call|>{{ c.function.name }}"
+        "{{ c.function.arguments|tojson }}{% endfor %}{{ eos_token }}{% endfor %}"
+        "{{ '<|open|>assistant<|body|>' if add_generation_prompt }}"
+    ),
+    # The prompt always opens a block, which the turn has only if it has reasoning.
+    "made_up_always_thinks": (
+        _TOOLS + "{% for m in messages %}<|open|>{{ m.role }}\n"
+        "{{ '<think>\\n' + m.reasoning_content + '\\n</think>\\n\\n' if m.reasoning_content }}{{ m.content }}"
+        + _EACH_CALL
+        + "<invoke {{ c.function.name }}>{% for k, v in c.function.arguments|items %}{{ k }}={{ v }}"
+        "{% endfor %}</invoke>{% endfor %}{{ eos_token }}{% endfor %}"
+        "{{ '<|open|>assistant\\n<think>\\n' if add_generation_prompt }}"
+    ),
+    # A variable with a name and values of its own asks for reasoning. A result is closed otherwise when last.
+    "made_up_named_mode": (
+        _TOOLS + "{% for m in messages %}<|open|>{{ m.role }}\n{% if m.role == 'assistant' %}"
+        "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+        "{{ m.tool_calls|tojson if m.tool_calls }}{{ '\\n' if m.role == 'tool' and not loop.last }}"
+        "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}<|open|>assistant\n"
+        "<think>{{ '</think>' if pace != 'slow' }}{% endif %}"
+    ),
+}
+"""Habits of templates for agents that TRL's collection lacks."""

@@ -1,19 +1,26 @@
-"""Every original template that TRL ships, on every kind of conversation: right, or refused with its cause."""
+"""TRL's templates and some made-up ones, on every kind of conversation: right, or refused with a way out."""
 
+import ast
 import functools
 import json
 import os.path
+import re
+from pathlib import Path
 
+import jinja2
 import pytest
 
 from tests.render.chat import oracle
 from tests.render.chat.helpers import ORIGINALS, TEMPLATES, render, renderer_for, template
 from tests.render.chat.oracle import CONVERSATIONS
-from tokentint.core.notes import note
+from tests.render.chat.styles import AGENT_STYLES
+from tokentint.core.notes import sentence
+from tokentint.wording import spell
 
 # Templates that read their input in one form only. transformers leaves it to the caller to know which.
 WANT_PARTS = ("idefics2", "idefics3", "llava_next", "smolvlm")
 WANT_API_FORM = ("deepseek_r1", "deepseekv3")
+WANT_NULL = ("deepseek_r1_distill", "deepseek_r1_distill_v2", "deepseekv3", "deepseekv3_v3")
 
 # What each family's makers document as ending generation, beside the stand-in `<EOS>`. The longest
 # prefix of a template's name decides.
@@ -32,6 +39,7 @@ STOPS = {
     "llama3": ("<|eot_id|>",),
     "llava": ("</s>",),
     "mistral": ("<EOS>",),
+    "made_up": ("<EOS>",),
     "muse": ("<|eot|>",),
     "olmo3": ("<EOS>",),
     "phi3": ("<|end|>",),
@@ -40,49 +48,119 @@ STOPS = {
 }
 
 
-@functools.cache
-def renderer(name):
-    return renderer_for(template(name))
+def _read_refusals():
+    """refused.txt has paragraphs: a line of kinds, and then the templates that refuse just those."""
+    paragraphs = Path(__file__).with_name("refused.txt").read_text(encoding="utf-8").split("\n\n")[1:]
+    lists = [[part.split() for part in paragraph.split(":")] for paragraph in paragraphs]
+    return {(name, kind) for kinds, names in lists for name in names for kind in kinds}
+
+
+REFUSED = _read_refusals()
+NAMES = [*ORIGINALS, *AGENT_STYLES]
+
+
+def source_of(name):
+    return AGENT_STYLES.get(name) or template(name)
+
+
+@functools.lru_cache(maxsize=4)
+def renderer(name, variables="{}"):
+    return renderer_for(source_of(name), variables=json.loads(variables))
 
 
 def adapted(name, messages):
+    """The messages as someone who knows this template would give them to transformers."""
+    if not re.search("""["']developer["']""", source_of(name)):
+        messages = [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
+    messages = [
+        {**m, "thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages
+    ]
     if name in WANT_PARTS:
         return oracle.as_parts(messages)
     if name.startswith(WANT_API_FORM):
-        return oracle.as_api(messages)
+        messages = oracle.as_api(messages)
+    if name in WANT_NULL:
+        return [{**m, "content": m["content"] or None} for m in messages]
     return messages
+
+
+def with_ids_of(result, record):
+    """The `wire` record with the ids that are in its examples, and with no names on its results."""
+    text = json.dumps(record).replace(', "name": "door_state"}', "}")
+    if "call_ids_respelt" not in result.notes:
+        return json.loads(text.replace("call0000", oracle.LONG_ID))
+    ids = dict.fromkeys(re.findall(r'"id": "([A-Za-z0-9]{9})"', result.sequences[-1].text))
+    assert len(ids) == 2
+    for number, new_id in enumerate(ids, 1):
+        text = text.replace(f"call0000{number}", new_id)
+    return json.loads(text)
+
+
+def outcome(name, kind, variables="{}"):
+    """Judge one case, and give its result."""
+    record, stops = CONVERSATIONS[kind], STOPS[max(filter(name.startswith, STOPS), key=len)]
+    result = render(renderer(name, variables), oracle.on_the_wire(record) if kind == "wire" else record)
+    if kind == "wire" and not result.problems:
+        record = with_ids_of(result, record)
+
+    def write(messages, prompt):
+        given = adapted(name, messages)
+        if kind == "wire" and not result.problems and "null_content_respelt" not in result.notes:
+            given = [{**m, "content": m["content"] or None} for m in given]
+        return oracle.reference(source_of(name), given, record.get("tools"), prompt, **json.loads(variables))
+
+    assert set(renderer(name, variables).stop_tokens) <= set(stops)
+    if result.problems:
+        judge_refusal(result.problems[0], record, write)
+    else:
+        oracle.judge(result, record, write, stops)
+    return result
+
+
+def judge_refusal(problem, record, write):
+    """The reference must raise the very error that is reported, or lose what is said to be lost."""
+    assert re.search(r"\sIt (has no|wants|takes|writes) ", problem.message), "no way out is given"
+    messages = record["messages"]
+    texts, errors = "", []
+    for end in (at + 1 for at, message in enumerate(messages) if message["role"] == "assistant"):
+        try:
+            texts += write(messages[: end - 1], True) + write(messages[:end], False)
+        except jinja2.TemplateError as error:
+            errors.append(str(error)[:500])
+    lost = [at + 1 for at, m in enumerate(messages) if any(word not in texts for word in oracle.words_of(m))]
+    if problem.reason == "refused by the template":
+        # Where a template has no case for calls, it may raise for the null content beside them.
+        has_no_calls = "It writes no tool_calls" in problem.message and 2 in lost
+        assert has_no_calls or any(error in problem.message for error in errors), "refused without need"
+        return
+    assert problem.reason == "dropped by the template"
+    causes = [f"message {number} (" for number in lost]
+    causes += ["definition of tool 1"] * ("tools" in record and "Zdefinition" not in texts)
+    assert any(cause in problem.message for cause in causes), "refused without need"
 
 
 def test_the_matrix_is_whole():
     assert len(ORIGINALS) == 108
+    assert all(name in NAMES and kind in CONVERSATIONS for name, kind in REFUSED)
 
 
 @pytest.mark.parametrize("kind", CONVERSATIONS)
-@pytest.mark.parametrize("name", ORIGINALS)
+@pytest.mark.parametrize("name", NAMES)
 def test_right_or_refused(name, kind):
-    record, stops = CONVERSATIONS[kind], STOPS[max(filter(name.startswith, STOPS), key=len)]
+    result = outcome(name, kind)
+    assert bool(result.problems) == ((name, kind) in REFUSED)
+    check_the_named_variable(name, kind, result)
 
-    def write(messages, prompt):
-        return oracle.reference(template(name), adapted(name, messages), record.get("tools"), prompt)
 
-    result = render(renderer(name), record)
-    assert set(renderer(name).stop_tokens) <= set(stops)
-    if not result.problems:
-        oracle.judge(result, record, write, stops, reported=note("prompt_contradicted") in result.notes)
-        return
-    assert kind not in ("plain", "padded")
-    messages, problem = record["messages"], result.problems[0]
-    ends = [at + 1 for at, message in enumerate(messages) if message["role"] == "assistant"]
-    try:
-        texts = "".join(write(messages[:end], False) for end in ends)
-    except Exception:
-        assert problem.reason in ("refused by the template", "dropped by the template")
-        return
-    assert problem.reason == "dropped by the template"
-    lost = [at + 1 for at, m in enumerate(messages) if any(word not in texts for word in oracle.words_of(m))]
-    causes = [f"message {number} (" for number in lost]
-    causes += ["definition of tool 1"] * ("tools" in record and "Zdefinition" not in texts)
-    assert any(cause in problem.message for cause in causes), "refused without need"
+def check_the_named_variable(name, kind, result):
+    """With the variable that a note or a refusal names, every context must be the inference prompt."""
+    said = [*(sentence(key) for key in result.notes if key.startswith("other_mode"))]
+    said += [spell(problem.message) for problem in result.problems.values()]
+    for variables in re.findall(r"variables=(\{.*?\})", " ".join(said)):
+        again = outcome(name, kind, json.dumps(ast.literal_eval(variables)))
+        assert not any(key.startswith("other_mode") for key in again.notes)
+        assert not any("variables=" in spell(problem.message) for problem in again.problems.values())
+        assert result.problems or not again.problems
 
 
 # Where trained text differs from TRL's tags: (our start, theirs, our end, theirs), the templates, and why.

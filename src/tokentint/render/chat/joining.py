@@ -91,8 +91,11 @@ def join_written_turn(
                 )
     elif opened:
         return Joint(prompt_header, "")
-    if not (opened or closed or rest.strip() or is_about_thinking(prompt_header[in_prompt:])):
-        return Joint(prompt_header, "")
+    only_in_prompt = profile.ending.sub("", prompt_header[in_prompt:])
+    if not (
+        opened or closed or is_about_thinking(only_in_prompt) or (only_in_prompt.strip() and rest.strip())
+    ):
+        return Joint(prompt_header, rest if rest.strip() else "")  # Neither says what the other denies.
     switch = switches.for_reasoning if turn_reasons else switches.for_plain_answers
     return Joint(prompt_header[:in_prompt], rest, _naming(switch, "other_mode", "prompt_contradicted"))
 

@@ -5,7 +5,7 @@ from tokentint.errors import RecipeError
 from tokentint.render.chat.adapting.advice import how_to_respell
 from tokentint.render.chat.adapting.switches import switches_of
 from tokentint.render.chat.input.conversation import RowError
-from tokentint.render.chat.profile import TemplateProfile, is_sandbox_error
+from tokentint.render.chat.profile import TemplateProfile, count_ids_as_names, is_sandbox_error
 from tokentint.render.chat.traced_chat import TracedChat, Written
 from tokentint.render.chat.tracing.sandbox import RefusedError
 from tokentint.render.chat.tracing.trace import Origin, UntraceableError
@@ -19,6 +19,8 @@ def checked_examples(
     """A conversation's examples and its notes. Raises `RowError` unless they hold all of it."""
     _keep_unopened_reasoning_from_the_cache(chat, profile)
     try:
+        if profile.call_ids == "named" and any(message.calls for message in chat.messages):
+            count_ids_as_names(chat, chat.render(range(len(chat.messages))))
         if prompt_only:
             count = len(chat.messages)
             examples = [ChatExample(chat.render(range(count), prompt=True, verify=True), count)]
@@ -29,7 +31,7 @@ def checked_examples(
         if isinstance(error, RecipeError) and not is_sandbox_error(error):
             raise
         cause = error if isinstance(error, RefusedError) else f"its sandbox says: {error.__context__}"
-        advice = how_to_respell(profile, chat.conversation)
+        advice = how_to_respell(profile, chat)
         message = f"the chat template refuses it: {str(cause)[:500]}"
         raise RowError("refused by the template", message, advice and "\n" + advice.lstrip()) from None
     except UntraceableError as error:
@@ -88,7 +90,7 @@ def _check_losses(chat: TracedChat, profile: TemplateProfile, examples: list[Cha
     if len(lost) > len(names):
         names.append(f"{len(lost) - len(names)} more")
     listed = " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-    advice = how_to_respell(profile, chat.conversation, lost)
+    advice = how_to_respell(profile, chat, lost)
     raise RowError(
         "dropped by the template",
         f"the chat template leaves out {listed}",

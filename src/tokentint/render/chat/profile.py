@@ -31,16 +31,20 @@ FOLLOW_UP = [
 THOUGHT = "Oslo is often wet."
 REASONED_ANSWER = {**ANSWER, "reasoning_content": THOUGHT}
 CALL_ID_LENGTH = 9
-"""The length of the id below, which is the one that some templates insist on."""
-_CALL = {"id": "call00001", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+"""Some templates insist on ids of this length. The id below has it, and holds the name too, for others."""
+_CALL = {"id": "weather01", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 CALL: dict[str, Any] = {"role": "assistant", "tool_calls": [_CALL]}
-RESULT = {"role": "tool", "tool_call_id": "call00001", "name": "weather", "content": "rain, 9 C"}
+RESULT = {"role": "tool", "tool_call_id": "weather01", "name": "weather", "content": "rain, 9 C"}
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}}
 _TOOL = {"name": "weather", "description": "The weather now.", "parameters": {**_CITY, "required": ["city"]}}
 TOOLS = [{"type": "function", "function": _TOOL}]
 
 _TAG = r"<[^<>\s]{1,60}>|\[/?[A-Z_]{2,40}\]"
 _THINKING = re.compile("think|thought|reason", re.IGNORECASE)
+
+
+CallIds = Literal["optional", "needed", "short", "named"]
+"""What a template asks of ids. `short`: `CALL_ID_LENGTH` characters. `named`: it writes them as names."""
 
 
 class ThoughtBlock(NamedTuple):
@@ -72,11 +76,13 @@ class TemplateProfile:
     call_stop: str
     """The same after tool calls."""
     stops: tuple[str, ...]
+    result_endings: tuple[str, ...]
+    """The tokens that close the last of a tool's results."""
     markers: frozenset[str]
     thought: ThoughtBlock | None
     knows_developer: bool
     """It has a case for the role `developer`."""
-    call_ids: Literal["optional", "needed", "short"]
+    call_ids: CallIds
     refuses_null: bool
     """It writes tool calls, but not beside a null content."""
     warnings: list[str]
@@ -92,6 +98,11 @@ class TemplateProfile:
     def stop(self) -> re.Pattern[str]:
         return _any_of(self.stops)
 
+    @cached_property
+    def ending(self) -> re.Pattern[str]:
+        """Finds the tokens that close a message."""
+        return _any_of([*self.stops, *self.result_endings])
+
 
 def _any_of(texts: Iterable[str], *patterns: str) -> re.Pattern[str]:
     return re.compile("|".join([*map(re.escape, sorted(texts, key=len, reverse=True)), *patterns]))
@@ -104,6 +115,15 @@ def is_about_thinking(text: str) -> bool:
 def is_sandbox_error(error: RecipeError) -> bool:
     """Whether the template did something forbidden, and did not just pass a limit."""
     return isinstance(error.__context__, SecurityError)
+
+
+def count_ids_as_names(chat: TracedChat, output: TemplateOutput) -> None:
+    """From now on, a call's name is not lost where an id that holds it is written."""
+    for _, detail in output.holes:
+        if detail.origin.kind == "detail":
+            for name in chat.needed[detail.origin.message]:
+                if name.origin.kind == "call" and chat.trace.text(name) in chat.trace.text(detail):
+                    name.carried_by.append((detail,))
 
 
 def probe(
@@ -121,6 +141,7 @@ def probe(
         if is_sandbox_error(error):  # Other conversations may never reach that branch.
             return None
         raise
+    count_ids_as_names(chat, output)
     return None if chat.lost(len(parsed) - 1, output.written) else output
 
 
@@ -157,6 +178,17 @@ def _writes_an_exchange(setup: TemplateSetup) -> bool:
     return any(output and not (setup.parts and printed.search(output.text)) for output in outputs)
 
 
+def _writes_a_call(setup: TemplateSetup) -> bool:
+    """Whether a message with a call and no content comes out well."""
+    written = _text_from(probe(setup, [QUESTION, CALL], tools=True), 1)
+    # A template that expects text prints an object as Python does, and a null as a word.
+    if not written or "{'city': 'Oslo'}" in written or "None" in written:
+        return False
+    # Or it takes the message for unfinished, and leaves out its end.
+    with_text = _text_from(probe(setup, [QUESTION, {**CALL, "content": ""}], tools=True), 1)
+    return not (with_text.startswith(written) and with_text[len(written) :].strip())
+
+
 def _find_setup(setup: TemplateSetup) -> TemplateSetup:
     """Try each way to give content, tool calls and reasoning, and keep the first that loses nothing."""
     trials = (replace(setup, needs_tools=t, parts=p) for t, p in itertools.product((False, True), repeat=2))
@@ -164,9 +196,7 @@ def _find_setup(setup: TemplateSetup) -> TemplateSetup:
     nulls: tuple[NullContent, ...] = ("absent", "empty", "none")
     for as_text, null in itertools.product((False, True), nulls):
         trial = replace(setup, text_arguments=as_text, null_content=null)
-        written = _text_from(probe(trial, [QUESTION, CALL], tools=True), 1)
-        # A template that expects text prints an object as Python does, and a null as a word.
-        if written and "{'city': 'Oslo'}" not in written and "None" not in written:
+        if _writes_a_call(trial):
             takes_empty = probe(trial, [QUESTION, {**CALL, "content": ""}], tools=True)
             setup = replace(trial, empty_as_null=not takes_empty)
             break
@@ -201,24 +231,19 @@ def _find_thought_block(setup: TemplateSetup) -> ThoughtBlock | None:
     return ThoughtBlock(f"<{tag[1]}>\n", f"\n</{tag[1]}>\n\n") if tag else None
 
 
-def _find_call_ids(setup: TemplateSetup) -> Literal["optional", "needed", "short"]:
+def _find_call_ids(setup: TemplateSetup) -> CallIds:
     def takes(call_id: str | None) -> bool:
         call = {**CALL, "tool_calls": [{**_CALL, "id": call_id}]}
         messages = [QUESTION, call, {**RESULT, "tool_call_id": call_id}]
-        return probe(setup, messages, prompt=True, tools=True) is not None
+        return all(probe(setup, messages[:count], prompt=count == 3, tools=True) for count in (2, 3))
 
-    if not takes("0" * CALL_ID_LENGTH):
+    if not takes(RESULT["tool_call_id"]):
         return "optional"
+    if not takes("0" * CALL_ID_LENGTH):
+        return "named"
     if not takes("call_" + "0" * 24):
         return "short"
     return "optional" if takes(None) else "needed"
-
-
-def _refuses_null(setup: TemplateSetup) -> bool:
-    if setup.null_content == "none" or not probe(setup, [QUESTION, CALL], tools=True):
-        return False
-    written = _text_from(probe(replace(setup, null_content="none"), [QUESTION, CALL], tools=True), 1)
-    return not written or "None" in written
 
 
 class _Probes:
@@ -254,6 +279,7 @@ class _Probes:
         self.after_last_call = _text_after(probe(setup, [*start, CALL], tools=True), at)
         self.after_spoken_call = _text_after(probe(setup, [*start, {**ANSWER, **CALL}], tools=True), at)
         self.after_past_call, self.after_result = _text_after(called, at), _text_after(called, at + 1)
+        self.after_last_result = _text_after(probe(setup, [*start, CALL, RESULT], tools=True), at + 1)
         self.between_calls = twice.text[twice.start_of(at) : twice.holes[-1][0]] if twice else ""
 
         outputs = filter(None, (one_exchange, two_exchanges, called, told, instructed))
@@ -328,11 +354,12 @@ def learn(
         answer_stop,
         call_stop or answer_stop,
         stops,
+        tuple(probes.controls(probes.after_last_result)),
         frozenset(token for token in (*probes.markers(), *stops) if token in facts.added),
         thought=_find_thought_block(setup),
         knows_developer=bool(re.search("""["']developer["']""", source)),
         call_ids=_find_call_ids(setup),
-        refuses_null=_refuses_null(setup),
+        refuses_null=_writes_a_call(setup) and not _writes_a_call(replace(setup, null_content="none")),
         warnings=_warnings(setup, facts, probes, [answer_stop, call_stop or answer_stop]),
     )
 

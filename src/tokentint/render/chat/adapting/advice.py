@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tokentint.render.chat.adapting.switches import switches_of
-from tokentint.render.chat.input.conversation import Conversation
 from tokentint.render.chat.profile import (
     ANSWER,
     CALL,
@@ -20,6 +19,7 @@ from tokentint.render.chat.profile import (
     TemplateProfile,
     probe,
 )
+from tokentint.render.chat.traced_chat import TracedChat
 from tokentint.render.chat.tracing.sandbox import compile_template
 from tokentint.render.chat.tracing.trace import Origin
 from tokentint.wording import option
@@ -37,7 +37,7 @@ def _writes(profile: TemplateProfile, messages: list[Any], tools: bool = False) 
 def _key_that_is_written(profile: TemplateProfile, around: Callable[[dict[str, str]], list[Any]]) -> str:
     """A key about tools whose text the template writes, when a message has it; or nothing."""
     for word in sorted(compile_template(profile.setup.source).words):
-        if re.search("tool|function", word):
+        if re.search("tool|function", word) and word not in ("tool_calls", "function_call"):
             output = probe(profile.setup, around({word: _MARK}))
             if output and _MARK in output.trace.fill(output.text):
                 return word
@@ -63,6 +63,12 @@ def _for_calls(profile: TemplateProfile) -> str:
         return f"It wants calls as text, and no tool_calls: {example}."
     example = json.dumps({"role": "assistant", "content": '{"name": ..., "arguments": ...}'})
     return f"It writes no tool_calls: write each call as the model should, in the content: {example}."
+
+
+def _for_ids(profile: TemplateProfile) -> str:
+    if profile.call_ids != "named":
+        return ""
+    return 'It writes a call\'s id in place of its name: give ids that hold the name, as "functions.NAME:0" does.'
 
 
 def _for_parallel_calls(profile: TemplateProfile) -> str:
@@ -98,8 +104,8 @@ def _for_later_system(profile: TemplateProfile) -> str:
     return "It takes one system or developer message, at the start: join their texts there."
 
 
-def _for_reasoning(profile: TemplateProfile, conversation: Conversation) -> str:
-    if switch := switches_of(profile, conversation.variables).for_reasoning:
+def _for_reasoning(profile: TemplateProfile, chat: TracedChat) -> str:
+    if switch := switches_of(profile, chat.conversation.variables).for_reasoning:
         return f"It takes reasoning with {option('variables', switch)}."
     if profile.thought or probe(profile.setup, [QUESTION, {**ANSWER, "reasoning_content": _MARK}]):
         return "It has no place for this reasoning: remove it."
@@ -107,24 +113,26 @@ def _for_reasoning(profile: TemplateProfile, conversation: Conversation) -> str:
     return f"It has no field for reasoning: write it at the start of the content: {example}."
 
 
-def how_to_respell(profile: TemplateProfile, conversation: Conversation, lost: Sequence[Origin] = ()) -> str:
+def how_to_respell(profile: TemplateProfile, chat: TracedChat, lost: Sequence[Origin] = ()) -> str:
     """Sentences for all that the conversation has and the template does not take, each after a space."""
-    messages = conversation.messages
+    messages = chat.messages
     instructions = [at for at, message in enumerate(messages) if message.role in ("system", "developer")]
     calling = [message for message in messages if message.calls]
+    parts = (hole.origin for holes in chat.needed.values() for hole in holes)
     lost_beside_calls = (each.kind == "content" and messages[each.message].calls for each in lost)
     applies: dict[Callable[[TemplateProfile], str], object] = {
         _for_system: instructions,
         _for_later_system: any(at > 0 for at in instructions),
-        _for_tools: conversation.tools,
+        _for_tools: chat.conversation.tools,
         _for_calls: calling,
-        _for_parallel_calls: any(len(json.loads(message.calls)) > 1 for message in calling),
+        _for_ids: any(origin.kind == "call" for origin in lost),
+        _for_parallel_calls: any(origin.kind == "call" and origin.number > 0 for origin in parts),
         _for_text_beside_calls: any(lost_beside_calls if lost else (each.has_content for each in calling)),
         _for_results: any(message.role == "tool" for message in messages),
     }
     sentences = list(_remembered(profile, (find for find, needed in applies.items() if needed)))
     if any(origin.kind == "reasoning" for origin in lost):
-        sentences.append(_for_reasoning(profile, conversation))
+        sentences.append(_for_reasoning(profile, chat))
     return "".join(f" {sentence}" for sentence in sentences if sentence)
 
 

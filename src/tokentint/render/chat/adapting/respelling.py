@@ -23,7 +23,7 @@ def respell(conversation: Conversation, profile: TemplateProfile) -> Respelt | N
     if not profile.knows_developer and any(message.role == "developer" for message in messages):
         messages = [each._replace(role="system") if each.role == "developer" else each for each in messages]
         notes.append(note("developer_as_system"))
-    if profile.call_ids != "optional" and _give_ids(messages, short=profile.call_ids == "short"):
+    if profile.call_ids in ("needed", "short") and _give_ids(messages, short=profile.call_ids == "short"):
         notes.append(note("call_ids_respelt"))
     texts = conversation.texts
     if profile.thought:

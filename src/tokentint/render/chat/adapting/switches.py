@@ -108,8 +108,8 @@ class Switches:
 def switches_of(profile: TemplateProfile, record_variables: str = "") -> Switches:
     """The advice for a record with these variables of its own, given as JSON."""
     given = json.loads(record_variables or "{}")
-    # Long values, such as documents, differ from record to record, and switch nothing.
-    given = {name: value for name, value in given.items() if len(str(value)) <= 16}
+    # The cache tells records apart by true and false, but not by a text that the template has not read.
+    given = {name: value for name, value in given.items() if isinstance(value, bool)}
     key = ("switches", json.dumps(given))
     if key not in profile.learnt_later:
         setup = replace(profile.setup, variables={**profile.setup.variables, **given})
