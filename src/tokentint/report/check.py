@@ -63,7 +63,7 @@ def check_tokenizer(tokenizer: Tokenizer, chat: ChatSettings) -> Check:
 
 _NO_TEMPLATE = Line(
     "Chat template",
-    f"none. Recipes such as alpaca need none; for chats, pass {option('chat_template', 'FILE')}",
+    f"none. Recipes such as alpaca need none; for chats, pass {option('chat_template', 'chatml')} or a file",
 )
 _NO_EOS = Line(
     "A turn stops at",
@@ -99,6 +99,8 @@ def _store_lines(store: Store) -> Iterator[Line]:
 def _template_lines(report: TemplateReport) -> Iterator[Line]:
     for feature, cause in report.features.items():
         yield Line(feature.capitalize(), f"not kept: {cause}" if cause else "kept", doubtful=bool(cause))
+    if report.features["tools"] or report.features["tool calls"]:
+        yield Line("For tools", f"{option('chat_template', 'chatml')} is a built-in template that has them")
     rewritten = "rewritten: a conversation can give several examples, each with the context seen at inference"
     yield Line("History", rewritten if report.rewrites_history else "not rewritten", report.rewrites_history)
     if report.contradicts_prompt:

@@ -104,12 +104,12 @@ STYLES = {
 _EACH_CALL = "{% for c in m.tool_calls or [] %}"
 _TOOLS = "{{ '<|tools|>' + tools|tojson if tools }}"
 AGENT_STYLES = {
-    # The tools stand before the last question, and the system message only in a prompt. Ids have nine letters.
+    # Tools stand before the last question, and the system message only in a prompt. Ids have nine letters.
     "made_up_short_ids": (
         "{% set questions = messages|selectattr('role', '==', 'user')|list %}{% for m in messages %}"
         "{% if m.role == 'user' %}{{ '[TOOLS]' + tools|tojson if tools and m == questions[-1] }}[INST]"
-        "{{ messages[0].content + '\\n\\n' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
-        "{% elif m.tool_calls %}[CALLS]" + _EACH_CALL + "{% if c.id|length != 9 %}"
+        "{{ messages[0].content + '\\n\\n' if loop.last and messages[0].role == 'system' }}"
+        "{{ m.content }}[/INST]{% elif m.tool_calls %}[CALLS]" + _EACH_CALL + "{% if c.id|length != 9 %}"
         "{{ raise_exception('Ids have nine characters.') }}{% endif %}"
         """{{ (c.function|tojson)[:-1] + ', "id": "' + c.id + '"}' }}{% endfor %}{{ eos_token }}"""
         "{% elif m.role == 'assistant' %}{{ m.content + eos_token }}{% elif m.role == 'tool' %}"

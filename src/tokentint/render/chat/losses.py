@@ -95,5 +95,6 @@ def _check_losses(chat: TracedChat, profile: TemplateProfile, examples: list[Cha
         "dropped by the template",
         f"the chat template leaves out {listed}",
         f", wholly or in part, so the model would never see it.{advice} "
-        f"`tokentint check` shows what a template keeps; {option('chat_template')} takes another.",
+        f"`tokentint check` shows what a template keeps; {option('chat_template')} takes another, and "
+        f"{option('chat_template', 'chatml')} keeps everything.",
     )

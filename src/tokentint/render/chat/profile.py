@@ -31,7 +31,7 @@ FOLLOW_UP = [
 THOUGHT = "Oslo is often wet."
 REASONED_ANSWER = {**ANSWER, "reasoning_content": THOUGHT}
 CALL_ID_LENGTH = 9
-"""Some templates insist on ids of this length. The id below has it, and holds the name too, for others."""
+"""Some templates insist on ids of this length. The id below has it, and for others it holds the name."""
 _CALL = {"id": "weather01", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
 CALL: dict[str, Any] = {"role": "assistant", "tool_calls": [_CALL]}
 RESULT = {"role": "tool", "tool_call_id": "weather01", "name": "weather", "content": "rain, 9 C"}

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokentint.core.notes import note
+from tokentint.render.chat.adapting.advice import key_for_calls
 from tokentint.render.chat.adapting.switches import switches_of
 from tokentint.render.chat.input.conversation import RowError
 from tokentint.render.chat.joining import Joint, join_with_reasoning, join_written_turn
@@ -18,6 +19,7 @@ from tokentint.render.chat.profile import TemplateProfile
 from tokentint.render.chat.traced_chat import TemplateOutput, TracedChat, Written
 from tokentint.render.chat.tracing.sandbox import RefusedError
 from tokentint.render.chat.tracing.trace import HOLE, Origin, Trace
+from tokentint.wording import option
 
 _CHECKED_IN_FULL = 16
 """This many turns, at the start, are always compared with their whole prompt."""
@@ -60,7 +62,10 @@ def find_examples(chat: TracedChat, profile: TemplateProfile) -> list[ChatExampl
     if not trained:
         raise RowError("nothing to train", "the conversation has no assistant message that may be trained.")
     for at in filter(chat.is_empty, trained):
-        raise RowError("empty answer", f"{chat.name_of(at)} is empty, so there is nothing to learn.")
+        if _has_calls_as_text(chat, profile, at):
+            continue
+        advice = f" To keep the rest of a chat, pass {option('empty_answers', 'drop')}."
+        raise RowError("empty answer", f"{chat.name_of(at)} is empty, so there is nothing to learn.", advice)
 
     finder = _TurnFinder(chat, profile)
     examples = [finder.longest_example(trained[-1])]
@@ -73,6 +78,12 @@ def find_examples(chat: TracedChat, profile: TemplateProfile) -> list[ChatExampl
     for example in examples:
         example.regions.reverse()
     return examples[::-1]
+
+
+def _has_calls_as_text(chat: TracedChat, profile: TemplateProfile, message: int) -> bool:
+    """Whether the template has a key of its own for calls, and writes something of this message."""
+    may_have = chat.messages[message].details and key_for_calls(profile)
+    return bool(may_have) and message in chat.render(range(message + 1)).first_hole
 
 
 def find_stop(chat: TracedChat, profile: TemplateProfile, output: TemplateOutput, message: int) -> int | None:

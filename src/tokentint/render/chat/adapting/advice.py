@@ -44,6 +44,11 @@ def _key_that_is_written(profile: TemplateProfile, around: Callable[[dict[str, s
     return ""
 
 
+def key_for_calls(profile: TemplateProfile) -> str:
+    """The key under which the template takes an assistant's calls as text; or nothing."""
+    return _key_that_is_written(profile, lambda extra: [QUESTION, {**ANSWER, **extra}])
+
+
 def _for_tools(profile: TemplateProfile) -> str:
     output = probe(profile.setup, [QUESTION, ANSWER], tools=True)
     if output and any(hole.origin.kind == "tools" for _, hole in output.holes):
@@ -58,7 +63,7 @@ def _for_tools(profile: TemplateProfile) -> str:
 def _for_calls(profile: TemplateProfile) -> str:
     if _writes(profile, [QUESTION, CALL], tools=True):
         return ""
-    if key := _key_that_is_written(profile, lambda extra: [QUESTION, {**ANSWER, **extra}]):
+    if key := key_for_calls(profile):
         example = json.dumps({"role": "assistant", "content": "", key: "name(argument=1)"})
         return f"It wants calls as text, and no tool_calls: {example}."
     example = json.dumps({"role": "assistant", "content": '{"name": ..., "arguments": ...}'})
@@ -68,7 +73,7 @@ def _for_calls(profile: TemplateProfile) -> str:
 def _for_ids(profile: TemplateProfile) -> str:
     if profile.call_ids != "named":
         return ""
-    return 'It writes a call\'s id in place of its name: give ids that hold the name, as "functions.NAME:0" does.'
+    return 'It writes a call\'s id in place of its name: give ids that hold the name: "functions.NAME:0".'
 
 
 def _for_parallel_calls(profile: TemplateProfile) -> str:
