@@ -3,36 +3,60 @@
 import pytest
 
 import tokentint as tt
-from tests.render.chat.helpers import CHATML, assistant, one, problem, renderer_for, template, user
+from tests.render.chat.helpers import CHATML, assistant, one, problem, render, renderer_for, template, user
 from tokentint.core.spans import KEEP_HEAD, MUTED
 from tokentint.render.chat import cache
 from tokentint.render.chat.input.conversation import PartedText
 
 CORRECTED = PartedText([("  41.", "untrained"), (" No, 42. ", "plain")])
-ASKED = PartedText([(" Say ", "wording"), ("a b", "plain"), (" again. ", "wording")])
+WORDS = {"user": " Say {what} again. ", "assistant": "Yes"}
 REWRITING = CHATML.replace("m.content", "m.content.replace('a', 'A').replace('4', 'four')")
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "llama3", "gemma3", "gptoss"])
 def test_parts_change_flags_and_no_text(name):
-    parted = one(template(name), [user(ASKED), assistant(CORRECTED)])
-    assert parted.text == one(template(name), [user(str(ASKED)), assistant(str(CORRECTED))]).text
+    parted = one(template(name), [user("Hi"), assistant(CORRECTED)])
+    assert parted.text == one(template(name), [user("Hi"), assistant(str(CORRECTED))]).text
     assert [text.strip() for text in parted.flagged(MUTED)] == ["41."]
     assert parted.trained[-1].startswith(" No, 42.")
     assert "41" not in "".join(parted.trained)
-    assert parted.flagged(KEEP_HEAD) == ["a b"]
+    assert one(renderer_for(template(name), messages=WORDS), {"what": "a b"}).flagged(KEEP_HEAD) == ["a b"]
+
+
+@pytest.mark.parametrize("source", ["chatml", template("qwen3_thinking_2507")], ids=["chatml", "qwen3"])
+def test_reasoning_has_parts_too(source):
+    thought = [
+        {"type": "reasoning", "text": "Guess.", "train": False},
+        {"type": "reasoning", "text": " Check."},
+        {"type": "text", "text": "42"},
+    ]
+    first = assistant("41", reasoning_content="Guess. Check.")
+    result = render(
+        renderer_for(CHATML, chat_template=source), [user("A"), first, user("B"), assistant(thought)]
+    )
+    trained = "".join(text for sequence in result.sequences for text in sequence.trained)
+    assert (trained.count("Guess."), trained.count("Check.")) == (1, 2)
+    assert result.sequences[-1].flagged(MUTED) == ["Guess."]
+    assert result.sequences[-1].trained[-1] == " Check.\n</think>\n\n42<|im_end|>"
+
+
+def test_parts_survive_when_unopened_reasoning_is_taken_apart():
+    answer = PartedText([("42", "untrained"), (" then</think>42", "plain")])
+    sequence = one(template("qwen3_thinking_2507"), [user("A"), assistant(answer)])
+    assert sequence.flagged(MUTED) == ["42"]
+    assert sequence.trained[-1].endswith("42<|im_end|>")
 
 
 def test_parts_come_from_the_cache(monkeypatch):
     renderer = renderer_for(CHATML)
     one(renderer, [user("Hello"), assistant("Hi")])
     monkeypatch.delattr(cache, "TracedChat")
-    assert one(renderer, [user(ASKED), assistant(CORRECTED)]).trained == [" No, 42. <|im_end|>"]
+    assert one(renderer, [user("Hello"), assistant(CORRECTED)]).trained == [" No, 42. <|im_end|>"]
     assert one(renderer, [user("Hello"), assistant("Hi")]).trained == ["Hi<|im_end|>"]
 
 
 def test_rewritten_parts_are_neither_cut_nor_guessed():
-    assert one(REWRITING, [user(ASKED), assistant("Yes")]).flagged(KEEP_HEAD) == []
+    assert one(renderer_for(REWRITING, messages=WORDS), {"what": "a b"}).flagged(KEEP_HEAD) == []
     assert problem(REWRITING, [user("Hi"), assistant(CORRECTED)]).reason == "rewritten parts"
 
 

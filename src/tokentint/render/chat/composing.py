@@ -114,11 +114,12 @@ class ComposingReader(ConversationReader):
         columns: dict[str, list[Any]] = dict.fromkeys(self._reader.columns, [MISSING] * records.count)
         columns |= {column: records.columns[column] for column in self._passed_on}
         empty = [""] * records.count
+        questions = list(map(str, texts["user"]))
         columns["prompt"] = [
             [{"role": "system", "content": system}, {"role": "user", "content": user}]
             if system
             else [{"role": "user", "content": user}]
-            for system, user in zip(texts.get("system", empty), texts["user"], strict=True)
+            for system, user in zip(texts.get("system", empty), questions, strict=True)
         ]
         for role in texts.keys() & _COLUMN_OF_ANSWER:
             columns[_COLUMN_OF_ANSWER[role]] = [
@@ -126,7 +127,13 @@ class ComposingReader(ConversationReader):
                 for content, reasoning in zip(texts[role], texts.get("reasoning", empty), strict=True)
             ]
         composed = dataclasses.replace(records, columns=columns, only_text=frozenset())
-        return self._reader.read(composed, problems, notes)
+        for row, readings in self._reader.read(composed, problems, notes):
+            # The reader is quickest with plain text, so the question gets its parts back only now.
+            for view in (view for reading in readings for view in reading.views):
+                view.texts[:] = [
+                    texts["user"][row] if text is questions[row] else text for text in view.texts
+                ]
+            yield row, readings
 
     def _texts(self, role: str, report: RowReport) -> list[str]:
         """One role's text for each row. An answer whose columns are all empty is empty too."""

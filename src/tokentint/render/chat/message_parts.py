@@ -7,27 +7,28 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from tokentint.core.spans import FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL, MUTED, REPEATED
+from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL, MUTED, REPEATED
 from tokentint.render.chat.cache import LABEL, CachedRender, RenderCache
 from tokentint.render.chat.input.conversation import Conversation, PartedText, PartKind, RowError
-
-_FLAGS_BYTE = LABEL.itemsize - 1
+from tokentint.render.chat.roles import ROLES
 
 
 def pieces_with_parts(cache: RenderCache, conversation: Conversation) -> tuple[CachedRender, list[str]]:
-    """What `cache.pieces` gives, with a piece for each part of a `PartedText`."""
+    """What `cache.pieces` gives, with a piece for each part of a `PartedText`.
+
+    A piece's label ends in a byte for its role and one for its flags.
+    """
     cached, texts = cache.pieces(conversation._replace(texts=list(map(str, conversation.texts))))
-    ends = accumulate(1 + message.has_reasoning for message in conversation.messages)
-    contents = enumerate(conversation.texts[end - 1] for end in ends)
-    parted = {message: content for message, content in contents if isinstance(content, PartedText)}
+    parted = {at: text for at, text in enumerate(conversation.texts) if isinstance(text, PartedText)}
 
     new_texts: list[str] = []
     content_of: list[int] = []
     labels, lengths = bytearray(), []
     for first, end in pairwise(accumulate(cached.lengths, initial=0)):
         parts_of_piece: dict[int, list[tuple[str, PartKind]]] = {}
-        for message, content in parted.items():
-            pieces = [piece for piece in range(first, end) if cached.content_of[piece] == message]
+        sources = _sources(conversation, cached, texts, range(first, end))
+        for at, content in parted.items():
+            pieces = [piece for piece, source in sources.items() if source == at]
             written = [texts[piece] for piece in pieces]
             parts_of_piece.update(zip(pieces, _parts_of_each(content, written), strict=True))
         before = len(new_texts)
@@ -37,12 +38,36 @@ def pieces_with_parts(cache: RenderCache, conversation: Conversation) -> tuple[C
                 new_texts.append(text)
                 content_of.append(cached.content_of[piece])
                 labels += label
-                labels[-1] = _flags_of_part(label[_FLAGS_BYTE], kind)
+                labels[-1] = _flags_of_part(label[-1], kind)
         lengths.append(len(new_texts) - before)
     split = dataclasses.replace(
         cached, labels=bytes(labels), lengths=tuple(lengths), content_of=tuple(content_of)
     )
     return split, new_texts
+
+
+def _sources(
+    conversation: Conversation, cached: CachedRender, texts: Sequence[str], pieces: range
+) -> dict[int, int]:
+    """For those of an example's pieces that are content or reasoning, their place in `conversation.texts`.
+
+    Reasoning is that of the nearest answer that has such text, from the last content that was written.
+    """
+    messages, given = conversation.messages, conversation.texts
+    starts = list(accumulate((1 + message.has_reasoning for message in messages), initial=0))
+    sources, latest = {}, 0
+    for piece in pieces:
+        role, flags = cached.labels[(piece + 1) * LABEL.itemsize - 2 : (piece + 1) * LABEL.itemsize]
+        if cached.content_of[piece] >= 0:
+            latest = cached.content_of[piece]
+            sources[piece] = starts[latest + 1] - 1
+        elif ROLES[role] == "reasoning" and flags & DATA:
+            answers = [starts[at] for at in range(latest, len(messages)) if messages[at].role == "assistant"]
+            # If the template has rewritten it, it may be any that has parts.
+            holders = [at for at in answers if texts[piece] in given[at]]
+            for at in (holders or [at for at in answers if isinstance(given[at], PartedText)])[:1]:
+                sources[piece] = at
+    return sources
 
 
 def head_of(content: str, length: int) -> str:
