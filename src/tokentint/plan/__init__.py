@@ -1,13 +1,13 @@
 """Which examples, cut how, fill which row of which step. All of it comes from lengths and spans.
 
 `fitted` fits one store to a length: `truncate` decides where to cut, and `sequences` carries that out.
-`windows` decides how to split a long chat, and `windowed` carries that out. `losses` says what it all cost.
+`windows` decides how to split a long chat, and `windowed` carries that out. `costs` says what was lost.
 `pool` numbers the fitted examples of one store or of several, whose shares `mixing` works out. `ordering`
 arranges an epoch's rows, by `shuffling` and `packing`.
 """
 
+from tokentint.plan.costs import describe
 from tokentint.plan.fitted import Fit, fit
-from tokentint.plan.losses import describe
 from tokentint.plan.mixing import Mix, mix
 from tokentint.plan.pool import Pool
 

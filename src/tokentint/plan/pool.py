@@ -10,6 +10,7 @@ from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.columns import COLUMNS
 from tokentint.core.spans import Sequences
 from tokentint.errors import DataError, SettingError
+from tokentint.plan.costs import describe
 from tokentint.plan.fitted import (
     LABELLED_FALSE,
     NOTHING_TRAINED,
@@ -18,7 +19,6 @@ from tokentint.plan.fitted import (
     fit,
     within_model,
 )
-from tokentint.plan.losses import describe
 from tokentint.plan.mixing import Mix
 from tokentint.plan.ordering import Seeds
 from tokentint.plan.sequences import join, select, with_columns

@@ -6,9 +6,9 @@ from typing import Literal
 
 from tokentint.core.arrays import Ints
 from tokentint.paint.phrases import counted
+from tokentint.plan.costs import describe_preambles
+from tokentint.plan.costs import percent as percent
 from tokentint.plan.fitted import LABELLED_FALSE
-from tokentint.plan.losses import describe_preambles
-from tokentint.plan.losses import percent as percent
 from tokentint.report.stats import Stats
 from tokentint.wording import option, spell
 
