@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from tokentint.core.places import Positions
+from tokentint.core.positions import Positions
 
 
 class Missing(enum.Enum):

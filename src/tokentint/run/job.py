@@ -11,7 +11,7 @@ from tokentint.core.arrays import Ints, offsets_of, ranges, row_sums
 from tokentint.core.characters import CharacterEdges
 from tokentint.core.columns import declared
 from tokentint.core.notes import note
-from tokentint.core.places import positions_at
+from tokentint.core.positions import positions_at
 from tokentint.core.spans import SPAN, Sequences, ends_kept
 from tokentint.errors import TokentintError
 from tokentint.render.base import Rendered, Renderer

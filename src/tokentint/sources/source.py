@@ -12,7 +12,15 @@ from tokentint.config.preparing import BuildSettings, ReadSettings, RecipeSettin
 from tokentint.core.progress import Progress
 from tokentint.core.records import MISSING
 from tokentint.errors import DataError
-from tokentint.sources.chunks.chunk import SAMPLE_ROWS, Chunk, Head, SourcePart, chunk_bytes, digest_of
+from tokentint.sources.chunks.chunk import (
+    SAMPLE_ROWS,
+    Chunk,
+    Head,
+    SampleRows,
+    SourcePart,
+    chunk_bytes,
+    digest_of,
+)
 from tokentint.sources.chunks.class_labels import with_classes
 from tokentint.sources.chunks.column_names import is_collection
 from tokentint.sources.explaining import listed, quoted
@@ -27,8 +35,6 @@ _DIGEST_PREFIX = 1
 
 _SAMPLE_FIELDS = 500
 
-Sample = list[dict[str, Any]]
-
 
 class Source:
     """Made by `open_source`. Close it, or use it in a `with` block, to free its temporary files."""
@@ -38,7 +44,7 @@ class Source:
         parts: list[SourcePart],
         warnings: list[str],
         stack: contextlib.ExitStack,
-        samples: list[Sample] | None = None,
+        samples: list[SampleRows] | None = None,
     ) -> None:
         self._parts, self._stack, self._samples = parts, stack, samples
         self.names = [part.name for part in parts]
@@ -51,7 +57,7 @@ class Source:
         self.warnings = warnings + [warning for part in parts for warning in part.warnings]
         """What was guessed or left out."""
 
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[SampleRows]:
         """The first few readable records of each file."""
         return self._samples or [*map(_samples, self._parts)]
 
@@ -182,7 +188,7 @@ def _transformed(
 
 def _with_conversations(
     parts: list[SourcePart], settings: RecipeSettings, size: int, stack: contextlib.ExitStack
-) -> tuple[list[SourcePart], list[Sample]]:
+) -> tuple[list[SourcePart], list[SampleRows]]:
     """The parts once any linked rows are joined, and a sample of each."""
     samples = [*map(_samples, parts)]
     joined = with_linked_rows_joined(parts, samples, settings, size, stack)

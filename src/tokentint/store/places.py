@@ -3,7 +3,7 @@
 import numpy as np
 
 from tokentint.core.arrays import Ints
-from tokentint.core.places import position_of
+from tokentint.core.positions import position_of
 from tokentint.store.table import Shards
 
 

@@ -5,7 +5,7 @@ import bisect
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import xxhash
 
@@ -19,6 +19,9 @@ CHUNK_BYTES = 4 * 2**20
 
 SAMPLE_ROWS = 20
 SAMPLE_BYTES = 2**16
+
+SampleRows = list[dict[str, Any]]
+"""The first few readable records of one file."""
 
 
 def digest_of(*facts: object) -> str:

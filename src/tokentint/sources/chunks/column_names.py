@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tokentint.core import limits
-from tokentint.core.places import Positions, position_of
+from tokentint.core.positions import Positions, position_of
 from tokentint.core.records import MISSING, Problem, Records
 from tokentint.errors import DataError
 from tokentint.sources.chunks.bare_lists import is_message_list

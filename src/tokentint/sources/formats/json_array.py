@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.core import limits
-from tokentint.core.places import Positions
+from tokentint.core.positions import Positions
 from tokentint.core.records import Problem, Records
 from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import SAMPLE_BYTES, FileRange, SourcePart

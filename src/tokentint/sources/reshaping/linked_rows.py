@@ -16,15 +16,13 @@ from typing import IO, Any
 
 from tokentint.config.preparing import RecipeSettings
 from tokentint.core.records import Problem
-from tokentint.sources.chunks.chunk import SourcePart
+from tokentint.sources.chunks.chunk import SampleRows, SourcePart
 from tokentint.sources.explaining import counted
 from tokentint.sources.formats.objects import pack_object, unpack_objects
 from tokentint.sources.reshaping.forest import Forest
 from tokentint.sources.reshaping.remade import PackedRow, Position, Row, records_of, remade_part
-from tokentint.sources.reshaping.turns import Message, Turn, TurnColumns, has_links, is_answer
+from tokentint.sources.reshaping.turn_columns import MessageFields, Turn, TurnColumns, has_links, is_answer
 from tokentint.wording import option
-
-Sample = list[dict[str, Any]]
 
 _UNANSWERED = Problem(
     "no reply", "no answer follows this message, so it has nothing to train.", is_fault=False
@@ -71,7 +69,7 @@ class _LinkedRows:
     def _conversations(self, root: int) -> Iterator[Row]:
         load, trained = functools.cache(self._load), set[int]()
         for path in self.forest.paths(root):
-            conversation, columns = list[Message](), dict[str, Any]()
+            conversation, columns = list[MessageFields](), dict[str, Any]()
             for row in path:
                 position, messages, others = load(row)
                 for message in messages:
@@ -84,7 +82,7 @@ class _LinkedRows:
             trained.update(path)
             yield Row(last_position, columns | {"messages": conversation})
 
-    def _load(self, row: int) -> tuple[Position, list[Message], dict[str, Any]]:
+    def _load(self, row: int) -> tuple[Position, list[MessageFields], dict[str, Any]]:
         self._scratch.seek(self._offsets[row])
         [(position, messages, others)], _ = unpack_objects(
             [self._scratch.read(self._offsets[row + 1] - self._offsets[row])]
@@ -94,7 +92,7 @@ class _LinkedRows:
 
 def with_linked_rows_joined(
     parts: list[SourcePart],
-    samples: Sequence[Sample],
+    samples: Sequence[SampleRows],
     settings: RecipeSettings,
     size: int,
     stack: contextlib.ExitStack,

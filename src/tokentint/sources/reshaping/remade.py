@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tokentint.core.places import Positions, position_of
+from tokentint.core.positions import Positions, position_of
 from tokentint.core.records import Problem, Records
 from tokentint.sources.chunks.chunk import Chunk, SourcePart
 from tokentint.sources.chunks.column_names import Places, records_from_objects

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tokentint.core.arrays import offsets_of
 from tokentint.core.columns import Column, declared
-from tokentint.core.places import Positions
+from tokentint.core.positions import Positions
 from tokentint.core.spans import Sequences
 from tokentint.core.trained import trained_total
 

@@ -10,8 +10,8 @@ from tokentint.sources.chunks.column_names import column_key, holds_something
 from tokentint.sources.explaining import quoted
 from tokentint.sources.reshaping.forest import id_text
 
-Message = dict[str, Any]
-Turn = tuple[list[Message], dict[str, Any]]
+MessageFields = dict[str, Any]
+Turn = tuple[list[MessageFields], dict[str, Any]]
 
 _IDS = ("message_id", "id")
 _PARENTS = ("parent_id", "parent_message_id")
@@ -97,7 +97,7 @@ def _by_key(record: Mapping[str, Any]) -> dict[str, Any]:
     return {_key(str(name)): value for name, value in record.items()}
 
 
-def is_answer(message: Message) -> bool:
+def is_answer(message: MessageFields) -> bool:
     return str(message["role"]).strip().lower() in _ASSISTANTS
 
 
