@@ -8,19 +8,11 @@ import pytest
 import tokentint as tt
 from tests.render.chat.helpers import CHATML
 from tests.support import SMOLLM2, run_command, write_jsonl
-from tokentint.cli.flags import FLAGS
-from tokentint.wording import as_flags
 
 ALPACA = {"instruction": "Name a bird.", "output": "Wren."}
 GLUED = {"prompt": "Name a bird.", "completion": "Wren."}
 FLAN = {"inputs": "Name a bird.", "targets": "Wren."}
 NEWS = {"article": "A wren was seen.", "highlights": "Wren."}
-
-
-@pytest.fixture(autouse=True)
-def settings_spelt_as_flags():
-    with as_flags(FLAGS):
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +38,7 @@ def test_an_unused_chat_template_is_mentioned_unless_the_recipe_was_named(smollm
     assert not named.warnings
     assert chosen[0].ids.tolist() == named[0].ids.tolist()
 
-    fields = {"prompt": "article", "completion": "highlights"} if "--field" in warning else None
+    fields = {"prompt": "article", "completion": "highlights"} if '{"prompt": "article"' in warning else None
     example = prepare(row, smollm2, recipe="chat", fields=fields)[0]
     assert smollm2.decode(example.ids[example.trained]) == "Wren.<|im_end|>"
 

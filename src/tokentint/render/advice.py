@@ -77,9 +77,9 @@ def flags_for(records: list[dict[str, Any]], can_chat: Callable[[], bool]) -> st
     answer = _named("completion", texts)
     question = _named("prompt", [path for path in texts if path != answer])
     others = [path for path in texts if path not in (question, answer) and isinstance(values[path], str)]
-    if len(others) == 1 and not question and not answer:
-        return option("fields", {"text": others[0]})
-    if len(others) == [question, answer].count(None):
+    if len(texts) == 1:
+        return option("fields", {"text": texts[0]})
+    if others and len(others) == [question, answer].count(None):
         question, answer = question or others[0], answer or others[-1]
     if not question or not answer:
         return None
@@ -91,7 +91,9 @@ def flags_for(records: list[dict[str, Any]], can_chat: Callable[[], bool]) -> st
         return _with_template(option("messages", messages), can_chat)
     if can_chat():
         fields = {"prompt": question, "completion": answer} | ({"context": passage} if passage else {})
-        return f"{option('recipe', 'chat')} {option('fields', fields)}"
+        if question == "instruction":  # Its material follows it.
+            fields = {"output": answer} | ({"input": passage} if passage else {})
+        return f"{option('recipe', 'chat')} with {option('fields', fields)}"
     return option(
         "fields", {"instruction": question, "response": answer} | ({"input": passage} if passage else {})
     )
@@ -114,11 +116,16 @@ def column_for(field: str, record: dict[str, Any]) -> str | None:
 
 
 def _walk(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Each value that holds something, with its path. Of a list, only the first item is looked into."""
+    """Each value that holds something, with its path.
+
+    A list stands for its first item only where that loses nothing: it has one, or its items are rival answers.
+    """
     if isinstance(value, str):
         value = _loaded(value)
     if path and value not in (None, "", []):
         yield path, value
+    if isinstance(value, list) and len(value) > 1 and not _named("completion", [path]):
+        return
     if depth < _DEPTH and isinstance(value, dict | list):
         for step, inner in value.items() if isinstance(value, dict) else enumerate(value[:1]):
             yield from _walk(inner, f"{path}.{step}" if path else str(step), depth + 1)
@@ -173,4 +180,4 @@ def _listed_choices(path: str, count: int, answer: Any) -> str:
 
 
 def _with_template(flags: str, can_chat: Callable[[], bool]) -> str:
-    return flags if can_chat() else f"{flags} {option('chat_template', 'chatml')}"
+    return flags if can_chat() else f"{flags} with {option('chat_template', 'chatml')}"

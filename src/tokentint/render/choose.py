@@ -86,7 +86,10 @@ def choose_recipe(
         advice = f"To judge by their names and values, pass {guess}"
     else:
         example = option("fields", {"instruction": "COLUMN", "response": "COLUMN"})
-        advice = f"Say which is which, as in {example}, or give a {option('recipe')}."
+        advice = (
+            f"Say which is which, as in {example}, or give a {option('recipe')}. "
+            f"A {option('transform')} can reshape the records first."
+        )
     raise RecipeError(
         f"No built-in recipe suits the columns {_listed(present)}{given}.\n{advice}\n"
         "`tokentint recipes` lists the recipes and their fields.",

@@ -44,6 +44,7 @@ _FIELD_OF_COLUMN = {
 } | dict.fromkeys(("choices", "options", "endings"), "choices")
 _ANSWERING_RECIPES = ("chat", "preference", *READ_BY_CHAT)
 """Their answers would be learnt without the picture that they are about."""
+_LACKING = ("missing field", "nothing to train")
 _LACKED_FIELDS = (
     "completion",
     "output",
@@ -87,9 +88,9 @@ class WatchfulRenderer:
             notes[note("media_left_out", column=column)] = rows
             if self.renderer.name in _ANSWERING_RECIPES:
                 refused = {row: _has_media(column) for row in rows if _is_media(values[row], records, row)}
-                records = replace(records, problems=refused | records.problems)
+                records = records.with_problems(refused | records.problems)
         rendered = self.renderer.render(records)
-        if unread and any(problem.reason == "missing field" for problem in rendered.problems.values()):
+        if unread and any(problem.reason in _LACKING for problem in rendered.problems.values()):
             rendered = replace(rendered, problems=_with_columns_named(rendered.problems, read(unread)))
         return replace(rendered, notes=rendered.notes | notes) if notes else rendered, unread
 
@@ -98,7 +99,7 @@ class WatchfulRenderer:
         template = (
             ""
             if self.has_template or self.settings.chat_template
-            else f" {option('chat_template', 'chatml')}"
+            else f" with {option('chat_template', 'chatml')}"
         )
         if field == "rejected" and not self.settings.messages:
             return option("recipe", "preference") + template
@@ -109,7 +110,7 @@ class WatchfulRenderer:
         if field in ("context", "documents", "choices"):
             return f"{option('messages')}, with {{{column}}} in the user's text"
         return (
-            f"{option('recipe', 'chat')}{template} with {option('fields')} for the prompt and the completion"
+            f"{option('recipe', 'chat')}{template}, and {option('fields')} for the prompt and the completion"
         )
 
 
@@ -144,7 +145,7 @@ def _with_columns_named(problems: dict[int, Problem], unread: Records) -> dict[i
     """Where advice says `FIELD=COLUMN`, put the unread column that seems to be meant."""
     mended = dict(problems)
     for row, problem in problems.items():
-        for field in _LACKED_FIELDS if problem.reason == "missing field" else ():
+        for field in _LACKED_FIELDS if problem.reason in _LACKING else ():
             if (vague := option("fields", {field: "COLUMN"})) in problem.message:
                 record = {
                     name: values[row] for name, values in unread.columns.items() if values[row] is not MISSING

@@ -41,8 +41,8 @@ _SHARED = {
     "context": ("context", "contexts", "passage"),
     "documents": ("documents",),
     "output": ("output",),
-    "completion": ("completion", "targets", "response", "answer"),
-    "request": ("request", "responses_create_params"),
+    "completion": ("completion", "targets", "response", "answer", "modelOutput"),
+    "request": ("request", "responses_create_params", "modelInput"),
     # These mean something only in one format.
     **{name: (name,) for name in ("contents", "completions", "instructions", "text", "role", "replies")},
     **{name: (name,) for name in VARIABLE_COLUMNS},
@@ -50,13 +50,14 @@ _SHARED = {
 CHAT_FIELDS = {**_SHARED, "label": ("label",)}
 PAIR_FIELDS = {
     **_SHARED,
-    "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen"),
+    "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen", "response_j"),
     "rejected": (
         "rejected",
         "non_preferred_output",
         "rejected_response",
         "response_rejected",
         "rejected_messages",
+        "response_k",
     ),
 }
 """The columns that each field is looked for in, in order."""

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Any
 
-from tokentint.render.chat.input.conversation import Item, PartedText, PartKind, RowError
+from tokentint.render.chat.input.conversation import Item, PartedText, RowError
 from tokentint.wording import option
 
 _TRAINED_IF_TRUE = (
@@ -93,12 +93,12 @@ def stretch_of(text: str, start: int, end: int) -> str:
     """`text[start:end]`, with its parts if it has any."""
     if not isinstance(text, PartedText):
         return text[start:end]
-    parts: list[tuple[str, PartKind]] = []
+    parts = []
     for part, kind in text.parts:
         if inside := part[max(start, 0) : max(end, 0)]:
-            parts.append((inside, kind))
+            parts.append((inside, kind != "untrained"))
         start, end = start - len(part), end - len(part)
-    return PartedText(parts) if parts else ""
+    return joined(parts)
 
 
 def is_all_untrained(texts: list[str]) -> bool:

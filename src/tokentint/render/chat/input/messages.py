@@ -159,8 +159,13 @@ class _MessageParser:
             reasoning = flags.stretch_of(content, inline.start(2), end)
             content = flags.stretch_of(content, inline.start(4), len(content))
         texts = [reasoning, content or ""] if reasoning or tags else [content or ""]
-        if PartedText in map(type, texts) and not calls and flags.is_all_untrained(texts):
-            trained, texts = False, [*map(str, texts)]
+        if PartedText in map(type, texts):
+            if trained is False or (not calls and flags.is_all_untrained(texts)):
+                trained, texts = False, [*map(str, texts)]
+            elif isinstance(reasoning, PartedText):
+                raise RowError(
+                    "bad train flag", f"{where} flags its reasoning, which is trained with its message."
+                )
         if name == "observation":
             item = {**_answered_call(self._messages), **item}
         details = {key: value for key, value in item.items() if key not in _READ_KEYS and key in self._words}

@@ -48,11 +48,14 @@ class ShapeReader:
         if "messages" in row and (row["messages"][1] != "" or not row.keys() & {"prompt", "instruction"}):
             column, items = row["messages"]
             messages, texts = parse_messages(items, column, self._words, self.notes)
-            if len(row) == 1 and self._system is None:
+            is_answered = bool(messages) and messages[-1].role == "assistant"
+            if is_answered and len(row) == 1 and self._system is None:
                 return Conversation(tuple(messages), texts)
             prompt = self.with_surroundings(row, (messages, texts))
-            if messages and messages[-1].role == "assistant":
+            if is_answered:
                 return self.finished(row, *prompt)
+            if need_answer and messages and not row.keys() & {"output", "completion"}:
+                _require_an_answer(prompt[0])
             need_answer = False
         else:
             prompt = self.prompt(row, "messages")
@@ -178,6 +181,17 @@ class ShapeReader:
                 self.notes.append(note("variable_unread", column=row[name][0]))
         variables = surroundings.variables_of(row, self._words)
         return dump_json(variables, "a template variable") if variables else ""
+
+
+def _require_an_answer(messages: list[Message]) -> None:
+    if all(message.role != "assistant" for message in messages):
+        advice = (
+            f" If a column has the answer, name it with {option('fields', {'completion': 'COLUMN'})}. "
+            f"For the prompts alone, pass {option('prompt_only', True)}."
+        )
+        raise RowError(
+            "nothing to train", "the conversation has no assistant message that may be trained.", advice
+        )
 
 
 def _holds(texts: list[str], part: str) -> bool:
