@@ -16,7 +16,7 @@ from tokentint.core.spans import SPAN, Sequences, ends_kept
 from tokentint.errors import TokentintError
 from tokentint.render.base import Rendered, Renderer
 from tokentint.run.remarks import problems_by_record, remarks_on, with_siblings
-from tokentint.run.unread import unread_in_chunk
+from tokentint.run.unread import WatchfulRenderer
 from tokentint.sources import Chunk
 from tokentint.store.format.disk import write_atomically
 from tokentint.store.format.shard import encode_shard
@@ -77,10 +77,11 @@ class Job:
 
     def shard(self, chunk: Chunk, origin: str) -> tuple[list[bytes | memoryview], Outcome]:
         records = chunk.read(self.renderer.columns)
-        rendered = self.renderer.render(records)
+        watchful = WatchfulRenderer(self.renderer, self.settings, bool(self.tokenizer.facts.chat_templates))
+        rendered, unread = watchful.render(records, chunk.read)
         problems = problems_by_record(records, rendered.problems)
         if len(spoilt := with_siblings(records, problems)) > len(rendered.problems):
-            rendered = self.renderer.render(records.with_problems(spoilt))
+            rendered, _ = watchful.render(records.with_problems(spoilt), chunk.read)
         batch, labels, notes, outcome = self.tokenize(rendered)
         if np.count_nonzero(np.diff(batch.record, prepend=-1)) + len(rendered.problems) != records.count:
             raise AssertionError(f"The {self.renderer.name} renderer lost a record, or counted one twice.")
@@ -93,7 +94,7 @@ class Job:
             vocab_size=self.tokenizer.vocab_size,
             labels=labels,
             remarks=remarks_on(records, problems, notes),
-            unread=unread_in_chunk(records),
+            unread=unread,
             positions=positions_at(records.positions(), rendered.record),
         )
         return parts, outcome

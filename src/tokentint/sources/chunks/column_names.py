@@ -199,8 +199,10 @@ def checked_records(
     """Records in which each row with a problem is blanked. `suspects` are rows to look through closely."""
     problems = dict(problems or {})
     suspects = list(suspects)
-    only_text = frozenset(name for name, values in columns.items() if set(map(type, values)) == {str})
-    for name, values in columns.items():
+    # A chat recipe asks for dozens of columns, of which a file has few.
+    present = {name: values for name, values in columns.items() if values != [MISSING] * count}
+    only_text = frozenset(name for name, values in present.items() if set(map(type, values)) == {str})
+    for name, values in present.items():
         for row in range(count) if name not in only_text and may_be_too_deep(values) else suspects:
             if row not in problems and (problem := value_problem(name, values[row])):
                 problems[row] = problem
@@ -255,8 +257,10 @@ def records_from_objects(
 
     columns = {}
     for name in asked:
-        keys = spellings.get(column_key(name), [name])
-        if len(keys) == 1:
+        keys = spellings.get(column_key(name))
+        if keys is None:
+            columns[name] = [MISSING] * len(rows)
+        elif len(keys) == 1:
             columns[name] = [fields.get(keys[0], MISSING) for fields in rows]
         else:
             columns[name] = [pick(name, row, keys) for row in range(len(rows))]

@@ -56,6 +56,8 @@ def read_at_once(decode: Decode, first: bytes, asked: Sequence[str], place: Plac
         folded = [column_key(key) for key in keys]
         if len(set(folded)) == len(keys) <= _MOST_FIELDS:
             spelling = dict(zip(folded, keys, strict=True))
+            with contextlib.suppress(msgspec.ValidationError):  # A later record has other keys.
+                return _read_alike(decode, spelling, asked, place)
             for name in asked:
                 spelling.setdefault(column_key(name), name)
             return _read_alike(decode, spelling, asked, place)
@@ -66,11 +68,12 @@ def read_at_once(decode: Decode, first: bytes, asked: Sequence[str], place: Plac
 
 def _read_alike(decode: Decode, spelling: dict[str, str], asked: Sequence[str], place: Places) -> Records:
     """The fastest way, for records that have no other keys than the values of `spelling`."""
-    key_of = {name: spelling[column_key(name)] for name in asked}
+    key_of = {name: spelling[key] for name in asked if (key := column_key(name)) in spelling}
     used = tuple(dict.fromkeys(key_of.values()))
     unused = tuple(key for key in spelling.values() if key not in used)
     rows = decode(_row_type(used, unused))
-    columns = {name: [*map(attrgetter(f"f{used.index(key)}"), rows)] for name, key in key_of.items()}
+    columns: dict[str, list[Any]] = {name: [MISSING] * len(rows) for name in asked}
+    columns |= {name: [*map(attrgetter(f"f{used.index(key)}"), rows)] for name, key in key_of.items()}
     fields = functools.cache(lambda: decode(dict[str, msgspec.Raw]))
 
     def unread() -> dict[str, int]:
