@@ -19,10 +19,11 @@ PREAMBLE = "Below is an instruction that describes a task{}. Write a response th
 
 def prompt_and_completion(row, tokenizer=None):
     if "messages" in row:
+        tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
         prompt = tokenizer.apply_chat_template(
-            row["messages"][:-1], tokenize=False, add_generation_prompt=True
+            row["messages"][:-1], tools=tools or None, tokenize=False, add_generation_prompt=True
         )
-        return {"prompt": prompt, "completion": row["messages"][-1]["content"]}
+        return {"prompt": prompt, "completion": row["messages"][-1].get("content") or ""}
     if "article" in row:
         return {"prompt": f"{row['article']}\nSummary:\n", "completion": row["highlights"]}
     preamble = PREAMBLE.format(", paired with an input that provides further context" if row["input"] else "")
@@ -31,9 +32,35 @@ def prompt_and_completion(row, tokenizer=None):
     return {"prompt": prompt, "completion": row["output"]}
 
 
+def with_objects_for_arguments(path, scratch):
+    """A copy of a file of agent traces as TRL's guide asks for it. Making it is not timed.
+
+    Chat templates need each call's arguments as an object, and text for each content.
+    """
+    copy = Path(scratch, "traces.jsonl")
+    with open(path, encoding="utf-8") as rows, copy.open("w", encoding="utf-8") as out:
+        for row in map(json.loads, rows):
+            for message in row["messages"]:
+                message["content"] = message.get("content") or ""
+                for function in (call["function"] for call in message.get("tool_calls") or ()):
+                    if isinstance(function["arguments"], str):
+                        function["arguments"] = json.loads(function["arguments"])
+            tools = row.get("tools") or []
+            tools = tools if isinstance(tools, str) else json.dumps(tools, ensure_ascii=False)
+            out.write(json.dumps({"messages": row["messages"], "tools": tools}, ensure_ascii=False) + "\n")
+    return str(copy)
+
+
+def has_tools(path):
+    with open(path, encoding="utf-8") as file:
+        return path.endswith(".jsonl") and "tools" in json.loads(file.readline())
+
+
 def load(datasets, path, scratch):
-    kind = "csv" if path.endswith(".csv") else "json"
-    return datasets.load_dataset(kind, data_files=path, split="train", cache_dir=scratch)
+    kind, features = "csv" if path.endswith(".csv") else "json", None
+    if has_tools(path):  # Or each message and call would get every other's keys, with null.
+        features = datasets.Features(messages=datasets.List(datasets.Json()), tools=datasets.Value("string"))
+    return datasets.load_dataset(kind, data_files=path, split="train", cache_dir=scratch, features=features)
 
 
 def batched_map(path, tokenizer, cores, scratch):
@@ -110,4 +137,5 @@ if __name__ == "__main__":
 
     name, path, folder, cores = sys.argv[1:]
     with tempfile.TemporaryDirectory() as scratch:
+        path = with_objects_for_arguments(path, scratch) if has_tools(path) else path
         print(PEERS[name](path, AutoTokenizer.from_pretrained(Path(folder)), int(cores), scratch))

@@ -3,6 +3,7 @@
     python benchmarks/prepare.py alpaca.jsonl chat.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 
 A file is JSON Lines of Alpaca rows or of OpenAI messages, or CSV with `article` and `highlights`.
+Messages may have tool calls, with `tools` beside them. The peers get the chat template that tokentint used.
 Each file is run with each tokenizer, and each --case by itself. Each gives one row of a Markdown table.
 """
 
@@ -63,7 +64,7 @@ def compare(path: Path, tokenizer: list[str], args: argparse.Namespace, folder: 
     speed = megabytes / seconds
     row = [
         f"{path.name}, {megabytes:,.0f} MB",
-        Path(tokenizer[0]).name,
+        " ".join(Path(word).name for word in tokenizer),
         json.loads(watched.output)["engine"],
         f"{seconds:.2f} ({min(times):.2f} to {max(times):.2f})",
         f"{speed:.1f}",
