@@ -14,10 +14,12 @@ from tokentint.paint.phrases import counted
 from tokentint.paint.picture import Folding, Panel, Picture, describe_example, make_rows
 from tokentint.plan import Fit, fit
 from tokentint.plan.fitted import LABELLED_FALSE, NOTHING_TRAINED, TOO_LONG
-from tokentint.plan.sequences import shorten
+from tokentint.plan.windowed import preamble_lengths
 from tokentint.store import Store
 from tokentint.store.internals import places_of
 from tokentint.wording import option, spell
+
+_MOST_WINDOWS = 4
 
 
 def example_numbers(store: Store, indices: Sequence[int]) -> list[int]:
@@ -56,10 +58,10 @@ def _picture(store: Store, fitted: Fit, place: int, number: int, folding: Foldin
     items = np.flatnonzero(fitted.index == place)
     kept, trained = np.ones(len(whole.ids), bool), np.zeros(len(whole.ids), bool)
     if len(items):
-        positions = _kept_positions(fitted, whole, items)
+        positions = _kept_positions(fitted, items)
         kept[:] = False
         kept[positions] = True
-        trained[positions] = token_trained(fitted.take(items), layout.roles, fitted.fitting.train_on)
+        trained[positions[token_trained(fitted.take(items), layout.roles, fitted.fitting.train_on)]] = True
     colors, chunks = whole.colors, () if fitted.starts is None else fitted.starts[items]
 
     panels = []
@@ -78,6 +80,8 @@ def _picture(store: Store, fitted: Fit, place: int, number: int, folding: Foldin
     title = f"Example {number}, record {whole.record[0]}"
     if len(panels) == 1:
         title, panels = f"{title}: {_sizes(kept, trained)}", [replace(panels[0], title="")]
+    if fitted.windows is not None and len(items) > 1:
+        title, panels = f"{title}, in {len(items):,} windows", _window_panels(fitted, items, folding)
 
     facts = [
         ("Dropped", spell(_why(fitted, name, whole)))
@@ -91,15 +95,25 @@ def _picture(store: Store, fitted: Fit, place: int, number: int, folding: Foldin
     return Picture(f"{title} ({places_of(store, [number])[0]})", tuple(panels), tuple(facts))
 
 
-def _kept_positions(fitted: Fit, whole: Sequences, items: Ints) -> Ints:
-    """Where the fitted tokens stand in the uncut example: the same cut, made on their positions."""
+def _window_panels(fitted: Fit, items: Ints, folding: Folding | None) -> list[Panel]:
+    """A panel for each window, with only its own tokens. Of many, `folding` leaves the first and the last."""
+    numbers, panels = list(range(len(items))), []
+    if folding is not None and len(items) > _MOST_WINDOWS:
+        del numbers[_MOST_WINDOWS - 1 : -1]
+    for number in numbers:
+        window = fitted.take(items[number : number + 1])
+        trained = token_trained(window, fitted.layout.roles, fitted.fitting.train_on)
+        rows = make_rows(window.ids, window.colors, trained, fitted.store.tokenizer.token_bytes, folding)
+        sizes = _sizes(np.ones_like(trained), trained)
+        panels.append(Panel(f"window {number + 1:,} of {len(items):,}: {sizes}", rows))
+    return panels
+
+
+def _kept_positions(fitted: Fit, items: Ints) -> Ints:
+    """Where the fitted tokens stand in the uncut example."""
     if fitted.starts is not None:
         return ranges(fitted.starts[items], fitted.lengths[items, 0])
-    places, fitting = np.arange(len(whole.ids)), fitted.fitting
-    if fitting.max_length is None or fitted.lengths[items].sum() == len(places):
-        return places
-    cuts = fitted.cuts(int(items[0]))
-    return shorten(replace(whole, ids=places), cuts.heads, cuts.tails).ids
+    return np.concatenate([fitted.positions(item) for item in items.tolist()])
 
 
 def _sizes(kept: Bools, trained: Bools) -> str:
@@ -110,9 +124,11 @@ def _sizes(kept: Bools, trained: Bools) -> str:
 def _why(fitted: Fit, reason: str, whole: Sequences) -> str:
     fitting, longest = fitted.fitting, np.diff(whole.token_offsets).max()
     if reason == TOO_LONG:
-        cause = (
-            "no allowed cut makes it fit" if fitting.overflow == "cut" else f"{option('overflow')} is drop"
-        )
+        cause = "no allowed cut makes it fit"
+        if (preamble := preamble_lengths(whole, fitted.layout)[0]) >= (fitting.max_length or 0):
+            cause = f"its system message and tools alone take {preamble:,}"
+        elif fitting.overflow == "drop":
+            cause = f"{option('overflow')} is drop"
         return f"{reason}. It has {longest:,} tokens, the maximum is {fitting.max_length:,}, and {cause}."
     ways = {
         LABELLED_FALSE: f" {option('keep_false', True)} keeps it.",
