@@ -76,3 +76,27 @@ def test_a_flag_may_name_a_token_that_the_recipe_adds(gpt2_folder, tmp_path, nam
     store = tt.prepare(source, gpt2_folder, **{f"{name}_token": "[START]"})
     assert store.summary == json.loads(done.stdout) | {"reused": True}
     assert getattr(tt.load_tokenizer(f"{store.summary['path']}/tokenizer"), f"{name}_id") == 50258
+
+
+@pytest.mark.parametrize(
+    ("row", "recipe"),
+    [
+        (ALPACA | {"input": '[{"role": "user", "content": "Yo"}]'}, "alpaca"),
+        (ALPACA | {"tools": "binoculars", "rejected": False, "history": []}, "alpaca"),
+        (GLUED | {"request": "{oops", "contents": ["birds"]}, "completion"),
+        ({"text": "Wrens sing.", "role": "moderator", "replies": 3}, "text"),
+        ({"text": "Wrens sing.", "question": "Who sings?", "answer": "Wrens."}, "text"),
+        (ALPACA | {"system": "Be brief."}, "chat"),
+        (ALPACA | {"rejected_response": "Cod."}, "preference"),
+        ({"input_ids": [5, 6], "labels": [-100, 6], "text": "ab"}, "tokens"),
+    ],
+)
+def test_only_columns_that_change_the_meaning_change_the_recipe(smollm2, row, recipe):
+    assert prepare(row, smollm2).summary["recipe"] == recipe
+
+
+def test_transcripts_are_trained_as_text_with_a_warning(smollm2):
+    row = {"text": "### Human: Name a bird.### Assistant: Wren."}
+    assert 'pass recipe="chat". ' in prepare(row, smollm2).warnings[0]
+    example = prepare(row, smollm2, recipe="chat")[0]
+    assert smollm2.decode(example.ids[example.trained]) == "Wren.<|im_end|>"

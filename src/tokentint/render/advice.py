@@ -118,7 +118,7 @@ def column_for(field: str, record: dict[str, Any]) -> str | None:
 def _walk(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """Each value that holds something, with its path.
 
-    A list stands for its first item only where that loses nothing: it has one, or its items are rival answers.
+    A list stands for its first item only where that loses nothing: it has one, or they are rival answers.
     """
     if isinstance(value, str):
         value = _loaded(value)

@@ -150,12 +150,14 @@ def looks_like(record: dict[str, Any]) -> Literal["chat", "preference"] | None:
     if all(names.intersection(PAIR_FIELDS[side]) for side in ("chosen", "rejected")):
         return "preference"
     row = _fields_in(record)
-    if formats.trees.root_of(row | {"replies": ("", [])} if "replies" in names else row):
+    opens_tree = "replies" in names and row.get("role", ("", ""))[1] in ("prompter", "user", "human")
+    if formats.trees.root_of({"prompt": row["prompt"]} if "prompt" in row else {}) or opens_tree:
         return "chat"
     row.pop("text", None)  # A transcript there can be trained as it is.
     try:
         usual = in_usual_fields(row)
-        holders = ("prompt", "input", "output", "completion")
+        # Beside an instruction, messages in `input` or `output` are what the task is about.
+        holders = ("prompt", "completion", *(() if "instruction" in row else ("input", "output")))
         is_chat = any(_holds_messages(usual[name][1]) for name in holders if name in usual)
     except RowError:
         return "chat"
@@ -277,7 +279,10 @@ def _is_exchange(row: RecordFields) -> bool:
 def _needs_chat(row: RecordFields) -> bool:
     """Whether a record has something that only the chat recipe reads, and that its prompt does not hold."""
     prompt = "\n".join(str(row[name][1]) for name in PROMPT_FIELDS if name in row)
-    return any(str(row[name][1]).strip() not in prompt for name in _ONLY_CHAT_READS if name in row)
+    values = {name: str(row[name][1]).strip() for name in _ONLY_CHAT_READS if name in row}
+    if "{" not in values.get("tools", "{"):
+        del values["tools"]  # They are only named.
+    return any(value not in prompt for value in values.values())
 
 
 def _are_transcripts(samples: list[Sample]) -> bool:

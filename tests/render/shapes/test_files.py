@@ -143,10 +143,10 @@ def test_training_flags(smollm2):
     assert trained_texts(store, smollm2) == [f" No, 42.{END}", f" No, 42.{END}", f"42{END}"]
 
 
-def test_flagged_parts_may_follow_inline_reasoning(smollm2):
-    parts = ["<think>\nHm.\n</think>\n\n", {"text": "Five.", "train": False}, " Six."]
+def test_flagged_parts_may_lie_in_inline_reasoning(smollm2):
+    parts = ["<think>\n", {"text": "Five.", "train": False}, " Six.\n</think>\n\n", "6"]
     store = prepare([{"messages": [user("2*3?"), assistant(parts)]}], smollm2, chat_template=QWEN3)
-    assert trained_texts(store, smollm2) == [f"<think>\nHm.\n</think>\n\n Six.{END}"]
+    assert trained_texts(store, smollm2) == [f"<think>\n Six.\n</think>\n\n6{END}"]
 
 
 @needs_shared

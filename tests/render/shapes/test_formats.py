@@ -391,7 +391,6 @@ def test_each_path_of_a_tree_is_an_example_and_each_answer_is_trained_once():
             [user("q"), assistant("a", train_detail=[{"begin_offset": 5, "end_offset": 9, "train": True}])],
             "bad train flag",
         ),
-        ([user("q"), assistant([{"text": "<think>a</think>", "train": False}, "b"])], "bad train flag"),
         ([user("q"), assistant([{"text": "a", "train": False}])], "nothing to train"),
     ],
 )

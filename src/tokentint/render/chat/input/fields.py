@@ -101,11 +101,12 @@ def columns_of(known: FieldColumns, fields: dict[str, str]) -> FieldColumns:
 
 def rows_of(records: Records, columns: FieldColumns) -> Iterator[RecordFields]:
     """Each record's fields. A null counts as absent: tables that mix shapes are full of them."""
+    absent = [MISSING] * records.count
     present = [
         (name, column, records.columns[column])
         for name, candidates in columns.items()
         for column in reversed(candidates)
-        if records.columns[column].count(MISSING) < records.count
+        if records.columns[column] != absent
     ]
     for at in range(records.count):
         row: RecordFields = {}
@@ -125,10 +126,11 @@ def _with_request_opened(row: RecordFields) -> RecordFields:
     """A log keeps an API's request in one column, and OpenAI's pairs keep theirs in `input`."""
     name = "request" if "request" in row else "input"
     column, request = row.get(name, ("", None))
-    if "instruction" in row or "messages" in row:
+    if "instruction" in row or "messages" in row or (name == "request" and "prompt" in row):
         return row
     if isinstance(request, str) and request.startswith("{"):
-        is_request = re.search(r"""["'](messages|contents)["']""", request) or name == "request"
+        keys = "messages|contents|input" if name == "request" else "messages"
+        is_request = re.search(f"""["']({keys})["']""", request)
         request = load_json(request, f'"{column}"') if is_request else None
     if not isinstance(request, dict) or not request.keys() & {"messages", "contents", "input"}:
         return row

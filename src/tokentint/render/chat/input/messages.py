@@ -159,13 +159,8 @@ class _MessageParser:
             reasoning = flags.stretch_of(content, inline.start(2), end)
             content = flags.stretch_of(content, inline.start(4), len(content))
         texts = [reasoning, content or ""] if reasoning or tags else [content or ""]
-        if PartedText in map(type, texts):
-            if trained is False or (not calls and flags.is_all_untrained(texts)):
-                trained, texts = False, [*map(str, texts)]
-            elif isinstance(reasoning, PartedText):
-                raise RowError(
-                    "bad train flag", f"{where} flags its reasoning, which is trained with its message."
-                )
+        if PartedText in map(type, texts) and not calls and flags.is_all_untrained(texts):
+            trained, texts = False, [*map(str, texts)]
         if name == "observation":
             item = {**_answered_call(self._messages), **item}
         details = {key: value for key, value in item.items() if key not in _READ_KEYS and key in self._words}
@@ -240,9 +235,10 @@ def _content_of(item: Item, role_name: str, where: str) -> _Content:
     stated = item.get("reasoning_content") or item.get("thinking") or item.get("reasoning") or ""
     if not isinstance(stated, str):
         raise RowError("wrong type", f"the reasoning of {where} is {kind_of(stated)}, and should be text.")
-    return _Content(
-        text, stated + reasoning if stated and stated != reasoning else reasoning, calls + part_calls
-    )
+    if stated and stated != reasoning:
+        more = reasoning.parts if isinstance(reasoning, PartedText) else [(reasoning, "plain")]
+        reasoning = flags.joined([(stated, True), *((part, kind != "untrained") for part, kind in more)])
+    return _Content(text, reasoning, calls + part_calls)
 
 
 def _answered_call(messages: list[Message]) -> dict[str, str]:

@@ -19,8 +19,11 @@ from tokentint.render.chat.input.shapes import ShapeReader
 from tokentint.wording import option
 
 _LABELS = {"true": "true", "1": "true", "false": "false", "0": "false", "1.0": "true", "0.0": "false"}
-_ORDINARY_FIELDS = frozenset(["messages", "system", "tools", "label", "instruction", "output", "completion"])
+_ORDINARY_FIELDS = frozenset(
+    ["messages", "system", "tools", "label", "instruction", "prompt", "output", "completion"]
+)
 """A record with no others is in no format that needs rewriting, unless it is a pair."""
+_ALPACA_FIELDS = _ORDINARY_FIELDS | {"input"}
 
 
 class Reading(NamedTuple):
@@ -39,6 +42,7 @@ class ConversationReader:
 
     def __init__(self, recipe: str, settings: PrepareSettings, words: Words) -> None:
         self._recipe, self._settings = recipe, settings
+        self._takes_chats_whole = settings.empty_answers == "refuse" and not settings.prompt_only
         self._shapes = ShapeReader(settings.system, words)
         usual = fields.PAIR_FIELDS if recipe == "preference" else fields.CHAT_FIELDS
         self._fields = fields.columns_of(usual, dict(settings.fields or {}))
@@ -73,13 +77,19 @@ class ConversationReader:
     def _read_row(self, row: RecordFields) -> list[Reading]:
         if self._recipe == "preference":
             return [Reading(pair_of(fields.in_usual_fields(row), self._shapes))]
-        if not _ORDINARY_FIELDS.issuperset(row):
+        if (
+            self._takes_chats_whole and len(row) == 1 and "messages" in row
+        ):  # A shortcut for the usual record.
+            return [Reading((self._shapes.conversation(row, True),))]
+        if not (
+            _ORDINARY_FIELDS.issuperset(row) or ("instruction" in row and _ALPACA_FIELDS.issuperset(row))
+        ):
             row = fields.in_usual_fields(row)
-            if root := formats.trees.root_of(row):
-                return [self._reading(each, row) for each in self._shapes.tree(row, *root)]
             if "rejected" in row and not self._settings.prompt_only:
                 advice = f" Pass {option('recipe', 'preference')}."
                 raise RowError("preference pair", f'"{row["rejected"][0]}" holds two answers.', advice)
+        if root := formats.trees.root_of(row):
+            return [self._reading(each, row) for each in self._shapes.tree(row, *root)]
         return [self._reading(self._shapes.conversation(row, not self._settings.prompt_only), row)]
 
     def _reading(self, conversation: Conversation, row: RecordFields) -> Reading:

@@ -25,6 +25,7 @@ from tokentint.render.chat.input.messages import parse_messages
 from tokentint.render.chat.input.tools import parse_tools
 from tokentint.wording import option
 
+_USER = Message("user")
 _SURROUNDINGS = frozenset(["history", "context", "documents"])
 _VARIABLES = frozenset(["variables", "documents", *VARIABLE_COLUMNS])
 
@@ -60,7 +61,8 @@ class ShapeReader:
         else:
             prompt = self.prompt(row, "messages")
         answers = [name for name in ("output", "completion") if name in row]
-        answers.sort(key=lambda name: row[name][1] == "")
+        if len(answers) == 2 and row["output"][1] == "" and row["completion"][1] != "":
+            answers.reverse()
         if not need_answer and (not answers or row[answers[0]][1] == ""):
             return self.finished(row, *prompt)
         if not answers and "input" in row and prompt[0][-1:] and prompt[0][-1].role == "assistant":
@@ -109,17 +111,18 @@ class ShapeReader:
                 if messages and messages[-1].role != "assistant":
                     return as_prompt(messages), texts
             raise MissingFieldError(missing_field)
-        name = next((name for name in names if row[name][1] != ""), names[0])
+        name, *others = [name for name in names if row[name][1] != ""] or names[:1]
         column, value = row[name]
         if name == "instruction":  # As in Alpaca, the input follows a blank line.
             parts = (text_of(row, "instruction"), text_of(row, "input"))
-            messages, texts = [Message("user")], ["\n\n".join(filter(None, parts))]
+            others = [each for each in others if each != "input"]
+            messages, texts = [_USER], ["\n\n".join(filter(None, parts))]
         elif isinstance(value, str) and (transcript := formats.transcript.prompt_in(value)):
             messages, texts = self.parse(transcript, column)
         else:
             messages, texts = self.text_or_messages(row, name, "user")
-        for other_column, other in (row[each] for each in names if each != name):
-            if isinstance(other, str) and not _holds(texts, other):
+        for other_column, other in map(row.__getitem__, others):
+            if isinstance(other, str) and not _holds(texts, other) and str(value) not in other:
                 advice = option("fields", {"instruction": column, "input": other_column})
                 self.notes.append(note("column_left_out", column=other_column, way=advice))
         return self.with_surroundings(row, (as_prompt(messages), texts), is_one_question=len(messages) == 1)

@@ -66,7 +66,12 @@ def fields_of(row: RecordFields) -> RecordFields | None:
         # Vertex AI's files for its older chat models.
         return {"system" if name == "context" else name: field for name, field in row.items()}
     column, contents = row.get("contents", ("", None))
-    if "messages" in row or not contents or (isinstance(contents, str) and "parts" not in contents[:40]):
+    opening = contents[:40] if isinstance(contents, str) and contents.startswith("[") else inside(contents, 0)
+    if (
+        "messages" in row
+        or not isinstance(opening, str | dict)
+        or not ("parts" in opening or "role" in opening)
+    ):
         return None
     row = row | {"messages": (column, contents)}
     if "completions" not in row:

@@ -38,7 +38,7 @@ def messages_in(text: str) -> list[Item] | None:
 
 def prompt_in(text: str) -> list[Item] | None:
     """A transcript that stops where the assistant is to speak. Any other may only be quoted in a prompt."""
-    asks_for_answer = text.rstrip().endswith(("Assistant:", "<bot>:", "<|im_start|>assistant"))
+    asks_for_answer = text[-40:].rstrip().endswith(("Assistant:", "<bot>:", "<|im_start|>assistant"))
     return messages_in(text) if asks_for_answer else None
 
 

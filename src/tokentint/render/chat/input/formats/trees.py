@@ -10,7 +10,11 @@ def root_of(row: RecordFields) -> tuple[str, Item] | None:
         column, replies = row["replies"]
         replies = load_json(replies or [], f'"{column}"')
         return column, {"role": row["role"][1], "text": row["text"][1], "replies": replies}
-    if "prompt" in row and inside(row["prompt"][1], "replies") is not None:
+    if (
+        "prompt" in row
+        and isinstance(row["prompt"][1], dict)
+        and inside(row["prompt"][1], "replies") is not None
+    ):
         return row["prompt"]
     return None
 
