@@ -173,6 +173,12 @@ DECLARED = [
     (("", "", "EOS>", "|im_end|>\n"), "olmo3", "only EOS is known to stop, and only the last turn has it"),
     (("", "", "return|>", "end|>"), "gptoss", "<|end|> closes past turns, but does not stop generation"),
     (("</think>", "", "", ""), "deepseekv4", "the prompt opens a think block, which TRL's history lacks"),
+    (
+        ("\n</think>\n\n", "", "", ""),
+        "deepseek olmo3_think",
+        "the prompt opens a think block, which is closed",
+    ),
+    (("\n</think>\n\n", "", "EOS>", "|im_end|>\n"), "olmo3_think", "the same, with olmo3's stop token"),
     (("", "<think>", "", "\n"), "nemotron", "the prompt supplies <think>"),
     (
         ("\n", "", "", "\n"),
@@ -218,7 +224,7 @@ def test_differences_from_trls_tags_are_declared(name):
     found = set()
     for record in (CONVERSATIONS["plain"], CONVERSATIONS["system"], CONVERSATIONS["tool"], one_thought):
         result = render(renderer(name), record)
-        if result.problems:
+        if result.problems or "reasoning_inline" in result.notes:  # TRL's template leaves that reasoning out.
             continue
         ours = [text for sequence in result.sequences for text in sequence.trained]
         messages = adapted(name, json.loads(json.dumps(record["messages"])))

@@ -40,7 +40,7 @@ def _key_that_is_written(profile: TemplateProfile, around: Callable[[dict[str, s
         if re.search("tool|function", word) and word not in ("tool_calls", "function_call"):
             output = probe(profile.setup, around({word: _MARK}))
             if output and _MARK in output.trace.fill(output.text):
-                return word
+                return str(word)
     return ""
 
 
