@@ -75,7 +75,9 @@ def _freeze(trace: Trace, examples: list[list[Piece]], notes: set[str]) -> Cache
     """
     constants: dict[str, int] = {}
     place_of: dict[str, int] = {}
-    places, labels, lengths, content_of = [], [], [], []
+    places, lengths = [], []
+    labels: list[tuple[int, int, int]] = []
+    content_of: list[int] = []
     for pieces in map(_joined_pieces, examples):
         skeletons, example_labels, messages = zip(*pieces, strict=True) if pieces else ((), (), ())
         repeats = collections.Counter(HOLE.findall("".join(skeletons)))

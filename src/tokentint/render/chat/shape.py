@@ -18,7 +18,7 @@ class Shape(NamedTuple):
 
 
 def shape_of(conversation: Conversation) -> tuple[Shape, list[Any]]:
-    """The shape, and the values: the texts, then each message's calls and details, the variables and the tools.
+    """The shape, and the values: the texts, each message's calls and details, the variables, the tools.
 
     >>> shape, values = shape_of(Conversation((Message("assistant", calls="[...]"),), ["Wait."], "[{}]"))
     >>> shape.messages[0].calls, shape.tools, values

@@ -2,6 +2,7 @@
 
 import bisect
 import datetime
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,13 +20,16 @@ from tokentint.render.chat.tracing.json_values import (
     traced_value,
     untraced,
 )
-from tokentint.render.chat.tracing.sandbox import MacroResults, compile_template
+from tokentint.render.chat.tracing.macros import MacroRunner
+from tokentint.render.chat.tracing.sandbox import compile_template
 from tokentint.render.chat.tracing.trace import HOLE, Hole, Origin, Trace, UntraceableError, skeleton_of
 
 NullContent = Literal["absent", "empty", "none"]
 """How a message with tool calls and no content shows that."""
 
 _ALL_TOOLS = Origin(-1, "tools")
+_parse_tools = functools.lru_cache(maxsize=32)(parse_json)
+"""Many records bring the same tools. A template cannot change what this gives."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ class TemplateOutput:
     """
 
     def __init__(self, trace: Trace, skeleton: str) -> None:
-        self.trace, self.text = trace, trace.without_empty_holes(skeleton)
+        self.trace: Trace = trace
+        self.text: str = trace.without_empty_holes(skeleton)
 
     @cached_property
     def holes(self) -> list[tuple[int, Hole]]:
@@ -110,12 +115,12 @@ class TracedChat:
         self.setup, self.conversation = setup, conversation
         shape, values = shape_of(conversation)
         self.messages = shape.messages
-        """Their `calls` and `details` say only whether there are any: the texts must be read through the trace."""
+        """Their `calls` and `details` say only whether there are any. The trace alone may read the JSON."""
         self.template = compile_template(setup.source)
         self.trace = Trace(values)
         self.needed: dict[int, list[Hole]] = {at: [] for at in range(-1, len(self.messages))}
         """For each message, and -1 for the tools, what must reach an example."""
-        self._macro_results: MacroResults = {}
+        self._macros = MacroRunner(self.template.repeatable_macros)
         self._chars = sum(map(len, values))
         self._places = iter(range(len(values)))
         for at, message in enumerate(self.messages):
@@ -144,7 +149,7 @@ class TracedChat:
         }
 
     def _tools(self) -> list[Any]:
-        place = self._next_json()
+        place = self.trace.log.compute(_parse_tools, next(self._places))
         tools: list[Any] = as_record_value(RecordList(), self.trace, place, _ALL_TOOLS)
         for number, tool_place in enumerate(open_list(self.trace, place), 1):
             origin = Origin(-1, "tools", number)
@@ -203,22 +208,25 @@ class TracedChat:
         return {"name": trace.text(name), "arguments": arguments}
 
     def _run(
-        self, inputs: Sequence[Any], variables: dict[str, Any], prompt: bool, macro_results: MacroResults
+        self,
+        inputs: Sequence[Any],
+        variables: dict[str, Any],
+        prompt: bool,
+        macros: MacroRunner | None = None,
     ) -> str:
         variables = {**variables, "messages": inputs, "add_generation_prompt": prompt}
-        return self.template.render(variables, self.setup.date, self._chars, macro_results)
+        return self.template.render(variables, self.setup.date, self._chars, macros)
 
     def render(self, chosen: Iterable[int], prompt: bool = False, verify: bool = False) -> TemplateOutput:
         """Render these messages. With `verify`, render them untraced too, and insist on the same text."""
         inputs = [self._inputs[at] for at in chosen]
-        skeleton = skeleton_of(self._run(inputs, self._variables, prompt, self._macro_results))
+        skeleton = skeleton_of(self._run(inputs, self._variables, prompt, self._macros))
         if not self.trace.holes.keys() >= set(HOLE.findall(skeleton)):
             raise UntraceableError("it writes a character that Unicode has not assigned")
-        if verify:
-            if self.trace.fill(skeleton) != self._run(
-                untraced(inputs), untraced(self._variables), prompt, {}
-            ):
-                raise UntraceableError("its output changes when the record's text is traced")
+        if verify and self.trace.fill(skeleton) != self._run(
+            untraced(inputs), untraced(self._variables), prompt
+        ):
+            raise UntraceableError("its output changes when the record's text is traced")
         return TemplateOutput(self.trace, skeleton)
 
     def lost(self, message: int, written: "Written") -> list[Origin]:

@@ -7,6 +7,7 @@ import re
 import sys
 import time
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from tokentint.core import limits
@@ -118,6 +119,10 @@ class Budget:
             widest = max((v if isinstance(v, int) else size_of(v) for v in values[1:]), default=4)
             size += widest * (1 + subject.count("\n"))
         self.allow(size)
+
+
+current_budget: ContextVar[Budget] = ContextVar("budget")
+"""That of the render that is running."""
 
 
 def _length(value: Any) -> int:

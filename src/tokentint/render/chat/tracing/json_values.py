@@ -139,7 +139,7 @@ def read_number(value: Any) -> Any:
 
 
 def untraced(value: Any) -> Any:
-    """The value as a template gets it at inference. Nothing is logged, so nothing may depend on the result."""
+    """The value as a template gets it at inference. Nothing is logged, so no output may depend on it."""
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, RecordValue | RecordNumber):

@@ -14,6 +14,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from jinja2 import nodes
+from jinja2.runtime import Context, Macro
 
 from tokentint.render.chat.tracing.json_values import RecordNumber, RecordValue
 from tokentint.render.chat.tracing.trace import Traced
@@ -45,7 +46,7 @@ def _assigned_names(node: nodes.Node) -> set[str]:
 
 
 def _outer_names(sequence: Iterable[nodes.Node], local: set[str]) -> Iterator[str]:
-    """The names that these nodes may take from outside. A name is `local` once it is sure to have been set."""
+    """The names that these nodes may take from outside. A name is `local` once it has surely been set."""
     local = set(local)
     for node in sequence:
         if isinstance(node, nodes.NSRef) or (isinstance(node, nodes.Name) and node.ctx == "load"):
@@ -62,9 +63,26 @@ def _outer_names(sequence: Iterable[nodes.Node], local: set[str]) -> Iterator[st
                 local |= _assigned_names(node.target)
 
 
-def key_of_arguments(arguments: Iterable[Any]) -> tuple[Hashable, ...] | None:
-    """What tells these arguments from others; None if one may change, as a namespace does, or none is the record's."""
-    keys: list[Hashable] = []
+class MacroRunner:
+    """Runs a template's macros for one conversation, and keeps the results of those that are `repeatable`."""
+
+    def __init__(self, repeatable: frozenset[str]) -> None:
+        self._repeatable = repeatable
+        self._results: dict[Hashable, Any] = {}
+
+    def run(self, context: Context, macro: Macro, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = _key_of((*args, *kwargs.values())) if macro.name in self._repeatable else None
+        if arguments is None:
+            return macro(context.eval_ctx, *args, **kwargs)
+        key = (macro.name, arguments, *kwargs)
+        if key not in self._results:
+            self._results[key] = macro(context.eval_ctx, *args, **kwargs)
+        return self._results[key]
+
+
+def _key_of(arguments: Iterable[Any]) -> tuple[Hashable, ...] | None:
+    """What tells these arguments from others. None if all are constants, or if one may change."""
+    keys: list[Any] = []
     constants = 0
     for value in arguments:
         if type(value) is Traced:

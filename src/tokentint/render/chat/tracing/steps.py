@@ -70,7 +70,7 @@ class Path:
         """By a step's number and the other answer: the steps that came after it."""
 
     def follow(self, values: list[Any]) -> "Path | None":
-        """The path whose every answer holds for `values`, which grow on the way. This runs for each record."""
+        """The path whose answers all hold for `values`, which grow on the way. It runs for each record."""
         path: Path | None = self
         while path is not None:
             for function, places, answer, number in path.steps:

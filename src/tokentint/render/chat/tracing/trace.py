@@ -38,7 +38,7 @@ class Origin(NamedTuple):
 
     message: int
     kind: Literal["content", "reasoning", "call", "arguments", "tools", "detail", "number"]
-    """A `number` among the arguments is a hole only so that it may differ. It counts as the template's text."""
+    """A `number` in the arguments is a hole only so that it may differ. It counts as the template's text."""
     number: int = 0
 
 
@@ -94,9 +94,13 @@ class Trace:
         return self.hole_at(len(self.log.values) - 1, origin)
 
     def written(self, place: int, key: Hashable, write: Callable[[Any], str], origin: Origin) -> Hole:
-        """The hole for `write` of any of the log's values, such as an object. `key` names the function."""
+        """The hole for `write` of any of the log's values, such as an object. `key` names the function.
+
+        It writes JSON or a `repr`, and so never nothing.
+        """
         if (place, key) not in self._known:
-            self._known[place, key] = self.hole_at(self.log.compute(write, place), origin)
+            hole = self._known[place, key] = self.hole_at(self.log.compute(write, place), origin)
+            self._filled.add(hole.code)
         return self._known[place, key]
 
     def pin(self, place: int) -> Any:
@@ -197,7 +201,7 @@ class Trace:
 
     def filled(self, code: str) -> bool:
         """Whether a hole has any text."""
-        return bool(self.ask(code, "filled", bool))
+        return code in self._filled or bool(self.ask(code, "filled", bool))
 
     def without_empty_holes(self, skeleton: str) -> str:
         unsure = [code for code in HOLE.findall(skeleton) if code not in self._filled]

@@ -1,0 +1,177 @@
+"""Jinja's filters and tests, and the methods of strings, within the budget and without losing the trace."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, MappingView
+from typing import Any
+
+import jinja2
+from jinja2.filters import make_attrgetter
+from jinja2.runtime import Context
+
+from tokentint.render.chat.tracing import strings
+from tokentint.render.chat.tracing.budget import current_budget, size_of
+from tokentint.render.chat.tracing.json_values import (
+    RecordDict,
+    RecordNumber,
+    RecordValue,
+    read_number,
+    untraced,
+    with_numbers_read,
+)
+from tokentint.render.chat.tracing.trace import Traced
+
+# Filters and tests that touch a string only through its operators, or not at all.
+_UNWRAPPED_FILTERS = "attr count d default first items last length list map reject rejectattr reverse"
+_UNWRAPPED_FILTERS += " select selectattr"
+_READING_TESTS = ("lower", "upper", "filter", "test", "odd", "even", "divisibleby")
+_LAZY: Any = (Iterator, MappingView)
+
+
+class _Searched(str):
+    """The template's own text, when something may be looked for in it."""
+
+    def __contains__(self, part: object) -> bool:
+        return bool(strings.follow("in", str.__contains__, self, part))
+
+
+def show(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, RecordValue):  # The record's own values are within the budget.
+        current_budget.get().allow(size_of(value))
+    return strings.show(value)
+
+
+@jinja2.pass_context
+def _write(_: Context, value: Any) -> str:
+    text = value if isinstance(value, str) else show(value)
+    current_budget.get().write(str.__len__(text))
+    return text
+
+
+def _tick(value: Any) -> Any:
+    current_budget.get().tick()
+    return value
+
+
+def concat(items: Iterable[str]) -> str:
+    budget, kept, size = current_budget.get(), [], 0
+    for item in items:
+        kept.append(item)
+        size += str.__len__(item)
+        if size > budget.chars:
+            budget.allow(size)
+    return strings.concat(kept)
+
+
+def _join(separator: str, items: Iterable[str]) -> str:
+    return concat(part for at, item in enumerate(items) for part in (separator if at else "", item))
+
+
+def _length_is(value: Any, name: str, bound: Any) -> Any:
+    """`value | length > 0` and the like, as one logged question. A bare length would forbid reuse."""
+    compare = getattr(operator, name)
+    if type(value) is Traced and type(bound) is int:
+        return value._trace.ask(value._skeleton, ("length", name, bound), lambda v: compare(len(v), bound))
+    return compare(len(value), bound)
+
+
+def _searched(value: Any) -> Any:
+    return _Searched(value) if type(value) is str else value
+
+
+def string_method(text: str, name: str, *args: Any, **kwargs: Any) -> Any:
+    """Call a string's method for the template, within the budget and without losing the trace."""
+    if name == "join" and type(text) in (str, Traced):
+        return _join(text, *args)
+    if name == "replace" or kwargs or not all(arg is None or isinstance(arg, str) for arg in args):
+        args, kwargs = with_numbers_read((args, kwargs))
+        current_budget.get().allow_call(name, (text, *args), kwargs)
+    if type(text) is Traced:
+        return strings.call_method(text, name, args, kwargs)
+    if name == "replace" and len(args) == 2 and type(text) is type(args[0]) is str and args[0]:
+        return strings.join(args[1], text.split(args[0]))
+    return strings.follow(name, getattr(type(text), name), text, *args, **kwargs)
+
+
+@jinja2.pass_environment
+def _join_filter(environment: jinja2.Environment, value: Any, d: Any = "", attribute: Any = None) -> str:
+    items = value if attribute is None else map(make_attrgetter(environment, attribute), value)
+    return _join(show(d), map(show, items))
+
+
+def _replace(s: Any, old: Any, new: Any, count: int | None = None) -> Any:
+    text, old, new = (strings.concat([show(value)]) for value in (s, old, new))
+    return string_method(text, "replace", old, new, *(() if count is None else (count,)))
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, *args: Any, **kwargs: Any) -> str:
+    indent = read_number(indent)
+    width = indent if isinstance(indent, int) else size_of(indent or "")
+    if width > 8 or not isinstance(value, RecordValue):
+        current_budget.get().allow(size_of(value, width))
+    return strings.to_json(value, ensure_ascii, indent, *args, **kwargs)
+
+
+def _followed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap one of Jinja's own filters or tests."""
+    skip = 1 if hasattr(function, "jinja_pass_arg") else 0
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        values = tuple(list(arg) if isinstance(arg, _LAZY) else arg for arg in args[skip:])
+        values, kwargs = with_numbers_read((values, kwargs))
+        current_budget.get().allow_call(name, values, kwargs)
+        return strings.follow(name, functools.partial(function, *args[:skip]), *values, **kwargs)
+
+    return wrapper
+
+
+def _sorting_by_key(dictsort: Callable[..., Any]) -> Callable[..., Any]:
+    """Jinja's `dictsort`, which for one of the record's objects needs to read only the keys."""
+
+    def wrapper(value: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(value, RecordDict) or args or kwargs:
+            return dictsort(value, *args, **kwargs)
+        return sorted(value.items(), key=lambda item: str.lower(item[0]))
+
+    return wrapper
+
+
+def _of_type(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    """A test that depends only on a value's type, which is logged already."""
+    return lambda value: test(untraced(value) if type(value) is RecordNumber else value)
+
+
+def install(environment: jinja2.Environment) -> None:
+    """Replace the filters and tests of an environment, and add those that `hooks` writes into a template."""
+    filters: dict[str, Any] = environment.filters
+    tests: dict[str, Any] = environment.tests
+    for name in filters.keys() - {*_UNWRAPPED_FILTERS.split(), "random"}:
+        filters[name] = _followed(name, filters[name])
+    for name in _READING_TESTS:
+        tests[name] = _followed(name, tests[name])
+    is_sequence = tests["sequence"]
+    tests["sequence"] = lambda value: isinstance(value, str | dict) or is_sequence(value)
+    tests["iterable"] = lambda value, test=tests["iterable"]: isinstance(value, dict) or test(value)
+    tests["sameas"] = lambda value, other: read_number(value) is read_number(other)
+    for name in ("number", "integer", "float"):
+        tests[name] = _of_type(tests[name])
+    tests["in"] = lambda value, seq: value in _searched(seq)
+    for name in ("upper", "lower", "capitalize"):
+        filters[name] = lambda value, name=name: string_method(show(value), name)
+    filters.update(
+        trim=lambda value, chars=None: string_method(show(value), "strip", chars),
+        string=show,
+        safe=lambda value: strings.safe(show(value)),
+        join=_join_filter,
+        replace=_replace,
+        tojson=_to_json,
+        dictsort=_sorting_by_key(filters["dictsort"]),
+        _write=_write,
+        _tick=_tick,
+        _concat=lambda *items: concat(map(show, items)),
+        _length_is=_length_is,
+        _searched=_searched,
+    )
