@@ -2,8 +2,8 @@
 
 from tokentint.core.notes import note
 from tokentint.errors import RecipeError
-from tokentint.render.chat.adapting.advice import how_to_respell
 from tokentint.render.chat.adapting.switches import switches_of
+from tokentint.render.chat.adapting.ways_out import how_to_respell
 from tokentint.render.chat.input.conversation import RowError
 from tokentint.render.chat.profile import TemplateProfile, count_ids_as_names, is_sandbox_error
 from tokentint.render.chat.traced_chat import TracedChat, Written

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tokentint.core.notes import note
-from tokentint.render.chat.adapting.advice import key_for_calls
 from tokentint.render.chat.adapting.switches import switches_of
+from tokentint.render.chat.adapting.ways_out import key_for_calls
 from tokentint.render.chat.input.conversation import RowError
 from tokentint.render.chat.joining import Joint, join_with_reasoning, join_written_turn
 from tokentint.render.chat.profile import TemplateProfile

@@ -2,5 +2,5 @@
 
 respelling   changes that keep a conversation's meaning, and are made without asking
 switches     which of the template's own variables suits the data
-advice       for a record that is refused, how this template wants it written
+ways_out     for a record that is refused, how this template wants it written
 """
