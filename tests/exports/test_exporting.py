@@ -82,7 +82,7 @@ def test_a_mix_is_written_by_its_quotas(data, tmp_path):
 
 
 def test_a_full_disk_leaves_the_old_file_and_no_other(data, tmp_path, monkeypatch):
-    def fail(pool, items, file, labelled):
+    def fail(pool, items, file, labelled, columns):
         file.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 

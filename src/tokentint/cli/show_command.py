@@ -79,7 +79,7 @@ def show(
             hints.append("Add --full to see every token.")
     if filters or sort or reverse:
         hints.insert(0, _describe_search(len(among), len(matching), len(chosen), filters, sort, reverse))
-    elif not indices and len(data) > len(chosen):
+    elif not indices and 0 < len(chosen) < len(data):
         others = f"Name others by number, up to {len(data) - 1}."
         hints.insert(0, f"The first {len(chosen):,} of {len(data):,} examples. {others}")
     if text := " ".join(filter(None, hints)):

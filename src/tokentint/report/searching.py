@@ -131,9 +131,9 @@ class Search:
         spellings, byte_counts = self._vocabulary
         ids = taken.ids[taken.per_token(searched)]
         for id_ in np.unique(ids[byte_counts[ids] < 0]).tolist():
-            spellings[id_] = self.store.tokenizer.token_bytes(id_)
+            spellings[id_] = self.store.tokenizer.token_bytes(id_).decode("latin-1")
             byte_counts[id_] = len(spellings[id_])
-        text = b"".join(spellings[ids].tolist())
+        text = "".join(spellings[ids].tolist()).encode("latin-1")
         span_starts = offsets_of(byte_counts[ids])[offsets_of(np.where(searched, taken.spans["length"], 0))]
         bounds = zip(span_starts[starts].tolist(), span_starts[stops].tolist(), strict=True)
         for example, (start, stop) in zip(examples.tolist(), bounds, strict=True):
@@ -143,6 +143,9 @@ class Search:
 
     @functools.cached_property
     def _vocabulary(self) -> tuple[np.ndarray, Ints]:
-        """Each token's bytes and their number, which is -1 until the token is first met."""
+        """Each token's bytes and their number, which is -1 until the token is first met.
+
+        The bytes are kept as Latin-1 text, which joins several times faster.
+        """
         size = self.store.tokenizer_info.vocab_size
         return np.empty(size, object), np.full(size, -1, np.int32)

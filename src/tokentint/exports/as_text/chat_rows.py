@@ -54,8 +54,8 @@ class ChatRows:
         if sum(map(len, answers)) != len(example_of_answer):
             if not all(chosen):
                 raise SettingError(
-                    f"Only some examples of record {built().record[0]} are chosen, and the chat template runs "
-                    "its answers together, so they cannot be told apart.\nChoose all of them, or none.",
+                    f"Only some examples of record {built().record[0]} are chosen, and the chat template "
+                    "runs its answers together, so they cannot be told apart.\nChoose all of them, or none.",
                     code="no_text_form",
                 )
             yield from ((0, self._row(reading)) for reading in readings)
