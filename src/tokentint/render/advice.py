@@ -9,7 +9,7 @@ from typing import Any
 
 from tokentint.render.chat.input import formats
 from tokentint.render.chat.input.conversation import RowError
-from tokentint.render.chat.input.json_fields import inside, load_json
+from tokentint.render.chat.input.json_fields import load_json
 from tokentint.render.chat.input.messages import parse_messages
 from tokentint.wording import option
 
@@ -32,34 +32,6 @@ _NOT_CONTENT = re.compile(
     r"(^|[_.])(id|idx|index|uuid|url|type|name|model|lang|language|split|date)$|^data_source$"
 )
 _DEPTH = 4
-
-
-def value_at(record: Any, path: str, fold: Callable[[str], str]) -> Any:
-    """The value of a column or a dotted path, or `...` if there is none.
-
-    >>> value_at({"Turns": [{"a": 1}]}, "turns.0.a", str.lower), value_at({}, "a", str.lower)
-    (1, Ellipsis)
-    """
-    if isinstance(record, str):  # A table's cell may hold a saved list or object.
-        record = _loaded(record)
-    if isinstance(record, list):
-        record = {str(at): item for at, item in enumerate(record)} | {"-1": inside(record, -1)}
-    if not isinstance(record, dict):
-        return ...
-    values = {fold(str(name)): value for name, value in record.items()}
-    if fold(path) in values:
-        return values[fold(path)]
-    for dot in re.finditer(r"\.", path):
-        if (head := fold(path[: dot.start()])) in values:
-            return value_at(values[head], path[dot.end() :], fold)
-    return ...
-
-
-def _loaded(text: str) -> Any:
-    try:
-        return load_json(text, "") if text.startswith(("[", "{")) else text
-    except RowError:
-        return text
 
 
 def flags_for(records: list[dict[str, Any]], can_chat: Callable[[], bool]) -> str | None:
@@ -129,6 +101,13 @@ def _walk(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any
     if depth < _DEPTH and isinstance(value, dict | list):
         for step, inner in value.items() if isinstance(value, dict) else enumerate(value[:1]):
             yield from _walk(inner, f"{path}.{step}" if path else str(step), depth + 1)
+
+
+def _loaded(text: str) -> Any:
+    try:
+        return load_json(text, "") if text.startswith(("[", "{")) else text
+    except RowError:
+        return text
 
 
 def _is_chat(path: str, value: Any) -> bool:

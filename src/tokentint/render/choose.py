@@ -11,7 +11,7 @@ from typing import Any, Literal
 from tokentint.config.recipe import TOKENS_RECIPE, Recipe, field_named, load_recipe, with_columns
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.errors import RecipeError
-from tokentint.render.advice import flags_for, value_at
+from tokentint.render.advice import flags_for
 from tokentint.render.chat.input import formats
 from tokentint.render.chat.input.conversation import RecordFields, RowError
 from tokentint.render.chat.input.fields import (
@@ -72,7 +72,7 @@ def choose_recipe(
         return "chat" if as_chat else next(suited, "chat")
     present = list(dict.fromkeys(name for record in records for name in record))
     for name, column in columns.items():
-        if all(value_at(record, column, fold) is ... for record in records):
+        if fold(column) not in map(fold, map(str, present)):
             raise no_such_column(name, column, present)
     known = {"messages"}
     for recipe in recipes:
@@ -238,12 +238,13 @@ class _Chooser:
 
     def _with_named_fields(self, record: dict[str, Any]) -> dict[str, Any]:
         """With folded names, and with the columns that the user named under the names of their fields."""
-        named = {name: value_at(record, column, self.fold) for name, column in self.columns.items()}
-        taken = set(map(self.fold, self.columns.values()))
-        others = {key: value for name, value in record.items() if (key := self.fold(str(name))) not in taken}
-        return others | {name: value for name, value in named.items() if value is not ...}
+        folded = {self.fold(str(name)): value for name, value in record.items()}
+        columns = {name: self.fold(column) for name, column in self.columns.items()}
+        named = {name: folded[column] for name, column in columns.items() if column in folded}
+        return {name: value for name, value in folded.items() if name not in columns.values()} | named
 
     def _toml_recipe(self, sample: Sample) -> str | None:
+        present = {self.fold(str(name)) for record in sample for name in record}
         # A recipe that has the very names that the user mapped comes before one that has them as roles.
         for recipe in sorted(
             self.recipes, key=lambda recipe: not self.columns.keys() <= recipe.fields.keys()
@@ -251,7 +252,7 @@ class _Chooser:
             if all(field_named(recipe, name) for name in self.columns):
                 fields = with_columns(recipe, self.columns).fields
                 needed = [field.column or key for key, field in fields.items() if not field.optional]
-                if all(any(value_at(each, name, self.fold) is not ... for each in sample) for name in needed):
+                if present.issuperset(map(self.fold, needed)):
                     return recipe.name
         return None
 
