@@ -15,6 +15,7 @@ from tokentint.config.preparing import PrepareSettings
 from tokentint.core.escapes import printable
 from tokentint.errors import SettingError
 
+_SEGMENTS = "Texts that each say whether they are trained, with nothing added."
 _TOKENS = "Rows that are already tokenized, checked against the vocabulary."
 
 
@@ -101,6 +102,8 @@ def recipes(name: str | None) -> None:
         )
     elif name == "tokens":
         print(f"# tokens: {_TOKENS}\n# It has no TOML.")
+    elif name == "segments":
+        print(f"# segments: {_SEGMENTS}\n# It has no TOML.")
     elif name == "chatml":
         print((BUILT_IN_FOLDER / "chatml.jinja").read_text(encoding="utf-8"), end="")
     elif name:
@@ -113,6 +116,7 @@ def recipes(name: str | None) -> None:
         chat_fields = "messages or conversations, [tools]", "prompt, chosen, rejected"
         for chat, fields_read in zip(CHAT_RECIPES, chat_fields, strict=True):
             print(f"{chat:15}{CHAT_RECIPES[chat]}\n{'':15}Fields: {fields_read}")
+        print(f"{'segments':15}{_SEGMENTS}\n{'':15}Fields: segments")
         print(f"{'tokens':15}{_TOKENS}\n{'':15}Fields: input_ids, [labels], [masks], [colors]")
         print(
             "\nTo build a chat from any columns: --message 'user=Summarise: {article}' --message "

@@ -19,6 +19,7 @@ CHAT_RECIPES = {
     "chat": "Conversations, with tools and reasoning, in the model's own chat template.",
     "preference": "A prompt with a chosen and a rejected answer, in the model's own chat template.",
 }
+SEGMENTS_RECIPE = "segments"
 TOKENS_RECIPE = "tokens"
 
 
@@ -141,7 +142,8 @@ def recipe_text(source: str | os.PathLike[str]) -> str:
     except (OSError, ValueError):
         raise RecipeError(
             f'There is no built-in recipe or readable file named "{source}".\n'
-            f"Give a TOML file, or one of: {', '.join([*built_in_names(), *CHAT_RECIPES, TOKENS_RECIPE])}.",
+            "Give a TOML file, or one of: "
+            f"{', '.join([*built_in_names(), *CHAT_RECIPES, SEGMENTS_RECIPE, TOKENS_RECIPE])}.",
             code="recipe_file",
             path=str(source),
         ) from None

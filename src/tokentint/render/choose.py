@@ -8,7 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tokentint.config.recipe import TOKENS_RECIPE, Recipe, field_named, load_recipe, with_columns
+from tokentint.config.recipe import (
+    SEGMENTS_RECIPE,
+    TOKENS_RECIPE,
+    Recipe,
+    field_named,
+    load_recipe,
+    with_columns,
+)
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.errors import RecipeError
 from tokentint.render.advice import flags_for
@@ -234,6 +241,8 @@ class _Chooser:
             if "rejected" in exchanges[0]:
                 return "preference"
             return "chat" if self.can_chat() else self._in_alpaca_prompt(exchanges)
+        if any("label" in str(record.get("segments")) for record in records):
+            return SEGMENTS_RECIPE
         return TOKENS_RECIPE if any("input_ids" in record for record in records) else None
 
     def _with_named_fields(self, record: dict[str, Any]) -> dict[str, Any]:

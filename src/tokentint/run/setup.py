@@ -9,7 +9,14 @@ from typing import Any
 import msgspec
 
 from tokentint.config.preparing import PrepareSettings
-from tokentint.config.recipe import CHAT_RECIPES, TOKENS_RECIPE, Recipe, load_recipe, with_columns
+from tokentint.config.recipe import (
+    CHAT_RECIPES,
+    SEGMENTS_RECIPE,
+    TOKENS_RECIPE,
+    Recipe,
+    load_recipe,
+    with_columns,
+)
 from tokentint.errors import RecipeError, SettingError
 from tokentint.render.base import Renderer
 from tokentint.render.chat.template_choice import tokens_to_add
@@ -39,6 +46,8 @@ def make_job(samples: list[Sample], tokenizer_source: Any, settings: PrepareSett
             raise no_such_column(name, column, present)
     if isinstance(recipe, str) and recipe in CHAT_RECIPES:
         return _chat_job(recipe, chat_tokenizer, settings)
+    if recipe == SEGMENTS_RECIPE:
+        return _segments_job(tokenizer_source, settings)
     if recipe == TOKENS_RECIPE:
         return _tokens_job(samples, tokenizer_source, settings)
 
@@ -91,14 +100,25 @@ def _chat_job(recipe: str, load_tokenizer: Callable[[], Tokenizer], settings: Pr
 def _tokens_job(samples: list[Sample], tokenizer_source: Any, settings: PrepareSettings) -> Job:
     from tokentint.render.tokenized import TokenizedRenderer
 
-    for name in (*settings.for_chats, "messages", "changes", "prompt_only"):
-        if getattr(settings, name):
-            message = f"The tokens recipe takes ids as they are, so {option(name)} cannot apply."
-            raise SettingError(f"{message}\nLeave it out.")
+    _refuse_wording("The tokens recipe takes ids as they are", settings)
     tokenizer = tokenizer_for(tokenizer_source, settings)
     sample = (record for sample in samples for record in sample)
     renderer = TokenizedRenderer(tokenizer.facts, tokenizer.vocab_size, sample, settings)
     return Job(renderer, tokenizer, settings)
+
+
+def _segments_job(tokenizer_source: Any, settings: PrepareSettings) -> Job:
+    from tokentint.render.labelled_segments import SegmentsRenderer
+
+    _refuse_wording("The segments recipe takes texts as they are", settings)
+    tokenizer = tokenizer_for(tokenizer_source, settings)
+    return _job(SegmentsRenderer(tokenizer.facts, settings), tokenizer, settings)
+
+
+def _refuse_wording(reason: str, settings: PrepareSettings) -> None:
+    for name in (*settings.for_chats, "messages", "changes", "prompt_only"):
+        if getattr(settings, name):
+            raise SettingError(f"{reason}, so {option(name)} cannot apply.\nLeave it out.")
 
 
 def _refuse_chat_settings(recipe: str, settings: PrepareSettings) -> None:
