@@ -19,7 +19,7 @@ from tokentint.render.chat.profile import TemplateProfile
 from tokentint.render.chat.roles import ROLES, Piece, pieces_of
 from tokentint.render.chat.shape import shape_of
 from tokentint.render.chat.traced_chat import TracedChat
-from tokentint.render.chat.tracing.steps import Path, Step
+from tokentint.render.chat.tracing.replay import Route, Step
 from tokentint.render.chat.tracing.trace import HOLE, Hole, Trace
 
 LABEL = np.dtype([("turn", "<u4"), ("role", "u1"), ("flags", "u1")])
@@ -109,7 +109,7 @@ def _render_anew(chat: TracedChat, profile: TemplateProfile, prompt_only: bool) 
 class _Renders:
     """All the cached renders of one shape."""
 
-    first: Path
+    first: Route
     items: int = 0
     uses: int = 0
 
@@ -140,9 +140,9 @@ class RenderCache:
         else:
             shape, values = shape_of(conversation)
             renders = self._shapes.get(shape)
-        if renders is not None and (path := renders.first.follow(values)) is not None:
+        if renders is not None and (route := renders.first.follow(values)) is not None:
             renders.uses += 1
-            result = path.result
+            result = route.result
         elif respelt := respell(conversation, self.profile):
             return self._respelt_pieces(respelt)
         else:
@@ -177,7 +177,7 @@ class RenderCache:
         if shape in self._shapes:
             steps = self._shapes[shape].first.add(steps, result)
         else:
-            self._shapes[shape] = _Renders(Path(steps, result))
+            self._shapes[shape] = _Renders(Route(steps, result))
         chars = sum(len(answer) for _, _, answer, _ in steps if isinstance(answer, str))
         items = 8 + len(steps)
         if isinstance(result, CachedRender):

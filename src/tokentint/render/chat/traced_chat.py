@@ -12,7 +12,8 @@ from typing import Any, Literal
 from tokentint.render.chat.input.conversation import Conversation, Message
 from tokentint.render.chat.shape import shape_of
 from tokentint.render.chat.tracing.json_text import json_writer, parse_json
-from tokentint.render.chat.tracing.json_values import (
+from tokentint.render.chat.tracing.macros import MacroRunner
+from tokentint.render.chat.tracing.record_values import (
     RecordList,
     as_record_value,
     open_dict,
@@ -20,7 +21,6 @@ from tokentint.render.chat.tracing.json_values import (
     traced_value,
     untraced,
 )
-from tokentint.render.chat.tracing.macros import MacroRunner
 from tokentint.render.chat.tracing.sandbox import compile_template
 from tokentint.render.chat.tracing.trace import HOLE, Hole, Origin, Trace, UntraceableError, skeleton_of
 

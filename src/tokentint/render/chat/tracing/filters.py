@@ -11,7 +11,7 @@ from jinja2.runtime import Context
 
 from tokentint.render.chat.tracing import strings
 from tokentint.render.chat.tracing.budget import current_budget, size_of
-from tokentint.render.chat.tracing.json_values import (
+from tokentint.render.chat.tracing.record_values import (
     RecordDict,
     RecordNumber,
     RecordValue,

@@ -16,7 +16,7 @@ from typing import Any
 from jinja2 import nodes
 from jinja2.runtime import Context, Macro
 
-from tokentint.render.chat.tracing.json_values import RecordNumber, RecordValue
+from tokentint.render.chat.tracing.record_values import RecordNumber, RecordValue
 from tokentint.render.chat.tracing.trace import Traced
 
 _DIFFER_BETWEEN_RENDERS = frozenset({"messages", "add_generation_prompt", "self"})

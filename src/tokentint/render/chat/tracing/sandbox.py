@@ -18,12 +18,12 @@ from tokentint.errors import RecipeError
 from tokentint.render.chat.tracing import filters, strings
 from tokentint.render.chat.tracing.budget import Budget, current_budget, refusal
 from tokentint.render.chat.tracing.hooks import Generation, Hooks
-from tokentint.render.chat.tracing.json_values import (
+from tokentint.render.chat.tracing.macros import MacroRunner, repeatable_macros
+from tokentint.render.chat.tracing.record_values import (
     RecordDict,
     read_number,
     with_numbers_read,
 )
-from tokentint.render.chat.tracing.macros import MacroRunner, repeatable_macros
 from tokentint.render.chat.tracing.trace import HOLE, Traced, UntraceableError
 from tokentint.wording import option
 

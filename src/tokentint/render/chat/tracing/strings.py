@@ -14,7 +14,7 @@ from jinja2 import Undefined
 from markupsafe import Markup, escape
 
 from tokentint.render.chat.tracing.json_text import json_writer
-from tokentint.render.chat.tracing.json_values import (
+from tokentint.render.chat.tracing.record_values import (
     RecordList,
     RecordNumber,
     RecordValue,

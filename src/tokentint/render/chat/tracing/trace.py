@@ -19,7 +19,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, SupportsIndex
 
-from tokentint.render.chat.tracing.steps import Log
+from tokentint.render.chat.tracing.replay import Log
 
 _FIRST_CODE, _LAST_CODE = 0x40000, 0xDFFFF
 HOLE = re.compile(f"([{chr(_FIRST_CODE)}-{chr(_LAST_CODE)}])")

@@ -7,8 +7,8 @@ For a template that trims a message and asks whether it is empty, the log has tw
 >>> trimmed = log.compute(str.strip, 0)
 >>> log.ask("filled", bool, trimmed), log.values
 (True, [' hi ', 'hi'])
->>> path = Path(log.steps, "the result")
->>> path.follow(["bye "]).result, path.follow(["  "])
+>>> route = Route(log.steps, "the result")
+>>> route.follow(["bye "]).result, route.follow(["  "])
 ('the result', None)
 """
 
@@ -59,21 +59,21 @@ class Log:
         return function(*[self.values[at] for at in places])
 
 
-class Path:
+class Route:
     """The steps of one render, with its result. Renders that got another answer on the way fork from it."""
 
     __slots__ = ("forks", "result", "steps")
 
     def __init__(self, steps: list[Step], result: Any) -> None:
         self.steps, self.result = steps, result
-        self.forks: dict[tuple[int, Any], Path] = {}
+        self.forks: dict[tuple[int, Any], Route] = {}
         """By a step's number and the other answer: the steps that came after it."""
 
-    def follow(self, values: list[Any]) -> "Path | None":
-        """The path whose answers all hold for `values`, which grow on the way. It runs for each record."""
-        path: Path | None = self
-        while path is not None:
-            for function, places, answer, number in path.steps:
+    def follow(self, values: list[Any]) -> "Route | None":
+        """The route whose answers all hold for `values`, which grow on the way. It runs for each record."""
+        route: Route | None = self
+        while route is not None:
+            for function, places, answer, number in route.steps:
                 if type(places) is int:
                     result = function(values[places])
                 else:
@@ -83,18 +83,18 @@ class Path:
                 elif answer is _ADDS_MANY:
                     values += result
                 elif result != answer:
-                    path = path.forks.get((number, result))
+                    route = route.forks.get((number, result))
                     break
             else:
-                return path
+                return route
         return None
 
     def add(self, steps: list[Step], result: Any) -> list[Step]:
         """Add a render that `follow` did not find. Give those of its steps that had to be kept."""
-        path = self
+        route = self
         while True:
-            fork = next((at, steps[at][2]) for _, _, answer, at in path.steps if steps[at][2] != answer)
-            if fork not in path.forks:
-                path.forks[fork] = Path(steps[fork[0] + 1 :], result)
-                return path.forks[fork].steps
-            path = path.forks[fork]
+            fork = next((at, steps[at][2]) for _, _, answer, at in route.steps if steps[at][2] != answer)
+            if fork not in route.forks:
+                route.forks[fork] = Route(steps[fork[0] + 1 :], result)
+                return route.forks[fork].steps
+            route = route.forks[fork]
