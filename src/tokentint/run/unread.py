@@ -16,6 +16,7 @@ from tokentint.render.advice import column_for
 from tokentint.render.base import Rendered, Renderer
 from tokentint.render.chat.input.fields import PAIR_FIELDS, VARIABLE_COLUMNS
 from tokentint.render.choose import READ_BY_CHAT
+from tokentint.render.recipes.template import TemplateRenderer
 from tokentint.sources import column_key
 from tokentint.store.format.shard import Tally
 from tokentint.wording import option
@@ -74,7 +75,7 @@ class WatchfulRenderer:
         unread = unread_in_chunk(records)
         watched = [
             name
-            for name in unread
+            for name in (*unread, *self._only_kept())
             if column_key(name) in _FIELD_OF_COLUMN or _MEDIA.fullmatch(column_key(name))
         ]
         notes: dict[str, list[int]] = {}
@@ -82,7 +83,7 @@ class WatchfulRenderer:
             rows = [row for row, value in enumerate(values) if _holds_something(value)]
             if column_key(column) in _FIELD_OF_COLUMN:
                 way = self._way_to_read(column)
-                rows = [row for row in rows if not _repeats(values[row], records, row)]
+                rows = [row for row in rows if not _repeats(values[row], records, row, column)]
                 notes[note("column_left_out", column=column, way=way)] = rows
                 continue
             notes[note("media_left_out", column=column)] = rows
@@ -93,6 +94,16 @@ class WatchfulRenderer:
         if unread and any(problem.reason in _LACKING for problem in rendered.problems.values()):
             rendered = replace(rendered, problems=_with_columns_named(rendered.problems, read(unread)))
         return replace(rendered, notes=rendered.notes | notes) if notes else rendered, unread
+
+    def _only_kept(self) -> list[str]:
+        """The columns that are carried beside the examples, and reach none of their text."""
+        rendered: Iterable[str] = ()
+        if isinstance(self.renderer, TemplateRenderer):
+            rendered = [field.column or name for name, field in self.renderer.recipe.fields.items()]
+        elif reader := getattr(self.renderer, "reader", None):
+            rendered = reader.columns
+        keys = set(map(column_key, rendered))
+        return [name for name in self.settings.keep if column_key(name) not in keys]
 
     def _way_to_read(self, column: str) -> str:
         field, recipe = _FIELD_OF_COLUMN[column_key(column)], self.renderer.name
@@ -120,11 +131,11 @@ def _holds_something(value: Any) -> bool:
     )  # NaN is not itself.
 
 
-def _repeats(value: Any, records: Records, row: int) -> bool:
-    """Whether the columns that are read hold this text too."""
+def _repeats(value: Any, records: Records, row: int, column: str) -> bool:
+    """Whether the other columns that are read hold this text too."""
     if not isinstance(value, str):
         return False
-    texts = (values[row] for values in records.columns.values())
+    texts = (values[row] for name, values in records.columns.items() if name != column)
     return any(isinstance(text, str) and value.strip() in text for text in texts)
 
 

@@ -225,6 +225,14 @@ def test_without_a_chat_template_history_is_counted_and_the_advice_reads_it(gpt2
     )
 
 
+def test_a_column_that_is_only_kept_still_counts_as_unread(smollm2):
+    row = {"instruction": "Name a bird.", "output": "Wren.", "system": "Be brief."}
+    assert '"system" is not read' in prepare([row], smollm2, recipe="alpaca", keep=["system"]).warnings[0]
+    assert not prepare([row], smollm2, recipe="chat", keep=["system"]).warnings
+    with pytest.raises(DataError, match='"image"'):
+        prepare([row | {"image": "pond.jpg"}], smollm2, keep=["image"])
+
+
 def test_a_rejected_answer_under_the_chat_recipe_is_counted(smollm2):
     store = prepare([{"messages": WREN, "rejected_response": "Cod."}], smollm2, recipe="chat")
     assert 'recipe="preference"' in store.warnings[0]

@@ -6,7 +6,7 @@ shapes         a record's fields become a conversation
 surroundings   its system message, history, passages and template variables
 pairs          a record's fields become a chosen and a rejected conversation
 messages       one message: its role, content and reasoning
-flags          what a message says about being trained
+train_flags    what a message says about being trained
 tools          tool calls, their results and tool definitions
 formats/       one module for each service or tool, which rewrites its forms as OpenAI's
 answers        taking off the last answer, and what to do with empty ones

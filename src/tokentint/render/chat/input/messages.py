@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from tokentint.core.notes import note
-from tokentint.render.chat.input import flags, formats
+from tokentint.render.chat.input import formats, train_flags
 from tokentint.render.chat.input.conversation import (
     SYSTEM,
     Item,
@@ -40,9 +40,10 @@ _ROLE_KEYS = ("role", "from", "author", "speaker", "type")
 _CONTENT_KEYS = ("content", "value", "text", "message", "refusal")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CALL_KEYS = ("tool_calls", "function_call")
-_READ_KEYS = {"role", "from", "content", "value", *_CALL_KEYS, *_REASONING_KEYS, *flags.FLAG_KEYS}
+_READ_KEYS = {"role", "from", "content", "value", *_CALL_KEYS, *_REASONING_KEYS, *train_flags.FLAG_KEYS}
 _OPENAI_KEYS = frozenset(["role", "content", "tool_calls", "tool_call_id", "name", *_REASONING_KEYS])
 """A message with no other keys has no flags. With text for its content, it is of no other format."""
+_USUAL_CALL_KEYS = frozenset(["role", "content", "tool_calls"])
 _MEDIA_KEYS = frozenset(["image", "images", "audio", "audios", "video", "videos"])
 _INLINE = re.compile(r"(\s*<think>\s*)(.*?)</think>(\s*)(.*)", re.DOTALL)
 
@@ -120,7 +121,22 @@ class _MessageParser:
         last = self._messages[-1] if self._messages else SYSTEM
         return last.has_reasoning and not (last.has_content or last.calls)
 
+    def _add_usual_call(self, item: Item, where: str) -> bool:
+        """A shortcut for the usual call in an agent trace. Say whether it applied."""
+        text = item["content"]
+        is_plain = text is None or (type(text) is str and "</think>" not in text)
+        if item["role"] != "assistant" or not (is_plain and item["tool_calls"]) or self.is_mid_answer:
+            return False
+        calls = parse_calls(item["tool_calls"], where)
+        if calls:
+            self._calls, self._caller, self._results = calls, len(self._messages), []
+            self._messages.append(Message("assistant", text is not None, calls=pack_json(calls, where)))
+            self._texts.append(text or "")
+        return bool(calls)
+
     def add(self, item: Any, where: str) -> None:
+        if type(item) is dict and item.keys() == _USUAL_CALL_KEYS and self._add_usual_call(item, where):
+            return
         if isinstance(item, list | tuple) and len(item) == 2:
             item = {"user": item[0], "assistant": item[1]}
         if not isinstance(item, dict):
@@ -131,9 +147,9 @@ class _MessageParser:
             return
         if media := [key for key in item if key in _MEDIA_KEYS and item[key]]:
             raise RowError("not text", f'{where} has "{media[0]}", and tokentint prepares only text.')
-        trained = flags.stated_flag(item, where)
+        trained = train_flags.stated_flag(item, where)
         for each in formats.messages_of(item, where):
-            own_flag = None if each is item else flags.stated_flag(without_nulls(each), where)
+            own_flag = None if each is item else train_flags.stated_flag(without_nulls(each), where)
             self._add_message(without_nulls(each), trained if own_flag is None else own_flag, where)
 
     def _add_message(self, item: Item, trained: bool | None, where: str) -> None:
@@ -156,10 +172,10 @@ class _MessageParser:
         elif content and not reasoning and (inline := _INLINE.fullmatch(content)):
             end = inline.start(2) + len(inline[2].rstrip())
             tags = (inline[1], content[end : inline.start(4)])
-            reasoning = flags.stretch_of(content, inline.start(2), end)
-            content = flags.stretch_of(content, inline.start(4), len(content))
+            reasoning = train_flags.stretch_of(content, inline.start(2), end)
+            content = train_flags.stretch_of(content, inline.start(4), len(content))
         texts = [reasoning, content or ""] if reasoning or tags else [content or ""]
-        if PartedText in map(type, texts) and not calls and flags.is_all_untrained(texts):
+        if PartedText in map(type, texts) and not calls and train_flags.is_all_untrained(texts):
             trained, texts = False, [*map(str, texts)]
         if name == "observation":
             item = {**_answered_call(self._messages), **item}
@@ -231,13 +247,15 @@ def _content_of(item: Item, role_name: str, where: str) -> _Content:
         value = dump_json(value, where)
     text, reasoning, part_calls = _parts(value, where)
     if item.get("train_detail"):
-        text = flags.with_train_detail(text or "", load_json(item["train_detail"], where), where)
+        text = train_flags.with_train_detail(text or "", load_json(item["train_detail"], where), where)
     stated = item.get("reasoning_content") or item.get("thinking") or item.get("reasoning") or ""
     if not isinstance(stated, str):
         raise RowError("wrong type", f"the reasoning of {where} is {kind_of(stated)}, and should be text.")
     if stated and stated != reasoning:
         more = reasoning.parts if isinstance(reasoning, PartedText) else [(reasoning, "plain")]
-        reasoning = flags.joined([(stated, True), *((part, kind != "untrained") for part, kind in more)])
+        reasoning = train_flags.joined(
+            [(stated, True), *((part, kind != "untrained") for part, kind in more)]
+        )
     return _Content(text, reasoning, calls + part_calls)
 
 
@@ -271,7 +289,7 @@ def _parts(value: Any, where: str) -> _Content:
         kind = str(part.get("type") or untyped)
         body = next((part[key] for key in ("text", "value", kind, "content") if key in part), None)
         has_part = f"{where} has a part of type {kind[:40]!r}"
-        trained = flags.stated_flag(part, f"a part of {where}") is not False
+        trained = train_flags.stated_flag(part, f"a part of {where}") is not False
         if kind in ("tool_call", "tool_use", "function_call"):
             if not trained:
                 raise RowError("bad train flag", f"{has_part} with a flag. Put the flag on its message.")
@@ -286,4 +304,6 @@ def _parts(value: Any, where: str) -> _Content:
             thoughts.append((body, trained))
         else:
             texts.append((body, trained))
-    return _Content(flags.joined(texts) if texts or not value else None, flags.joined(thoughts), calls)
+    return _Content(
+        train_flags.joined(texts) if texts or not value else None, train_flags.joined(thoughts), calls
+    )

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import msgspec
+
 from tokentint.render.chat.input import formats
 from tokentint.render.chat.input.conversation import RowError
 from tokentint.render.chat.input.json_fields import kind_of, load_json, pack_json
@@ -51,6 +53,8 @@ def _tools_of(value: Any, column: str) -> str:
     tools = load_json(value, f'"{column}"') if not isinstance(value, str) or value.strip() else None
     if not tools:
         return ""
+    if type(value) is str and type(tools) is list and all(map(_is_wrapped, tools)) and _is_json(value):
+        return value
     listed = tools if isinstance(tools, list) else [tools]
     tools = [load_json(tool, f'a tool in "{column}"') for tool in listed]
     if not all(isinstance(tool, dict) for tool in tools):
@@ -58,8 +62,20 @@ def _tools_of(value: Any, column: str) -> str:
     return pack_json([each for tool in tools for each in _in_wrapper(tool)], f'"{column}"')
 
 
+def _is_wrapped(tool: Any) -> bool:
+    return type(tool) is dict and "function" in tool and "type" in tool
+
+
+def _is_json(text: str) -> bool:
+    """Whether it is JSON, and not Python's way to print a value. This builds no values, so it is quick."""
+    try:
+        return bool(msgspec.json.decode(text, type=msgspec.Raw))
+    except ValueError:
+        return False
+
+
 def _in_wrapper(tool: dict[str, Any]) -> list[dict[str, Any]]:
-    if "function" in tool and "type" in tool:
+    if _is_wrapped(tool):
         return [tool]
     functions = formats.functions_of(tool)
     if functions is None:
