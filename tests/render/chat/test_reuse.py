@@ -55,10 +55,15 @@ INSPECTIONS = [
     "raise_exception('Not ' ~ a.city ~ a.days) if a.days != 1 else ''",
     "a[a.city].x if a.city != 'Oslo' else 0",
     "c.id[-2:] ~ (c.id == m.tool_call_id) ~ c.id|length",
+    "looped(a) ~ looped(p) ~ a|items|map('first')|join(',') ~ a|dictsort|map('first')|join(',')",
+    "looped(a) ~ a.city ~ (a|length > 3) ~ looped(a.more) ~ (a.more == {'x': 1}) ~ a|dictsort|first|first",
     "describe(t) ~ describe(a.city) ~ describe(a.more) ~ describe(a.days) ~ position(t)",
 ]
 INSPECTING = (
     "{% macro describe(x) %}{{ x|dictsort|first|first if x is mapping and x else x }}{% endmacro %}"
+    "{% macro looped(x) %}{% if x is mapping %}{% for key, value in x.items() if key != 'days' %}"
+    "{{ key }}{{ '?' if key in tools[0].function.parameters.required }}={{ value|tojson }}"
+    "{% endfor %}{% endif %}{% endmacro %}"
     "{% macro position(x) %}{{ x.name }}{{ messages[0].content|upper }}{% endmacro %}"
     "{% if tools %}<|im_start|>system\n{{ tools|tojson }}<|im_end|>\n{% endif %}"
 ) + CHATML.replace(
@@ -102,8 +107,8 @@ def changed(record, draw):
     container, key = draw.choice(
         [place for place in places_in(record[part]) if place[0] is not record["functions"]]
     )
-    if draw.random() < 0.1 and isinstance(container, dict):
-        container[draw.choice([key, "Z"])] = container.pop(key)  # Another order, or another key.
+    if draw.random() < 0.25 and isinstance(container, dict):
+        container[draw.choice([key, "Z", "a"])] = container.pop(key)  # Another order, or another key.
     elif isinstance(container[key], str) and draw.random() < 0.9:
         container[key] = draw.choice(WORDS)
     elif type(container[key]) in (int, float) and draw.random() < 0.8:
@@ -173,7 +178,11 @@ def test_other_names_texts_and_numbers_need_no_render(name, misses):
     renderer, (row,) = renderer_for(template(name)), made_up_rows(0, 1)
     render(renderer, row)
     other = (
-        json.dumps(row).replace("find", "Ω<|im_end|>").replace("Oslo", "Ω<|im_end|>").replace(": 1", ": 75")
+        json.dumps(row)
+        .replace("find", "Ω<|im_end|>")
+        .replace("Oslo", "Ω<|im_end|>")
+        .replace(": 1", ": 75")
+        .replace("city", "citΩ")
     )
     other = json.loads(other.replace("abcdefghi", "012345678").replace("rstuvwxyz", "012345678"))
     misses.clear()

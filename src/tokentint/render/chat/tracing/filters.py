@@ -3,10 +3,11 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, MappingView
+from types import SimpleNamespace
 from typing import Any
 
 import jinja2
-from jinja2.filters import make_attrgetter
+from jinja2.filters import do_items, make_attrgetter
 from jinja2.runtime import Context
 
 from tokentint.render.chat.tracing import strings
@@ -15,6 +16,7 @@ from tokentint.render.chat.tracing.record_values import (
     RecordDict,
     RecordNumber,
     RecordValue,
+    SealedDict,
     read_number,
     untraced,
     with_numbers_read,
@@ -134,9 +136,20 @@ def _sorting_by_key(dictsort: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(value: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(value, RecordDict) or args or kwargs:
             return dictsort(value, *args, **kwargs)
+        if type(value) is SealedDict:
+            return value._sorted_pairs()
         return sorted(value.items(), key=lambda item: str.lower(item[0]))
 
     return wrapper
+
+
+def _looped_over(value: Any) -> Any:
+    """For `value` in `for ... in value.items()`. A sealed object can give its items and stay sealed."""
+    return SimpleNamespace(items=value._pairs) if type(value) is SealedDict else value
+
+
+def _items(value: Any) -> Iterator[Any]:
+    return iter(value._pairs()) if type(value) is SealedDict else do_items(value)
 
 
 def _of_type(test: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -169,6 +182,8 @@ def install(environment: jinja2.Environment) -> None:
         replace=_replace,
         tojson=_to_json,
         dictsort=_sorting_by_key(filters["dictsort"]),
+        items=_items,
+        _looped_over=_looped_over,
         _write=_write,
         _tick=_tick,
         _concat=lambda *items: concat(map(show, items)),

@@ -22,6 +22,10 @@ def _hook(name: str, subject: nodes.Expr, *args: nodes.Expr) -> nodes.Filter:
     return nodes.Filter(subject, name, list(args), [], None, None, lineno=subject.lineno)
 
 
+def _is_call_of_items(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr) and node.node.attr == "items"
+
+
 class Hooks(NodeTransformer):
     """Sends what Jinja would do with bare Python, and so unseen, through the filters in `filters`."""
 
@@ -33,6 +37,8 @@ class Hooks(NodeTransformer):
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
         node.body.insert(0, nodes.ExprStmt(_hook("_tick", nodes.Const(None, lineno=node.lineno))))
+        if _is_call_of_items(node.iter):
+            node.iter.node.node = _hook("_looped_over", node.iter.node.node)  # type: ignore[attr-defined]
         if node.test is not None:
             node.test = _hook("_tick", node.test)  # type: ignore[arg-type]
         return node

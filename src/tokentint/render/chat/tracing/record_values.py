@@ -1,8 +1,9 @@
 """A record's tools, arguments and other JSON, as a template sees them.
 
 The less that a template looks at, the more conversations can share its render. So an object starts *sealed*:
-it can be written whole, as by `tojson`, and nothing about it is logged. Any other use opens one level of
-it, which logs its keys and the types of its values. Its strings are then holes, like a message's content.
+it can be written whole, as by `tojson`, and nothing about it is logged. A loop over its items logs only
+the types of its values. Any other use opens it, which logs its keys too. Either reaches one level down, where
+strings are holes, like a message's content, and objects are sealed again.
 
 >>> trace = Trace([{"city": "Oslo", "days": 3}])
 >>> arguments, _ = traced_value(trace, 0, Origin(1, "arguments"))
@@ -54,14 +55,37 @@ class SealedDict(RecordDict):
     Until then it holds no items, so nothing can read them without being logged.
     """
 
+    _listed: list[tuple[str, Any]] | None = None
+
     def __bool__(self) -> bool:
         return True
 
+    def __len__(self) -> int:
+        return len(self._pairs())
+
+    def _pairs(self) -> list[tuple[str, Any]]:
+        """Its items, whose keys may differ where the render is reused. It stays sealed."""
+        if self._listed is None:
+            trace, log = self._trace, self._trace.log
+            log.ask("types", _types_of_values, self._place)
+            keys = [trace.text(trace.hole_at(at, self._hole.origin)) for at in log.spread(iter, self._place)]
+            self._listed = [*zip(keys, _items(self, log.spread(dict.values, self._place)), strict=True)]
+        return self._listed
+
+    def _sorted_pairs(self) -> list[tuple[str, Any]]:
+        """As Jinja's `dictsort` gives them."""
+        pairs = self._pairs()
+        return [pairs[at] for at in self._trace.log.ask("order", _order_of_keys, self._place)]
+
     def _open(self) -> None:
+        trace, pairs = self._trace, self._listed
+        if pairs is None:
+            names, places = open_dict(trace, self._place)
+            keys = [trace.text(trace.fixed(name, self._hole.origin)) for name in names]
+            pairs = [*zip(keys, _items(self, places), strict=True)]
         self.__class__ = RecordDict  # type: ignore[assignment]
-        trace, origin = self._trace, self._hole.origin
-        self._by_name = _items(self, dict(zip(*open_dict(trace, self._place), strict=True)))
-        self.update({trace.text(trace.fixed(key, origin)): item for key, item in self._by_name.items()})
+        self.update(pairs)  # Hashing a key pins it.
+        self._by_name = {str.__str__(key): item for key, item in pairs}
 
 
 def _opening(name: str) -> Callable[..., Any]:
@@ -87,7 +111,7 @@ for _name in ("__eq__", "__ne__"):
     setattr(RecordDict, _name, _comparing(_name))
 for _name in ("get", "items", "keys", "values", "copy", "_items_by_name"):
     setattr(SealedDict, _name, _opening(_name))
-for _name in ("contains", "getitem", "iter", "reversed", "len", "eq", "ne", "repr", "or", "ror"):
+for _name in ("contains", "getitem", "iter", "reversed", "eq", "ne", "repr", "or", "ror"):
     setattr(SealedDict, f"__{_name}__", _opening(f"__{_name}__"))
 
 
@@ -178,6 +202,15 @@ def _layout_of_dict(value: dict[str, Any]) -> tuple[Any, ...]:
     return (*value, *map(type, value.values()))
 
 
+def _types_of_values(value: dict[str, Any]) -> tuple[type, ...]:
+    return (*map(type, value.values()),)
+
+
+def _order_of_keys(value: dict[str, Any]) -> tuple[int, ...]:
+    keys = [*map(str.lower, value)]
+    return tuple(sorted(range(len(keys)), key=keys.__getitem__))
+
+
 def _layout_of_list(value: list[Any]) -> tuple[Any, ...]:
     return (*map(type, value),)
 
@@ -194,11 +227,11 @@ def open_list(trace: Trace, place: int) -> range:
     return trace.log.spread(iter, place)
 
 
-def _items(container: RecordValue, places: dict[Any, int]) -> dict[Any, Any]:
+def _items(container: RecordValue, places: range) -> list[Any]:
     """The traced values at these places. Once all of them are written, their container is not lost."""
-    traced = {key: traced_value(container._trace, at, container._hole.origin) for key, at in places.items()}
-    container._hole.carried_by.append(tuple(hole for _, hole in traced.values() if hole))
-    return {key: item for key, (item, _) in traced.items()}
+    traced = [traced_value(container._trace, at, container._hole.origin) for at in places]
+    container._hole.carried_by.append(tuple(hole for _, hole in traced if hole))
+    return [item for item, _ in traced]
 
 
 def as_record_value(container: Any, trace: Trace, place: int, origin: Origin) -> Any:
@@ -219,7 +252,7 @@ def traced_value(trace: Trace, place: int, origin: Origin) -> tuple[Any, Hole | 
             SealedDict() if type(value) is dict else RecordList(), trace, place, origin
         )
         if isinstance(value, list):  # Python reads a list's items without asking it, so it cannot be sealed.
-            container += _items(container, dict(enumerate(open_list(trace, place)))).values()
+            container += _items(container, open_list(trace, place))
         return container, container._hole
     if isinstance(value, int | float) and type(value) is not bool and origin.kind == "arguments":
         trace.has_numbers = True
