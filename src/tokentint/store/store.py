@@ -265,7 +265,14 @@ class Store:
         views = min(len(self.layout.views), len(other.layout.views))
         with_answer = "prompt" not in (self.layout.task, other.layout.task)
         ours, theirs = (
-            Texts(store._shards, store._all_rows(), store.tokenizer, views, with_answer)
+            Texts(
+                store._shards,
+                store._all_rows(),
+                store.tokenizer,
+                store._manifest.settings,
+                views,
+                with_answer,
+            )
             for store in (self, other)
         )
         leaked, records = shared_examples(ours, theirs), self._records()
