@@ -1,6 +1,7 @@
 """How a setting is declared, checked, and offered as a keyword."""
 
 import dataclasses
+import datetime
 import functools
 import inspect
 import numbers
@@ -64,7 +65,14 @@ class Setting:
 
     def checked(self, value: Any) -> Any:
         """The value in its plain form, such as an int for NumPy's, or a `SettingError`."""
-        kind = self.kind
+        kind, value = self.kind, _plain(value)
+        if (
+            isinstance(value, str)
+            and not value
+            and NoneType in self.kinds
+            and kind in (Literal, datetime.date)
+        ):
+            return None
         if (value is None and NoneType in self.kinds) or (isinstance(value, str) and value in self.choices):
             return value
         if self.convert is not None:
@@ -87,7 +95,7 @@ class Setting:
                 )
             return dict(value)
         if kind is Sequence:
-            texts = (value,) if isinstance(value, str) else tuple(value or ())
+            texts = (value,) if isinstance(value, str) else tuple(map(_plain, value or ()))
             if not all(isinstance(text, str) for text in texts):
                 raise invalid(self.name, value, "a list of strings")
             return texts
@@ -96,6 +104,11 @@ class Setting:
         if not isinstance(value, tuple(get_origin(each) or each for each in self.kinds)):
             raise invalid(self.name, value, "a string")
         return value
+
+
+def _plain(value: Any) -> Any:
+    """A `str` for NumPy's, or for a member of the user's enum."""
+    return str.__str__(value) if isinstance(value, str) else value
 
 
 def setting(
@@ -224,6 +237,7 @@ def _describe(call: Any, arguments: Any, signature: inspect.Signature) -> None:
     arguments.__init__.__qualname__ = call.__qualname__  # Python names it in the error for a wrong keyword.
     call.settings = arguments
     call.__signature__ = signature.replace(return_annotation=call.__annotations__["return"])
+    call.__annotations__ = arguments.__init__.__annotations__ | {"return": call.__annotations__["return"]}
     lines = [f"    {name}: {declared.doc}" for name, declared in arguments.declared().items()]
     call.__doc__ = "\n".join([inspect.cleandoc(call.__doc__ or ""), "", "Settings:", *lines])
 

@@ -36,13 +36,14 @@ class Processes:
             self._pool = ProcessPoolExecutor(count, context, worker.start, (job, os.getpid()))
         else:
             import loky
+            from loky.backend.reduction import dumps  # Also for objects of classes in the user's script.
 
             paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
             self._pool = loky.ProcessPoolExecutor(
                 count,
                 context=self._noting_workers(loky.backend.get_context("loky")),
                 initializer=worker.start,
-                initargs=(pickle.dumps(job, pickle.HIGHEST_PROTOCOL), os.getpid()),
+                initargs=(bytes(dumps(job, protocol=pickle.HIGHEST_PROTOCOL)), os.getpid()),
                 env=KEEP_MEMORY | dict(os.environ) | ONE_THREAD | paths,
             )
         self._pool.submit(os.getpid)  # The first task starts the workers, before any thread is started.

@@ -90,7 +90,8 @@ class Store:
         if not -len(self) <= number < len(self):
             raise IndexError(f"There is no example {number}: the store has {len(self):,}, counted from 0.")
         index = np.array([number % len(self)])
-        return first_example(self.take(index), self.layout, lambda: self.tokenizer, self._places(index)[0])
+        tokenizer = functools.partial(getattr, self, "tokenizer")  # Unlike a lambda, it can be pickled.
+        return first_example(self.take(index), self.layout, tokenizer, self._places(index)[0])
 
     def __iter__(self) -> Iterator[Example]:
         return (self[number] for number in range(len(self)))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from tokentint.errors import TokenizerError, TokentintError
+from tokentint.errors import TokenizerError, TokentintError, marked_text
 from tokentint.wording import option, spell
 
 not_found = partial(TokenizerError, code="tokenizer_not_found")
@@ -47,7 +47,7 @@ def direct_call() -> Iterator[None]:
     try:
         yield
     except TokenizerError as error:
-        error.args = (for_direct_call(error.args[0]),)
+        error.args = (spell(for_direct_call(marked_text(error))),)
         raise
 
 
