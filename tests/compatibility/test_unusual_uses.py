@@ -80,3 +80,9 @@ print(len(tokentint.prepare({CHATS!r}, {str(TOKENIZER)!r}, **settings)))
         [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | paths, capture_output=True, text=True
     )
     assert done.stdout == "1\n", done.stderr
+
+
+def test_special_tokens_for_no_rank_file_point_to_the_flag_that_adds_tokens():
+    flags = {"special_tokens": "--special-token", "added_tokens": "--add-token"}
+    with as_flags(flags), pytest.raises(tt.TokentintError, match=r"Leave out --special-token\..*--add-token"):
+        tt.load_tokenizer(TOKENIZER, special_tokens=["<x>"])

@@ -122,8 +122,8 @@ def _refuse_rank_options(name: str, options: _RankOptions) -> None:
     if marks := list(map(option, options.given)):
         way_out = f"Leave out {' and '.join(marks)}."
         if options.special_tokens is not None:
-            way_out += " To add tokens, list them as added_tokens in a recipe or in load_tokenizer."
-        kinds = " or ".join(each.removeprefix("tokenizer_") for each in options.given)
+            way_out += f" To add tokens to it, pass {option('added_tokens')} when preparing."
+        kinds = " or ".join(each.removeprefix("tokenizer_").replace("_", " ") for each in options.given)
         raise mistakes.bad_setting(f"{name} is not a tiktoken rank file, so it takes no {kinds}.\n{way_out}")
 
 
