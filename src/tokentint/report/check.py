@@ -98,7 +98,10 @@ def _store_lines(store: Store) -> Iterator[Line]:
 
 def _template_lines(report: TemplateReport) -> Iterator[Line]:
     for feature, cause in report.features.items():
-        yield Line(feature.capitalize(), f"not kept: {cause}" if cause else "kept", doubtful=bool(cause))
+        if feature == "reasoning" and report.reasoning_in_content:
+            yield Line("Reasoning", "unknown to the template; kept in the answer, between <think> tags", True)
+        else:
+            yield Line(feature.capitalize(), f"not kept: {cause}" if cause else "kept", doubtful=bool(cause))
     if report.features["tools"] or report.features["tool calls"]:
         yield Line("For tools", f"{option('chat_template', 'chatml')} is a built-in template that has them")
     rewritten = "rewritten: a conversation can give several examples, each with the context seen at inference"

@@ -84,6 +84,15 @@ def adapted(name, messages):
     return messages
 
 
+def with_reasoning_in_content(message):
+    if "reasoning_content" not in message:
+        return message
+    block, content = f"<think>\n{message['reasoning_content']}\n</think>\n\n", message["content"]
+    if isinstance(content, list):
+        return {**message, "content": [{"type": "text", "text": block + content[0]["text"]}]}
+    return {**message, "content": block + (content or "")}
+
+
 def with_ids_of(result, record):
     """The `wire` record with the ids that are in its examples, and with no names on its results."""
     text = json.dumps(record).replace(', "name": "door_state"}', "}")
@@ -105,6 +114,8 @@ def outcome(name, kind, variables="{}"):
 
     def write(messages, prompt):
         given = adapted(name, messages)
+        if "reasoning_in_content" in result.notes:
+            given = [with_reasoning_in_content(message) for message in given]
         if kind == "wire" and not result.problems and "null_content_respelt" not in result.notes:
             given = [{**m, "content": m["content"] or None} for m in given]
         return oracle.reference(source_of(name), given, record.get("tools"), prompt, **json.loads(variables))
@@ -224,8 +235,8 @@ def test_differences_from_trls_tags_are_declared(name):
     found = set()
     for record in (CONVERSATIONS["plain"], CONVERSATIONS["system"], CONVERSATIONS["tool"], one_thought):
         result = render(renderer(name), record)
-        if result.problems or "reasoning_inline" in result.notes:  # TRL's template leaves that reasoning out.
-            continue
+        if result.problems or {"reasoning_inline", "reasoning_in_content"} & set(result.notes):
+            continue  # TRL's template leaves that reasoning out.
         ours = [text for sequence in result.sequences for text in sequence.trained]
         messages = adapted(name, json.loads(json.dumps(record["messages"])))
         theirs = oracle.tagged(template(f"{name}_training"), messages, record.get("tools"))

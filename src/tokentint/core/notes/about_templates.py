@@ -14,6 +14,8 @@ SENTENCES = {
     "example; pass it only if the model will be served so",
     "reasoning_inline": "the template does not write the reasoning of an answer; it is trained between the "
     "model's own tags, as it is generated",
+    "reasoning_in_content": "the template knows no reasoning, so it is written at the start of the answer, "
+    "between <think> and </think>; the model will learn to write those tags",
     "empty_reasoning": "the generation prompt opens a block of reasoning, and an answer has none; it is "
     "trained to close the block at once",
     "developer_as_system": "developer messages are given as system messages, since the template has no case "

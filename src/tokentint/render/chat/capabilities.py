@@ -21,6 +21,8 @@ class TemplateReport:
     features: dict[str, str | None]
     """For `system messages`, `tools`, `tool calls`, `tool results` and `reasoning`: None if the template
     keeps it, or else the cause."""
+    reasoning_in_content: bool
+    """Whether reasoning, for which it has no place, is written into the answer."""
     rewrites_history: bool
     """Whether some conversations give several examples."""
     contradicts_prompt: bool
@@ -61,6 +63,8 @@ def check_template(facts: TokenizerFacts, settings: PrepareSettings) -> Template
         "tool results": cause([*start, CALL, RESULT, ANSWER], not no_tools),
         "reasoning": cause([*start, thinking]),
     }
+    if reasoning_in_content := note("reasoning_in_content") in notes:
+        features["reasoning"] = "the chat template knows no reasoning"
     if features["tool calls"] and not cause([*start, ANSWER, RESULT, FOLLOW_UP[1]]):
         features["tool results"] = None
     answer = ANSWER if features["reasoning"] else thinking
@@ -81,6 +85,7 @@ def check_template(facts: TokenizerFacts, settings: PrepareSettings) -> Template
     return TemplateReport(
         sample={"messages": messages, **({"tools": TOOLS} if tools else {})},
         features=features,
+        reasoning_in_content=reasoning_in_content,
         rewrites_history=note("split_chat") in notes,
         contradicts_prompt=any(each.startswith(("prompt_contradicted", "other_mode")) for each in notes),
         switches={data: switch for data, switch in switches.items() if switch},

@@ -7,6 +7,8 @@ has one and the finished turn has one. With `T` for reasoning and `A` for the an
     <bot>             <bot><think>T...    the prompt, then `<think>T...`
     <bot><think>      <bot>A              the prompt, then `T</think>A`, or `</think>A` without reasoning
     <bot></think>     <bot>A              the prompt, then `A`
+    <bot>             <call>...           the prompt, then `<call>...`, if a first call starts so
+    <bot>Reasoning:   <bot>T...           the prompt, then `T...`
     <bot></think>     <bot><think>T...    the finished turn, with a note that names the variable to set
 """
 
@@ -97,6 +99,10 @@ def join_written_turn(
     ):
         return Joint(prompt_header, rest if rest.strip() else "")  # Neither says what the other denies.
     switch = switches.for_reasoning if turn_reasons else switches.for_plain_answers
+    if not (switch or opened or closed):
+        asks_for_reasoning = turn_reasons and not rest.strip()
+        if asks_for_reasoning or (rest.strip() and rest in profile.turn_openings):
+            return Joint(prompt_header, rest if rest.strip() else "")
     return Joint(prompt_header[:in_prompt], rest, _naming(switch, "other_mode", "prompt_contradicted"))
 
 

@@ -80,6 +80,8 @@ class TemplateProfile:
     """The tokens that close the last of a tool's results."""
     markers: frozenset[str]
     thought: ThoughtBlock | None
+    knows_reasoning: bool
+    """It has a variable, a key or a tag for reasoning."""
     knows_developer: bool
     """It has a case for the role `developer`."""
     call_ids: CallIds
@@ -102,6 +104,14 @@ class TemplateProfile:
     def ending(self) -> re.Pattern[str]:
         """Finds the tokens that close a message."""
         return _any_of([*self.stops, *self.result_endings])
+
+    @cached_property
+    def turn_openings(self) -> frozenset[str]:
+        """What the model writes between the prompt for a question and its own first word, by kind of turn."""
+        prompt = _text_after(probe(self.setup, [QUESTION], prompt=True), 0)
+        outputs = (probe(self.setup, [QUESTION, turn], tools=turn is CALL) for turn in (ANSWER, CALL))
+        headers = (_text_before(output, 1) for output in outputs)
+        return frozenset(header.removeprefix(prompt) for header in headers if header.startswith(prompt))
 
 
 def _any_of(texts: Iterable[str], *patterns: str) -> re.Pattern[str]:
@@ -231,6 +241,28 @@ def _find_thought_block(setup: TemplateSetup) -> ThoughtBlock | None:
     return ThoughtBlock(f"<{tag[1]}>\n", f"\n</{tag[1]}>\n\n") if tag else None
 
 
+def _knows_reasoning(source: str) -> bool:
+    """A word in the template's prose does not count.
+
+    >>> [*map(_knows_reasoning, ["Give your reasoning.", "{{ m.reasoning }}", "{{ 1 if think }}", "<think>"])]
+    [False, True, True, True]
+    """
+    keys_and_tags = re.findall(r"[^\s\w]\w+", source)
+    return any(map(is_about_thinking, [*keys_and_tags, *compile_template(source).names]))
+
+
+def _knows_developer(setup: TemplateSetup) -> bool:
+    """Some templates name the role, and still leave out such a message where they write a system message."""
+
+    def writes(role: str) -> bool:
+        output = probe(setup, [{**SYSTEM, "role": role}, QUESTION], prompt=True)
+        return output is not None and 0 in output.first_hole
+
+    return bool(re.search("""["']developer["']""", setup.source)) and (
+        writes("developer") or not writes("system")
+    )
+
+
 def _find_call_ids(setup: TemplateSetup) -> CallIds:
     def takes(call_id: str | None) -> bool:
         call = {**CALL, "tool_calls": [{**_CALL, "id": call_id}]}
@@ -305,6 +337,10 @@ class _Probes:
         headers = set(self.controls(self.prompt)[1:]) - {*self.known, *shared[:1]}
         endings = [token for token in shared if token not in headers]
         answer_stop = self._pick(endings, last=self.has_prompt) or self._pick(last, last=False)
+        if answer_stop and answer_stop not in self.known and shared.count(answer_stop) > 1:
+            # It closes each of several nested parts, so the turn goes on after it.
+            only_once = [token for token in shared if shared.count(token) == 1]
+            answer_stop = self._pick(only_once, last=False) or answer_stop
         if answer_stop is None:
             # Nothing closes an answer, so the model stops on the header of the next message.
             if not past or not (past[0] in self.tokens or "|" in past[0]):
@@ -357,7 +393,8 @@ def learn(
         tuple(probes.controls(probes.after_last_result)),
         frozenset(token for token in (*probes.markers(), *stops) if token in facts.added),
         thought=_find_thought_block(setup),
-        knows_developer=bool(re.search("""["']developer["']""", source)),
+        knows_reasoning=_knows_reasoning(source),
+        knows_developer=_knows_developer(setup),
         call_ids=_find_call_ids(setup),
         refuses_null=_writes_a_call(setup) and not _writes_a_call(replace(setup, null_content="none")),
         warnings=_warnings(setup, facts, probes, [answer_stop, call_stop or answer_stop]),

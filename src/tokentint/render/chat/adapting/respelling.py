@@ -10,6 +10,7 @@ from tokentint.render.chat.input.conversation import Conversation, Message
 from tokentint.render.chat.profile import CALL_ID_LENGTH, TemplateProfile
 
 _ID_LETTERS = string.ascii_letters + string.digits
+_USUAL_TAGS = ("<think>\n", "\n</think>\n\n")
 
 
 class Respelt(NamedTuple):
@@ -25,12 +26,21 @@ def respell(conversation: Conversation, profile: TemplateProfile) -> Respelt | N
         notes.append(note("developer_as_system"))
     if profile.call_ids in ("needed", "short") and _give_ids(messages, short=profile.call_ids == "short"):
         notes.append(note("call_ids_respelt"))
+    if not profile.knows_reasoning and any(each.has_reasoning and not each.tags for each in messages):
+        messages = [*map(_with_reasoning_in_content, messages)]
+        notes.append(note("reasoning_in_content"))
     texts = conversation.texts
     if profile.thought:
         texts = _part_unopened_reasoning(messages, texts, *profile.thought.tags)
     if not notes and len(texts) == len(conversation.texts):
         return None
     return Respelt(conversation._replace(messages=tuple(messages), texts=texts), tuple(notes))
+
+
+def _with_reasoning_in_content(message: Message) -> Message:
+    if message.has_reasoning and not message.tags:
+        return message._replace(tags=_USUAL_TAGS, has_content=True)
+    return message
 
 
 def _short_id(seed: str) -> str:

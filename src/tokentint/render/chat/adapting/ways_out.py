@@ -5,7 +5,9 @@ Each way out is tried on a made-up conversation first, so only what this templat
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from tokentint.render.chat.adapting.switches import switches_of
@@ -14,17 +16,24 @@ from tokentint.render.chat.profile import (
     CALL,
     FOLLOW_UP,
     QUESTION,
+    REASONED_ANSWER,
     RESULT,
     SYSTEM,
+    THOUGHT,
     TemplateProfile,
     probe,
 )
 from tokentint.render.chat.traced_chat import TracedChat
 from tokentint.render.chat.tracing.sandbox import compile_template
-from tokentint.render.chat.tracing.trace import Origin
+from tokentint.render.chat.tracing.trace import Hole, Origin
 from tokentint.wording import option
 
 _MARK = "[made up]"
+_REASONED_CALL = {**CALL, "reasoning_content": THOUGHT}
+_RESULTS_AS_USER = 'It has no place for results: give them the role "user".'
+
+_Finder = Callable[[TemplateProfile], str]
+"""Gives a sentence of advice if the template needs it, or else nothing."""
 
 
 def _writes(profile: TemplateProfile, messages: list[Any], tools: bool = False) -> bool:
@@ -94,7 +103,7 @@ def _for_results(profile: TemplateProfile) -> str:
     for role in ("tool", "ipython", "environment"):
         if _writes(profile, [*before, {**RESULT, "role": role}, FOLLOW_UP[1]], tools=True):
             return "" if role == "tool" else f'It wants results under the role "{role}".'
-    return 'It has no place for results: give them the role "user".'
+    return _RESULTS_AS_USER
 
 
 def _for_system(profile: TemplateProfile) -> str:
@@ -109,10 +118,45 @@ def _for_later_system(profile: TemplateProfile) -> str:
     return "It takes one system or developer message, at the start: join their texts there."
 
 
+def _for_missing_tools(profile: TemplateProfile) -> str:
+    if not profile.setup.needs_tools:
+        return ""
+    return f"It wants tools in every record: add them, or pass a plain {option('chat_template')}."
+
+
+def _for_repeated_role(profile: TemplateProfile) -> str:
+    if _writes(profile, [QUESTION, FOLLOW_UP[0], ANSWER]):
+        return ""
+    return "It wants roles to alternate: join the texts of messages in a row that have one role."
+
+
+def _for_results_in_a_row(profile: TemplateProfile) -> str:
+    """Results that are given as the user's may repeat that role."""
+    return _for_repeated_role(profile) if _for_results(profile) == _RESULTS_AS_USER else ""
+
+
+def _for_reasoning_beside_calls(profile: TemplateProfile) -> str:
+    if profile.thought or _writes(profile, [QUESTION, _REASONED_CALL], tools=True):
+        return ""
+    if not _for_text_beside_calls(profile):  # The content can hold it.
+        return ""
+    return "It has no place for reasoning beside tool calls: remove it from those messages."
+
+
+def _for_text_and_reasoning_beside_calls(profile: TemplateProfile) -> str:
+    trials = ({**ANSWER, **CALL}, _REASONED_CALL, {**ANSWER, **_REASONED_CALL})
+    text, reasoning, both = (_writes(profile, [QUESTION, trial], tools=True) for trial in trials)
+    if both or not (text and reasoning):
+        return ""
+    return "It takes content or reasoning beside tool calls, not both: move that content into the reasoning."
+
+
 def _for_reasoning(profile: TemplateProfile, chat: TracedChat) -> str:
     if switch := switches_of(profile, chat.conversation.variables).for_reasoning:
-        return f"It takes reasoning with {option('variables', switch)}."
-    if profile.thought or probe(profile.setup, [QUESTION, {**ANSWER, "reasoning_content": _MARK}]):
+        switched = replace(profile.setup, variables={**profile.setup.variables, **switch})
+        if profile.thought or probe(switched, [QUESTION, REASONED_ANSWER]):
+            return f"It takes reasoning with {option('variables', switch)}."
+    if profile.thought or probe(profile.setup, [QUESTION, REASONED_ANSWER]):
         return "It has no place for this reasoning: remove it."
     example = json.dumps({"role": "assistant", "content": "<think>...</think>..."})
     return f"It has no field for reasoning: write it at the start of the content: {example}."
@@ -122,29 +166,41 @@ def how_to_respell(profile: TemplateProfile, chat: TracedChat, lost: Sequence[Or
     """Sentences for all that the conversation has and the template does not take, each after a space."""
     messages = chat.messages
     instructions = [at for at, message in enumerate(messages) if message.role in ("system", "developer")]
-    calling = [message for message in messages if message.calls]
+    calling = {at for at, message in enumerate(messages) if message.calls}
+    with_text = {at for at in calling if not chat.trace.blank(_content_of(chat, at).code)}
+    with_reasoning = {at for at in calling if messages[at].has_reasoning}
     parts = (hole.origin for holes in chat.needed.values() for hole in holes)
-    lost_beside_calls = (each.kind == "content" and messages[each.message].calls for each in lost)
-    applies: dict[Callable[[TemplateProfile], str], object] = {
+    neighbours = set(pairwise(message.role for message in messages))
+    applies: dict[_Finder, object] = {
         _for_system: instructions,
         _for_later_system: any(at > 0 for at in instructions),
         _for_tools: chat.conversation.tools,
+        _for_missing_tools: not chat.conversation.tools,
         _for_calls: calling,
         _for_ids: any(origin.kind == "call" for origin in lost),
         _for_parallel_calls: any(origin.kind == "call" and origin.number > 0 for origin in parts),
-        _for_text_beside_calls: any(lost_beside_calls if lost else (each.has_content for each in calling)),
+        _for_text_beside_calls: with_text,
+        _for_reasoning_beside_calls: with_reasoning,
+        _for_text_and_reasoning_beside_calls: with_text & with_reasoning,
         _for_results: any(message.role == "tool" for message in messages),
+        _for_results_in_a_row: neighbours & {("tool", "tool"), ("tool", "user")},
+        _for_repeated_role: neighbours & {("user", "user"), ("assistant", "assistant")},
     }
-    sentences = list(_remembered(profile, (find for find, needed in applies.items() if needed)))
-    if any(origin.kind == "reasoning" for origin in lost):
+    sentences = [_remembered(profile, find) for find, needed in applies.items() if needed]
+    # Reasoning that is lost together with its calls, or because of them, has its advice by now.
+    explained = {origin.message for origin in lost if origin.kind == "call" and profile.thought}
+    if with_reasoning and _remembered(profile, _for_reasoning_beside_calls):
+        explained |= with_reasoning
+    if any(origin.kind == "reasoning" and origin.message not in explained for origin in lost):
         sentences.append(_for_reasoning(profile, chat))
-    return "".join(f" {sentence}" for sentence in sentences if sentence)
+    return "".join(f" {sentence}" for sentence in dict.fromkeys(sentences) if sentence)
 
 
-def _remembered(
-    profile: TemplateProfile, finders: Iterable[Callable[[TemplateProfile], str]]
-) -> Iterable[str]:
-    for find in finders:
-        if find.__name__ not in profile.learnt_later:
-            profile.learnt_later[find.__name__] = find(profile)
-        yield profile.learnt_later[find.__name__]
+def _content_of(chat: TracedChat, message: int) -> Hole:
+    return next(hole for hole in chat.needed[message] if hole.origin.kind == "content")
+
+
+def _remembered(profile: TemplateProfile, find: _Finder) -> str:
+    if find.__name__ not in profile.learnt_later:
+        profile.learnt_later[find.__name__] = find(profile)
+    return str(profile.learnt_later[find.__name__])
