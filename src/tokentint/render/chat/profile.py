@@ -201,7 +201,8 @@ def _writes_a_call(setup: TemplateSetup) -> bool:
 
 def _find_setup(setup: TemplateSetup) -> TemplateSetup:
     """Try each way to give content, tool calls and reasoning, and keep the first that loses nothing."""
-    trials = (replace(setup, needs_tools=t, parts=p) for t, p in itertools.product((False, True), repeat=2))
+    choices = itertools.product((False, True), repeat=3)
+    trials = (replace(setup, needs_reasoning=r, needs_tools=t, parts=p) for r, t, p in choices)
     setup = next(filter(_writes_an_exchange, trials), setup)
     nulls: tuple[NullContent, ...] = ("absent", "empty", "none")
     for as_text, null in itertools.product((False, True), nulls):

@@ -41,6 +41,8 @@ class TemplateSetup:
     date: datetime.date
     needs_tools: bool = False
     """It renders nothing without tools, as some `tool_use` templates do."""
+    needs_reasoning: bool = False
+    """It refuses an answer that has no field for reasoning, so an empty one is given."""
     parts: bool = False
     """Content goes as a list of typed parts, not as text."""
     text_arguments: bool = False
@@ -170,6 +172,8 @@ class TracedChat:
             parts.append({"type": "thinking", "thinking": thoughts[0]})
         elif thoughts:
             result.update(reasoning_content=thoughts[0], thinking=thoughts[0], reasoning=thoughts[0])
+        elif setup.needs_reasoning and message.role == "assistant":
+            result["reasoning_content"] = ""
         if message.has_content and not (message.calls and setup.empty_as_null and not content):
             parts.append({"type": "text", "text": content})
             result["content"] = parts if setup.parts or len(parts) > 1 else content
