@@ -46,6 +46,10 @@ def flags_for(records: list[dict[str, Any]], can_chat: Callable[[], bool]) -> st
         return _with_template(option("fields", fields), can_chat)
     if chats:
         return _with_template(option("fields", {"messages": _named("messages", chats) or chats[0]}), can_chat)
+    calls = "tools" in values and formats.xlam.answer_in("answers", values.get("answers"))
+    if calls and (query := _named("prompt", [path for path in texts if "." not in path])):
+        fields = {"prompt": query, "completion": "answers"}
+        return _with_template(f"{option('recipe', 'chat')} with {option('fields', fields)}", can_chat)
     answer = _named("completion", texts)
     question = _named("prompt", [path for path in texts if path != answer])
     others = [path for path in texts if path not in (question, answer) and isinstance(values[path], str)]

@@ -19,13 +19,12 @@ from tokentint.config.recipe import (
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.errors import RecipeError
 from tokentint.render.advice import flags_for
-from tokentint.render.chat.input import formats
+from tokentint.render.chat.input import formats, surroundings
 from tokentint.render.chat.input.conversation import RecordFields, RowError
 from tokentint.render.chat.input.fields import (
     CHAT_FIELDS,
     PAIR_FIELDS,
     PROMPT_FIELDS,
-    VARIABLE_COLUMNS,
     as_messages,
     in_usual_fields,
 )
@@ -40,7 +39,8 @@ _IN_ORDER = ("alpaca", "flan", "completion", "cnn-dailymail", "text")
 READ_BY_CHAT = ("alpaca", "flan", "completion")
 """The recipes whose records the chat recipe reads too."""
 
-_ONLY_CHAT_READS = ("system", "history", "context", "documents", "tools", "variables", *VARIABLE_COLUMNS)
+_ONLY_CHAT_READS = ("system", "history", "context", "documents", "tools", "variables")
+_NO_TEXT = re.compile(r"true|false|none|null|nan|[\d.\s\[\]{}-]*", re.IGNORECASE)
 _CHOICES = frozenset(["choices", "options", "endings"])
 
 
@@ -292,7 +292,11 @@ def _needs_chat(row: RecordFields) -> bool:
     values = {name: str(row[name][1]).strip() for name in _ONLY_CHAT_READS if name in row}
     if "{" not in values.get("tools", "{"):
         del values["tools"]  # They are only named.
-    return any(value not in prompt for value in values.values())
+    if isinstance(context := row.get("context", ("", ""))[1], dict) and not surroundings.passage(context):
+        del values["context"]  # It is about the record.
+    return "enable_thinking" in row or any(
+        value not in prompt and not _NO_TEXT.fullmatch(value) for value in values.values()
+    )
 
 
 def _are_transcripts(samples: list[Sample]) -> bool:

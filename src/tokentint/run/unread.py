@@ -141,9 +141,12 @@ def _repeats(value: Any, records: Records, row: int, column: str) -> bool:
 
 def _is_media(value: Any, records: Records, row: int) -> bool:
     """Whether it is a picture, a film or a sound, or says where one is. An `image` may be a container's."""
-    first = value[0] if isinstance(value, list) else value
-    if not isinstance(first, str) or _MEDIA_VALUE.search(first[:2000]):
-        return True
+    for each in value if isinstance(value, list) else [value]:
+        if isinstance(each, str):
+            if _MEDIA_VALUE.search(each[:2000]):
+                return True
+        elif each is not None and not isinstance(value, int | float):  # A list of numbers may be a sound.
+            return True
     return any(re.search("<(image|video|audio)>", str(values[row])) for values in records.columns.values())
 
 

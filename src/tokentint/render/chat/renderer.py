@@ -86,6 +86,8 @@ class _ChatTemplateRenderer:
         }
         templates = [compile_template(profile.setup.source) for profile in self._profiles.values()]
         self._words = frozenset().union(*(template.words for template in templates))
+        if not all("tool_response" in template.words for template in templates):
+            self._words -= {"tool_response"}  # Hermes writes these tags only in its template for tools.
         reader_class = ComposingReader if settings.messages else ConversationReader
         self.reader = reader_class(self.name, settings, self._words)
         check_kept(settings.keep, self.layout)

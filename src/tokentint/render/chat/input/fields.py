@@ -11,7 +11,7 @@ from tokentint.core.records import MISSING, Records
 from tokentint.errors import SettingError
 from tokentint.render.chat.input import formats
 from tokentint.render.chat.input.conversation import RecordFields, RowError
-from tokentint.render.chat.input.json_fields import kind_of, listed, load_json
+from tokentint.render.chat.input.json_fields import inside, kind_of, listed, load_json
 from tokentint.wording import option
 
 FieldColumns = dict[str, tuple[str, ...]]
@@ -76,6 +76,13 @@ _MESSAGE_KEYS = (
     *({"role", "content"}, {"from", "value"}, {"role", "tool_calls"}, {"role", "parts"}),
     *({"type", "call_id"}, {"type", "summary"}, {"object", "choices"}, {"object", "output"}),
 )
+_PATHS_IN_RESPONSES: tuple[tuple[str | int, ...], ...] = (
+    ("candidates", 0, "content", "parts"),
+    ("choices", 0, "message", "role"),
+    ("body", "choices", 0, "message", "role"),
+    ("output", "message", "role"),
+)
+"""Each leads to something only in an API's whole response."""
 
 
 def columns_of(known: FieldColumns, fields: dict[str, str]) -> FieldColumns:
@@ -157,10 +164,14 @@ def as_messages(value: Any, column: str) -> list[Any] | None:
         if _OPENS_MESSAGES.match(value) or value.startswith("[{'content':"):
             raise  # A damaged list of messages must not be trained as text.
         return None
-    is_chat = all(
-        isinstance(item, dict) and any(keys <= item.keys() for keys in _MESSAGE_KEYS) for item in items
+    return items if all(map(_is_message, items)) else None
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and (
+        any(keys <= item.keys() for keys in _MESSAGE_KEYS)
+        or any(inside(item, *path) for path in _PATHS_IN_RESPONSES)
     )
-    return items if is_chat else None
 
 
 def text_of(row: RecordFields, name: str) -> str:

@@ -7,8 +7,11 @@ import ast
 import re
 from typing import Any
 
+_TEXT = re.compile(r"""'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*\"""")
+_NUMPY = re.compile(r"array\(|\}\s+\{")
 _TOKEN = re.compile(
-    r"""(?P<text>'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")
+    f"(?P<text>{_TEXT.pattern})"
+    r"""
       | (?P<nothing>[\s,:]+|dtype=(?:'[^']*'|[\w<]+))
       | (?P<wrapper>(?:array|list|np\.\w+)\()
       | (?P<open>[\[({])
@@ -23,9 +26,12 @@ _CONSTANTS = {"None": None, "nan": None, "True": True, "False": False, "np.True_
 def parse_repr(text: str) -> Any:
     """Raises `ValueError` for anything but plain values. Nothing is run.
 
-    >>> parse_repr("[{'to': array(['a', 'b'], dtype=object)}  {'to': nan}]")
-    [{'to': ['a', 'b']}, {'to': None}]
+    Objects in NumPy's arrays come from Parquet, which gave each the keys of all others. Those nulls go.
+
+    >>> parse_repr("[{'to': array(['a', 'b'], dtype=object)}  {'to': None}]"), parse_repr("[{'to': None}]")
+    ([{'to': ['a', 'b']}, {}], [{'to': None}])
     """
+    is_numpy = "None" in text and _NUMPY.search(_TEXT.sub("''", text)) is not None
     items: list[Any] = []
     enclosing: list[tuple[str, list[Any]]] = []
     for token in _TOKEN.finditer(text):
@@ -41,7 +47,10 @@ def parse_repr(text: str) -> Any:
             if not enclosing or _CLOSERS[enclosing[-1][0][-1]] != spelling:
                 raise ValueError("its brackets do not match")
             opener, outer_items = enclosing.pop()
-            outer_items.append(_container(opener, items))
+            value = _container(opener, items)
+            if is_numpy and opener == "{":
+                value = {key: each for key, each in value.items() if each is not None}
+            outer_items.append(value)
             items = outer_items
     if enclosing or len(items) != 1:
         raise ValueError("it is not one whole value")

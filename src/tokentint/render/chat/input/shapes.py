@@ -98,6 +98,8 @@ class ShapeReader:
         if name not in row:
             raise MissingFieldError(name)
         column, value = row[name]
+        if "tools" in row and (calls := formats.xlam.answer_in(column, value)):
+            return self.parse(calls, column)
         return self.parse(
             as_messages(value, column) or [{"role": role, "content": text_of(row, name)}], column
         )
@@ -175,6 +177,10 @@ class ShapeReader:
         elif stated or self._system is not None:
             messages, texts, added = [SYSTEM, *messages], [stated or self._system or "", *texts], 1
         tools = parse_tools(row["tools"][1], row["tools"][0]) if "tools" in row else ""
+        if tools and texts and messages[0].role == "system" and formats.hermes.lists_tools(texts[0], tools):
+            tools = ""  # The template would list them again.
+            if "tool_response" in self._words:
+                messages, texts = formats.hermes.with_results_unwrapped(messages, texts)
         variables = "" if _VARIABLES.isdisjoint(row) else self._variables(row)
         return Conversation(tuple(messages), texts, tools, variables, added)
 

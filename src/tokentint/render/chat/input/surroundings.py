@@ -47,7 +47,7 @@ def earlier_messages(row: RecordFields) -> tuple[str, list[Any]] | None:
     if isinstance(history, str):
         is_list = _OPENS_SAVED_LIST.match(history)
         history = load_json(history, f'"{column}"') if is_list else formats.transcript.messages_in(history)
-    if history:
+    if history and history != [[]]:
         return column, listed(history)
     column, context = row.get("context", ("", None))
     messages = as_messages(context, column) or []
@@ -64,13 +64,13 @@ def passages_of(row: RecordFields, words: Words) -> list[tuple[str, list[str] | 
             continue
         if isinstance(value, str) and _OPENS_SAVED_LIST.match(value):
             value = _loaded_if_sound(value)
-        texts = [_passage(each) for each in listed(value)]
+        texts = [passage(each) for each in listed(value)]
         if texts:
             passages.append((column, None if None in texts else [text for text in texts if text]))
     return passages
 
 
-def _passage(document: Any) -> str | None:
+def passage(document: Any) -> str | None:
     if isinstance(document, str):
         return document
     for key in ("text", "content", "contents", "page_content"):

@@ -12,6 +12,7 @@ from tokentint.render.chat.input.formats import (
     anthropic,
     bedrock,
     gemini,
+    hermes,
     langchain,
     openai,
     responses,
@@ -19,9 +20,10 @@ from tokentint.render.chat.input.formats import (
     transcript,
     trees,
     turn_pairs,
+    xlam,
 )
 
-__all__ = ["fields_of", "functions_of", "messages_of", "transcript", "trees", "turn_pairs"]
+__all__ = ["fields_of", "functions_of", "hermes", "messages_of", "transcript", "trees", "turn_pairs", "xlam"]
 
 _MESSAGE_FORMATS = (openai, responses, gemini, bedrock, anthropic, langchain, turn_pairs)
 _TOOL_FORMATS = (responses, gemini, bedrock, anthropic)

@@ -12,8 +12,14 @@ def messages_of(item: Item, where: str) -> list[Item] | None:
         item = {"role": "model"} | answer  # The API's whole response.
     if "parts" not in item or "content" in item:
         return None
-    blocks = [_block(part, where) for part in listed(item["parts"])]
+    blocks = [_block(part, where) for part in listed(item["parts"]) if not _is_signature(part)]
     return with_results_apart({"role": item.get("role", "user")}, blocks)
+
+
+def _is_signature(part: Any) -> bool:
+    """Whether a part is only encrypted reasoning."""
+    keys = list(without_nulls(part)) if isinstance(part, dict) else []
+    return keys in (["thoughtSignature"], ["thought_signature"])
 
 
 def _block(part: Any, where: str) -> Item:
