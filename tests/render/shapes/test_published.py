@@ -71,3 +71,11 @@ def test_nulls_that_parquet_added_leave_what_numpy_printed(smollm2):
 def test_a_column_with_nothing_for_the_prompt_changes_nothing(smollm2, column):
     record = {"instruction": "Name a bird.", "output": "Wren."}
     assert labelled_ids(prepare([record | column], smollm2)) == labelled_ids(prepare([record], smollm2))
+
+
+def test_a_result_in_a_glaive_transcript_is_not_trained(smollm2):
+    turns = ["USER: How deep?", "ASSISTANT: <functioncall> {} <|endoftext|>", "FUNCTION RESPONSE: 64"]
+    record = {"chat": "\n\n\n".join([*turns, "ASSISTANT: 64 m. <|endoftext|>"])}
+    result = {"role": "tool", "content": "64"}
+    chat = [user("How deep?"), assistant("<functioncall> {}"), result, assistant("64 m.")]
+    assert_read_as(smollm2, record, chat, fields={"messages": "chat"})

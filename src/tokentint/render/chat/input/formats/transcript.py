@@ -13,6 +13,7 @@ _MARKERS = {
 }
 _AFTER_BLANK_LINE = re.compile(rf"(?:\A\s*|\n\n){_SPEAKER}:")
 _AT_LINE_START = re.compile(rf"(?:\A\s*|\n){_SPEAKER}:", re.IGNORECASE)
+_GLAIVE = re.compile(r"(?:\A\s*|\n)(SYSTEM|USER|ASSISTANT|FUNCTION)(?: RESPONSE:|(?<!FUNCTION):)")
 
 
 def messages_in(text: str) -> list[Item] | None:
@@ -27,13 +28,19 @@ def messages_in(text: str) -> list[Item] | None:
     if not opening:
         return None
     plain = _AFTER_BLANK_LINE if "\n\nAssistant:" in text else _AT_LINE_START
+    if "\nFUNCTION RESPONSE:" in text and "\nASSISTANT:" in text:
+        plain = _GLAIVE
     before, *rest = _MARKERS.get((opening[1] or "").strip(), plain).split(text)
     speakers = rest[::2]
     if before.strip() or not any(speaker.lower() in ("assistant", "bot") for speaker in speakers):
         return None
-    contents = [content.strip().removesuffix("<|im_end|>") for content in rest[1::2]]
+    contents = [_without_end_token(content.strip()) for content in rest[1::2]]
     messages = [{"role": role, "content": content} for role, content in zip(speakers, contents, strict=True)]
     return messages if contents[-1] else messages[:-1]
+
+
+def _without_end_token(content: str) -> str:
+    return content.removesuffix("<|endoftext|>").rstrip().removesuffix("<|im_end|>")
 
 
 def prompt_in(text: str) -> list[Item] | None:
