@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
@@ -209,3 +210,7 @@ def test_the_command_names_flags_and_python_names_arguments(tmp_path):
     assert b"makes it the token" not in b"".join(
         map(Path.read_bytes, tmp_path.glob("store/builds/*/*.shard"))
     )
+
+
+def test_an_exact_fraction_stays_exact():
+    assert len(tt.prepare(made_up_rows(30), TOKENIZER, fraction=Fraction(5, 6))) == 25

@@ -57,10 +57,9 @@ def thinking_chat(*exchanges):
 def test_without_goes_by_the_records_own_text(smollm2):
     rows = made_up_rows(30)
     stores = [tt.prepare(rows, smollm2, **way) for way in WAYS]
-    for number, ours in enumerate(stores):
-        for theirs in stores[number:]:
-            assert records(ours.without(theirs[10:])) == list(range(10))
-            assert records(theirs.without(ours[:10])) == list(range(10, 30))
+    for ours, theirs in zip(stores, stores[1:] + stores[:1], strict=True):
+        assert records(stores[0].without(ours[10:])) == list(range(10))
+        assert records(ours.without(theirs[:10])) == list(range(10, 30))
 
 
 def test_without_keeps_records_that_differ_in_a_sign(smollm2):

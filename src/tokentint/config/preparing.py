@@ -2,6 +2,7 @@
 
 import codecs
 import datetime
+import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,10 +36,10 @@ def _column_names(given: Any) -> tuple[str, ...]:
     return tuple(name.strip() for name in (given.split(",") if isinstance(given, str) else given))
 
 
-def _fraction(given: Any) -> float:
+def _fraction(given: Any) -> Any:
     if not (fraction := real_number("fraction", given, 0, 1)):
         raise invalid("fraction", given, "above 0, or it takes no record")
-    return fraction
+    return given if isinstance(given, numbers.Rational) else fraction  # Five sixths of 30 is exactly 25.
 
 
 def _messages(given: Any) -> dict[str, str]:
