@@ -23,6 +23,7 @@ import numpy as np
 import tokentint as tt
 from tokentint.store import writing
 from tokentint.store.format.manifest import build_folder, shard_name
+from tokentint.store.format.shard import check_file
 
 
 def seconds(work: Callable[[], object], repeat: int) -> float:
@@ -65,6 +66,13 @@ def plan(path: Path, width: int, repeat: int) -> str:
         f"{len(lengths):,} examples: {planning:.2f} s, {planning / sorting:.1f} times argsort's "
         f"{sorting:.2f} s; peak {peak / 1e6:,.0f} MB; a further epoch {again:.2f} s"
     )
+
+
+def checking(path: Path, width: int, repeat: int) -> str:
+    """What it costs to check each shard when it is first read, in a first epoch from a store just opened."""
+    check = seconds(lambda: [*map(check_file, path.glob("builds/*/*.shard"))], repeat)
+    epoch = seconds(lambda: sum(1 for _ in packed(tt.open(path), width)), repeat)
+    return f"{check:.3f} s of the first packed epoch's {epoch:.2f} s: {check / (epoch - check):.1%} more"
 
 
 def race(store: tt.Store, width: int, repeat: int) -> str:
@@ -110,6 +118,7 @@ def main() -> None:
         loader = packed(store, args.width)
         fill = loader.pool.lengths.sum() / (len(loader.rows()) * args.width)
         print(f"fill      {fill:.2%} of {len(loader.rows()):,} rows of {args.width:,}", flush=True)
+        print("checking ", checking(store.path, args.width, args.repeat), flush=True)
         enlarge(store, args.plan, large)
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             print("planning ", pool.apply(plan, (large, args.width, args.repeat)), flush=True)

@@ -42,7 +42,11 @@ _FIELD_OF_COLUMN = {
         *VARIABLE_COLUMNS,
     )
     for column in PAIR_FIELDS[field]
-} | dict.fromkeys(("choices", "options", "endings"), "choices")
+}
+_FIELD_OF_COLUMN |= dict.fromkeys(("choices", "options", "endings"), "choices")
+_FIELD_OF_COLUMN |= dict.fromkeys(
+    map(column_key, ("reasoning", "reasoning_content", "thinking")), "reasoning"
+)
 _ANSWERING_RECIPES = ("chat", "preference", *READ_BY_CHAT)
 """Their answers would be learnt without the picture that they are about."""
 _LACKING = ("missing field", "nothing to train")
@@ -114,6 +118,9 @@ class WatchfulRenderer:
         )
         if field == "rejected" and not self.settings.messages:
             return option("recipe", "preference") + template
+        if field == "reasoning":
+            way = option("messages", {field: f"{{{column}}}"})
+            return f"{way}{template}, beside the user's and the assistant's text"
         if field != "choices" and recipe in READ_BY_CHAT:
             return option("recipe", "chat") + template
         if field in ("system", "rejected"):

@@ -24,7 +24,7 @@ from tests.render.chat.helpers import (
     user,
 )
 from tokentint.core.notes import note
-from tokentint.render.chat.input.python_repr import parse_repr
+from tokentint.python_repr import parse_repr
 from tokentint.render.chat.renderer import PreferenceRenderer
 from tokentint.render.choose import looks_like
 

@@ -7,6 +7,7 @@ import pytest
 from tests.render.chat.helpers import assistant, system, user
 from tests.render.shapes.helpers import QWEN3, as_chats, labelled_ids, prepare
 from tests.render.shapes.test_files import advised
+from tests.support import write_jsonl
 from tokentint.cli.flags import FLAGS
 from tokentint.errors import RecipeError
 from tokentint.wording import as_flags
@@ -79,3 +80,44 @@ def test_a_result_in_a_glaive_transcript_is_not_trained(smollm2):
     result = {"role": "tool", "content": "64"}
     chat = [user("How deep?"), assistant("<functioncall> {}"), result, assistant("64 m.")]
     assert_read_as(smollm2, record, chat, fields={"messages": "chat"})
+
+
+def test_geminis_config_holds_the_system_message(smollm2):
+    contents = [{"role": "user", "parts": [{"text": "Hi"}]}, {"role": "model", "parts": [{"text": "Hey"}]}]
+    record = {"contents": contents, "config": {"system_instruction": "Be brief.", "temperature": 0}}
+    assert_read_as(smollm2, record, {"messages": [system("Be brief."), user("Hi"), assistant("Hey")]})
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"conversation": [{"input": "Hi", "output": "Hey"}, {"input": "Bye", "output": "Later"}]},
+        {
+            "request": {"messages": [user("Hi")]},
+            "response": {"object": "chat.completion", "choices": [{"message": assistant("Hey")}]},
+        },
+        {"tags": ["a", "b"], "messages": [user("Hi"), assistant("Hey")]},
+    ],
+)
+def test_a_file_of_one_line_is_read_as_a_longer_one_is(smollm2, record, tmp_path):
+    one, two = (prepare(write_jsonl(tmp_path / f"{n}.jsonl", [record] * n), smollm2) for n in (1, 2))
+    assert labelled_ids(one) * 2 == labelled_ids(two)
+
+
+@pytest.mark.parametrize("cell", ["['Wren.' 'Cod.']", "{'0': array(['Wren.'], dtype=object)}"])
+def test_a_path_into_a_cell_that_numpy_printed(gpt2, cell):
+    path = "answers.0" if cell.startswith("[") else "answers.0.0"
+    (example,) = prepare([{"prompt": "Bird?", "answers": cell}], gpt2, fields={"completion": path})
+    assert example.text == "Bird?Wren.<|endoftext|>"
+
+
+def test_kto_tags_are_labels(smollm2):
+    rows = [{"messages": [user("Hi"), assistant("Hey")], "kto_tag": tag} for tag in (True, False)]
+    assert [example.label for example in prepare(rows, smollm2)] == [1, 0]
+
+
+def test_a_column_of_reasoning_is_not_left_out_in_silence(smollm2):
+    store = prepare([{"question": "6*7?", "reasoning": "Six sevens.", "answer": "42"}], smollm2)
+    (warning,) = store.warnings
+    assert '"reasoning" is not read' in warning
+    assert 'messages={"reasoning": "{reasoning}"}' in warning

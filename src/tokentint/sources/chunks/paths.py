@@ -1,6 +1,5 @@
 """Dotted paths, such as `extra_info.answer` or `instances.0.output`, wherever a column is named."""
 
-import ast
 import contextlib
 import json
 import re
@@ -10,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokentint.core.records import MISSING, Records
+from tokentint.python_repr import parse_repr
 from tokentint.sources.chunks.column_names import Unusable, candidates, value_problem
 
 _INDEX = re.compile(r"-?[0-9]{1,9}")
@@ -34,7 +34,7 @@ def _parsed(text: str) -> Any:
     with contextlib.suppress(*_UNPARSED):
         return json.loads(text, strict=False)
     with contextlib.suppress(*_UNPARSED), warnings.catch_warnings(action="ignore"):
-        return ast.literal_eval(text)
+        return parse_repr(text)
     return _NOT_JSON
 
 

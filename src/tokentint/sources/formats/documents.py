@@ -20,6 +20,14 @@ def _is_records(value: Any) -> bool:
     return isinstance(first, dict) and not is_message(first)
 
 
+def _is_one_chat(document: dict[str, Any]) -> bool:
+    """Whether its lists are the messages or turns of one record, which other rules would take for records."""
+    turns = document.get("conversation")
+    has_turns = _is_records(turns) and not _CHAT_KEYS & document["conversation"][0].keys()
+    is_logged_call = isinstance(document.get("request"), dict) and "response" in document
+    return has_turns or is_logged_call or is_message_list(document.get("messages"))
+
+
 def rows_from_columns(columns: dict[Any, Any]) -> list[dict[Any, Any]] | None:
     """Rows, if each value is a list and all are of one length."""
     are_lists = all(isinstance(values, list) for values in columns.values())
@@ -37,6 +45,8 @@ def records_within(document: dict[str, Any], name: str, split: str | None) -> tu
     [{'text': 'a'}, {'text': 'b'}]
     >>> records_within({"messages": [{"role": "user", "content": "Hi"}]}, "f.json", None)
     """
+    if _is_one_chat(document):
+        return None
     values = list(document.values())
     for key, value in document.items():
         if (

@@ -12,5 +12,4 @@ formats/       one module for each service or tool, which rewrites its forms as 
 answers        taking off the last answer, and what to do with empty ones
 conversation   what they all produce
 json_fields    values that were saved as JSON text
-python_repr    values that were saved as Python prints them
 """

@@ -44,10 +44,13 @@ _SHARED = {
     "completion": ("completion", "targets", "response", "answer", "modelOutput"),
     "request": ("request", "responses_create_params", "modelInput"),
     # These mean something only in one format.
-    **{name: (name,) for name in ("contents", "completions", "instructions", "text", "role", "replies")},
+    **{
+        name: (name,)
+        for name in ("contents", "config", "completions", "instructions", "text", "role", "replies")
+    },
     **{name: (name,) for name in VARIABLE_COLUMNS},
 }
-CHAT_FIELDS = {**_SHARED, "label": ("label",)}
+CHAT_FIELDS = {**_SHARED, "label": ("label", "kto_tag")}
 PAIR_FIELDS = {
     **_SHARED,
     "chosen": ("chosen", "preferred_output", "chosen_response", "response_chosen", "response_j"),
@@ -141,6 +144,8 @@ def _with_request_opened(row: RecordFields) -> RecordFields:
         request = load_json(request, f'"{column}"') if is_request else None
     if not isinstance(request, dict) or not request.keys() & {"messages", "contents", "input"}:
         return row
+    if isinstance(request.get("config"), dict):  # Google's client library keeps some of it there.
+        request = request["config"] | request
     opened = {field: (column, request[key]) for key, field in _REQUEST_KEYS.items() if request.get(key)}
     if row.keys() & {"output", "completion"}:  # Answers within the request were not made by this call.
         opened = {"prompt" if field in ("messages", "contents") else field: opened[field] for field in opened}

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from tokentint.core import limits
+from tokentint.python_repr import parse_repr
 from tokentint.render.chat.input.conversation import RowError
-from tokentint.render.chat.input.python_repr import parse_repr
 
 _LOOKS_LIKE_REPR = re.compile(r"""\s*(?:[\[({]\s*|array\(|list\()+(?:"[^"]*"[\s,()\[\]]*)*'""")
 """It opens with a bracket, and comes to a text in single quotes before any JSON key."""

@@ -80,6 +80,12 @@ def fields_of(row: RecordFields) -> RecordFields | None:
     ):
         return None
     row = row | {"messages": (column, contents)}
+    if "config" in row:  # Google's client library keeps these there.
+        column, config = row["config"]
+        config = load_json(config, f'"{column}"') if str(config).startswith("{") else None
+        system = inside(config, "system_instruction") or inside(config, "systemInstruction")
+        configured = {"system": system, "tools": inside(config, "tools")}
+        row = {name: (column, value) for name, value in configured.items() if value} | row
     if "completions" not in row:
         return row
     column, completions = row["completions"]
