@@ -14,6 +14,7 @@ from tokentint.errors import TokenizerError
 from tokentint.tokenize.backends import steps
 from tokentint.tokenize.backends.pipeline import MARK_SPACES, PREPEND, Pipeline, find_marked, marked_bytes
 from tokentint.tokenize.backends.spec import Added, FieldsOnly, Native, Prefix, Spec, wrapping
+from tokentint.tokenize.backends.spm_file import NO_DUMMY_PREFIX, ModelFile
 from tokentint.tokenize.backends.token_spans import TokenSpans, drop_finder, from_char_spans
 from tokentint.tokenize.mistakes import NoFastPath, failures_as, unreadable
 
@@ -31,17 +32,13 @@ class SentencePiece(FieldsOnly):
         return (self.data,)
 
     @cached_property
-    def proto(self) -> Any:
-        """The file, parsed: a `ModelProto` of sentencepiece_model.proto."""
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-
+    def proto(self) -> ModelFile:
         with failures_as(unreadable, "The SentencePiece model is damaged: {}.\nDownload it again."):
-            return ModelProto.FromString(self.data)
+            return ModelFile(self.data)
 
-    @cached_property
+    @property
     def pieces(self) -> list[str]:
-        # protobuf gives bytes for a piece that is not UTF-8, which this refuses.
-        return msgspec.convert([entry.piece for entry in self.proto.pieces], list[str])
+        return self.proto.pieces
 
     @cached_property
     def vocab(self) -> dict[str, int]:
@@ -58,21 +55,20 @@ class SentencePiece(FieldsOnly):
     @property
     def dummy_prefix(self) -> bool:
         """sentencepiece's name for the space that it puts before a text."""
-        return bool(self.proto.normalizer_spec.add_dummy_prefix)
+        return self.proto.add_dummy_prefix
 
     @property
     def prefix(self) -> Prefix:
         # Where spaces at the edges are dropped, the marker is all that parts two words: it always stays.
-        drops_spaces = self.proto.normalizer_spec.remove_extra_whitespaces
+        drops_spaces = self.proto.remove_extra_whitespaces
         return "always" if self.dummy_prefix and not drops_spaces else "never"
 
     @property
     def unconvertible(self) -> str | None:
         """What it has that a `tokenizer.json` cannot state exactly."""
-        trainer = self.proto.trainer_spec
-        if trainer.model_type not in (trainer.UNIGRAM, trainer.BPE):
+        if self.proto.model_type is None:
             return "is neither BPE nor Unigram"
-        if trainer.treat_whitespace_as_suffix:
+        if self.proto.treat_whitespace_as_suffix:
             return "marks the ends of words"
         if self._is_bpe and self.dummy_prefix and self.of_kind("USER_DEFINED"):
             return "has user-defined symbols and a prefix space"
@@ -80,16 +76,11 @@ class SentencePiece(FieldsOnly):
 
     @property
     def _is_bpe(self) -> bool:
-        return bool(self.proto.trainer_spec.model_type == self.proto.trainer_spec.BPE)
-
-    @cached_property
-    def _kinds(self) -> list[int]:
-        return [entry.type for entry in self.proto.pieces]
+        return self.proto.model_type == "BPE"
 
     def of_kind(self, *names: str) -> list[int]:
         """The ids of the pieces whose type has one of these names."""
-        kinds = [self.proto.SentencePiece.Type.Value(name) for name in names]
-        return [id for id, kind in enumerate(self._kinds) if kind in kinds]
+        return [id for id, kind in enumerate(self.proto.kinds) if kind in names]
 
     def find(self, piece: str) -> int | None:
         return self.vocab.get(piece)
@@ -112,12 +103,12 @@ class SentencePiece(FieldsOnly):
 
     def as_pipeline(self) -> Pipeline:
         """The same model as a `tokenizer.json`."""
-        pieces, scores = self.pieces, [entry.score for entry in self.proto.pieces]
+        pieces, scores = self.pieces, self.proto.scores
         normalizer: list[Json] = []
-        if charsmap := self.proto.normalizer_spec.precompiled_charsmap:
+        if charsmap := self.proto.precompiled_charsmap:
             in_base64 = base64.b64encode(charsmap).decode()
             normalizer.append({"type": "Precompiled", "precompiled_charsmap": in_base64})
-        if self.proto.normalizer_spec.remove_extra_whitespaces:
+        if self.proto.remove_extra_whitespaces:
             normalizer.append({"type": "Replace", "pattern": {"Regex": r"\A +| +\z|(?<= ) +"}, "content": ""})
         normalizer += [PREPEND, MARK_SPACES] if self.dummy_prefix else [MARK_SPACES]
         unknown, fallback = pieces[self.unknown], bool(self.of_kind("BYTE"))
@@ -168,9 +159,7 @@ class SentencePieceReference:
         self._added = {token.id: token.content for token in added}
         self._with_prefix = self._without_prefix = _load(model.data)
         if model.prefix != "never":
-            # Of two protocol buffers in a row, the second overrides the settings that it states.
-            no_prefix = type(model.proto)(normalizer_spec={"add_dummy_prefix": False})
-            self._without_prefix = _load(model.data + no_prefix.SerializeToString())
+            self._without_prefix = _load(model.data + NO_DUMMY_PREFIX)
         self._drops = drop_finder(lambda char: self.ids(char, False))
 
     def _encode(self, text: str, prefixed: bool, **options: str) -> Any:
@@ -188,7 +177,7 @@ class SentencePieceReference:
 
     def locate(self, texts: list[str], prefixed: list[bool]) -> TokenSpans:
         encodings = list(map(partial(self._encode, out_type="offset_mapping"), texts, prefixed))
-        can_drop = bool(self._model.proto.normalizer_spec.precompiled_charsmap)
+        can_drop = bool(self._model.proto.precompiled_charsmap)
         dropped = [can_drop and self._drops(text) for text in texts]
         ids, char_spans = [each["ids"] for each in encodings], [each["offsets"] for each in encodings]
         return from_char_spans(texts, ids, char_spans, dropped)
