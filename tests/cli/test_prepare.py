@@ -78,7 +78,8 @@ def test_one_exchange_in_two_shapes_is_one_example(tmp_path):
 
 
 def test_recipes_lists_each_and_prints_one():
-    listed = [line.split()[0] for line in run_command("recipes").stdout.splitlines() if line[0] != " "]
+    table = run_command("recipes").stdout.partition("\n\n")[0]
+    listed = [line.split()[0] for line in table.splitlines() if line[0] != " "]
     assert listed == [
         "alpaca",
         "cnn-dailymail",
@@ -88,5 +89,7 @@ def test_recipes_lists_each_and_prints_one():
         "text",
         "chat",
         "preference",
+        "segments",
+        "tokens",
     ]
     assert "[fields.inputs]" in run_command("recipes", "flan").stdout

@@ -45,7 +45,7 @@ def note_inputs(given: Any, source: Source, job: Job) -> StoreInputs:
         transformed=job.settings.transform is not None,
     )
     try:
-        return msgspec.json.decode(msgspec.json.encode(inputs), type=StoreInputs)
+        return msgspec.json.decode(msgspec.json.encode(inputs, enc_hook=float), type=StoreInputs)
     except UnicodeError:  # JSON cannot hold a path that is not UTF-8.
         return msgspec.structs.replace(inputs, sources=None, folder="")
 

@@ -72,7 +72,7 @@ class Job:
 
     def run(self, task: ShardTask) -> Outcome:
         parts, outcome = self.shard(task.chunk, task.origin)
-        write_atomically(task.path, parts)
+        write_atomically(task.path, parts, synced=False)  # The build syncs it, while this worker goes on.
         return outcome
 
     def shard(self, chunk: Chunk, origin: str) -> tuple[list[bytes | memoryview], Outcome]:

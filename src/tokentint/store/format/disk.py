@@ -17,14 +17,18 @@ PARTIAL = ".partial"
 """The suffix of a file that is still being written."""
 
 
-def write_atomically(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    """Write, sync and rename into place. The new name is durable only after `sync` on the folder."""
+def write_atomically(path: Path, parts: Iterable[bytes | memoryview], *, synced: bool = True) -> None:
+    """Write, sync unless the caller will, and rename into place.
+
+    The new name is durable only after `sync` on the folder.
+    """
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     try:
         with partial.open("wb", buffering=2**16) as file:
             file.writelines(parts)
             file.flush()
-            os.fsync(file.fileno())
+            if synced:
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
