@@ -13,7 +13,7 @@ from tokentint.wording import as_flags
     ("name", "content", "settings", "code"),
     [
         ("a.csv", "<!doctype html>", {}, "source_format"),
-        ("a.jsonl.gz", gzip.compress(b'{"text": "moss"}')[:-6], {}, "source_damaged"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "moss"}', mtime=0)[:-6], {}, "source_damaged"),
         ("a.csv", "Text,TEXT\nmoss,fern\n", {}, "ambiguous_column"),
         ("train.csv", "text\nmoss\n", {"split": "test"}, "unknown_split"),
     ],
