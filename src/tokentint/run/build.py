@@ -216,8 +216,8 @@ def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
 def _shards(chunks: Iterable[Chunk], folder: Path, executor: Executor) -> Iterator[_FinishedShard]:
     """Each chunk's shard in order, with a bounded number being made ahead. At the end, all are synced.
 
-    Until then a power cut may damage one, which its checksum tells the next run. Syncing here and not in the
-    workers saves about 5% on two cores.
+    Until then a power cut may damage one, which its checksum tells the next run. They are synced here and not
+    in the workers, where waiting for the disk took 5% of the time in a profile.
     """
     syncs: list[Future[None]] = []
     pending: deque[tuple[str, int, Path, Callable[[], Outcome] | None]] = deque()
