@@ -49,6 +49,8 @@ class Arranging(Settings):
 
     pack: bool = setting(False, affects="order")
     """Put several whole examples in each row, kept apart by position_ids."""
+    share_prefixes: bool = setting(False, affects="order")
+    """In packed rows, hold the untrained context that examples have in common only once."""
     group_by_length: bool = setting(False, affects="order")
     """Give each step examples of similar length."""
     max_tokens: int | None = setting(None, affects="order", least=1)

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Literal
 
@@ -27,6 +27,10 @@ class Mix:
     size: int | None = None
     cap: int | None = None
     temperature: float | None = None
+    loss_weight: tuple[float, ...] | None = None
+    """For each store, what the loss of its tokens is multiplied by."""
+    validation: dict[str, Store] = field(default_factory=dict)
+    """What a mixture file held out of each source, ready for a trainer's `eval_dataset`."""
 
     @property
     def roles(self) -> tuple[str, ...]:
