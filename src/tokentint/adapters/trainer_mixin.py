@@ -1,26 +1,25 @@
-"""What makes a `transformers.Trainer` train on a store: its batches, their weights, and resuming."""
+"""What makes a `transformers.Trainer` train on a store: its batches, and resuming."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 from tokentint.adapters import trainer_settings
-from tokentint.adapters.checkpoint_settings import SavesStopTokens, saved_tokenizer
+from tokentint.adapters.checkpoint_settings import saved_tokenizer
 from tokentint.adapters.model_inputs import ModelInputs, backbone, takes_colors
 from tokentint.adapters.packing_check import probe
 from tokentint.adapters.resuming import ResumeGuard
 from tokentint.adapters.torch import DataLoader, Dataset
+from tokentint.adapters.trainer_loss import TokenLoss
 from tokentint.batch import Collator
 from tokentint.batch.collating import Batch
-from tokentint.batch.unpadded import IGNORE
 from tokentint.config.batching import Arranging, Fitting, Padding
 from tokentint.errors import SettingError
 
 
-class StoreTraining(SavesStopTokens):
+class StoreTraining(TokenLoss):
     """Goes before a trainer class among the bases."""
 
     train_dataset: Any
@@ -45,9 +44,6 @@ class StoreTraining(SavesStopTokens):
         self._refuse_other_parallelism()
         trainer_settings.check_vocabulary(self.model, data)
         self._must_check_packing = check_model and bool(self._arranging.get("pack"))
-        self._weight_of_token: float | None = None
-        self._eval_sums: torch.Tensor | None = None  # The summed loss, and the count of its tokens.
-        self._batch_targets = 0
         self._eval_sets: dict[int, tuple[Any, Dataset]] = {}
         self._resume_guard = ResumeGuard()
         self.add_callback(self._resume_guard)
@@ -138,18 +134,6 @@ class StoreTraining(SavesStopTokens):
                 self._eval_sets[id(data)] = data, Dataset(data, **self._fitting)
         return self._eval_sets[id(data)][1]
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any) -> Any:
-        """Also finds what a token weighs in this update, over all its batches and ranks."""
-        batches, counted = super().get_batch_samples(epoch_iterator, num_batches, device)
-        self._weight_of_token = None
-        if batches and "labels" in batches[0] and self.compute_loss_func is None:
-            on_this_rank = torch.tensor(sum(map(_targets, batches)), device=device)
-            total = int(self.accelerator.reduce(on_this_rank, "sum"))
-            # Gradients are averaged over ranks. With no count of its own, Trainer also averages batches.
-            divisor = self.args.world_size * (len(batches) if counted is None else 1)
-            self._weight_of_token = divisor / max(total, 1)
-        return batches, counted
-
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
         if self._must_check_packing:
             name, args = type(self.accelerator.unwrap_model(model)).__name__, self.args
@@ -159,55 +143,6 @@ class StoreTraining(SavesStopTokens):
                 raise SettingError(check.explanation, code="packing_not_safe", model=name)
             self._must_check_packing = False
         return super().training_step(model, inputs, num_items_in_batch)
-
-    def compute_loss(
-        self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        """The batch's mean loss, weighted here: some models take `num_items_in_batch` and ignore it."""
-        weight = self._weight_of_token if model.training else 1.0
-        if weight is None or "labels" not in inputs or self.compute_loss_func is not None:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        targets = _targets(inputs)
-        result = super().compute_loss(model, inputs, return_outputs, None)
-        loss = result[0] if return_outputs else result
-        if not targets:
-            loss = loss.nan_to_num() * 0  # Still part of the graph, so that the ranks stay in step.
-        if model.training:
-            loss = loss * (targets * weight)
-        else:
-            self._batch_targets = targets
-        return (loss, result[1]) if return_outputs else loss
-
-    def prediction_step(self, model: Any, inputs: Batch, *more: Any, **options: Any) -> Any:
-        state = self.accelerator.gradient_state
-        is_filled_up = self.args.world_size > 1 and state.end_of_dataloader and state.remainder > 0
-        if is_filled_up and "labels" in inputs:
-            # accelerate fills the last step with examples from the start, which must not count twice.
-            real = state.remainder - self.args.process_index * self.args.eval_batch_size
-            inputs["labels"][max(real, 0) :] = IGNORE
-        self._batch_targets = 0
-        result = super().prediction_step(model, inputs, *more, **options)
-        if self._batch_targets and self._eval_sums is not None:
-            self._eval_sums[0] += result[0].float() * self._batch_targets
-            self._eval_sums[1] += self._batch_targets
-        return result
-
-    def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
-        """Gives the loss as a mean over trained tokens, where Trainer's own is a mean of batches' means."""
-        self._eval_sums = torch.zeros(2, device=self.args.device)
-        try:
-            output = super().evaluation_loop(*arguments, **options)
-            loss, targets = self.accelerator.reduce(self._eval_sums, "sum").tolist()
-        finally:
-            self._eval_sums = None
-        key = f"{options.get('metric_key_prefix', 'eval')}_loss"
-        if targets:
-            output.metrics[key] = loss / targets
-        return output
-
-
-def _targets(batch: Batch) -> int:
-    return int((batch["labels"] != IGNORE).sum())
 
 
 def _collate_for_model(collate: Collator, keep: ModelInputs, examples: list[dict[str, Any]]) -> Batch:
