@@ -30,7 +30,7 @@ CHANGE_NOTHING = {
     PrepareSettings: {"download_dir", "out", "on_error", "workers", "executor", "progress"},
     LoaderSettings: {
         *("batch_size", "rank", "world_size", "drop_last", "padding_side", "pad_id", "pad_color"),
-        *("tensors", "ignore_index", "shift", "sort"),
+        *("tensors", "ignore_index", "shift", "sort", "loss_weights"),
     },
 }
 # Add a name here only if what the setting selects is hashed, or is recorded under the other's name.

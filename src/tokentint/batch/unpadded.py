@@ -19,6 +19,7 @@ from tokentint.core.columns import (
     INPUT_IDS,
     LABEL,
     LABELS,
+    LOSS_WEIGHTS,
     RECORD,
     Column,
     declared,
@@ -27,7 +28,10 @@ from tokentint.core.columns import (
 from tokentint.core.columns import IGNORE as IGNORE
 from tokentint.core.spans import Layout, Sequences
 from tokentint.core.trained import token_trained
+from tokentint.errors import SettingError
 from tokentint.plan import Fit, Pool
+from tokentint.plan.weighting import token_weights
+from tokentint.wording import option
 
 _EXAMPLES_AT_A_TIME = 1 << 14
 _KNOWN_LABELLED: "weakref.WeakKeyDictionary[Fit | Pool, bool]" = weakref.WeakKeyDictionary()
@@ -87,6 +91,13 @@ def read_columns(source: Fit | Pool, items: Sequence[int] | Ints, also: Collecti
 
     add(_derive(taken, layout, source.fitting))
     per_example |= _kept_columns(taken, layout)
+    if isinstance(source, Pool) and source.is_weighted:
+        if LOSS_WEIGHTS.name in per_example:
+            raise SettingError(
+                f'The kept column "{LOSS_WEIGHTS.name}" would hide the weights of the same name.\n'
+                f"Rename the column, as {option('transform')} can."
+            )
+        add({LOSS_WEIGHTS.name: token_weights(taken, layout.roles, source.fitting)})
     add(taken.columns)
     return Unpadded(_split_views(per_token, np.diff(taken.token_offsets), layout), per_example)
 
@@ -174,7 +185,7 @@ def from_examples(rows: Sequence[dict[str, Any]], layout: Layout) -> Unpadded:
         arrays = {}
         for column in (*COLUMNS, *map(slot_mask, view.slots)):
             key = view.prefix + column.name
-            if column.level != "example" and key in keys:
+            if column.level != "example" and key in keys and not _is_kept_column(column, view.prefix, rows):
                 del keys[key]
                 arrays[column] = np.concatenate([np.asarray(row[key], column.dtype) for row in rows])
         if INPUT_IDS in arrays:
@@ -186,3 +197,10 @@ def from_examples(rows: Sequence[dict[str, Any]], layout: Layout) -> Unpadded:
             numbers = [column.fill if value is None else value for value in values[column.name]]
             values[column.name] = np.array(numbers, column.dtype)
     return Unpadded(views, values)
+
+
+def _is_kept_column(column: Column, prefix: str, rows: Sequence[dict[str, Any]]) -> bool:
+    """A source's own `loss_weights` may be kept beside the examples, and need not have one for each token."""
+    return column is LOSS_WEIGHTS and any(
+        np.shape(row.get(prefix + column.name)) != np.shape(row.get(prefix + INPUT_IDS.name)) for row in rows
+    )

@@ -1,10 +1,12 @@
 """The settings of a loader, in groups. `Fitting` is also what `show`, `stats` and `export` take."""
 
-from collections.abc import Iterable, Sequence
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from tokentint.config.declaring import Settings, invalid, setting
+from tokentint.core.columns import LARGEST_WEIGHT
 from tokentint.errors import SettingError
 from tokentint.wording import option
 
@@ -18,6 +20,22 @@ def _roles(given: Any) -> str | tuple[str, ...]:
     if not roles:
         raise invalid("train_on", given, '"all", "last" or roles')
     return roles[0] if roles in (("all",), ("last",)) else roles
+
+
+def _weights_of_roles(given: Any) -> dict[str, float] | None:
+    if not isinstance(given, Mapping) or not all(isinstance(role, str) for role in given):
+        raise invalid("loss_weights", given, 'a dict of weights by role, such as {"reasoning": 0.2}')
+    for role, weight in given.items():
+        is_number = isinstance(weight, numbers.Real) and not isinstance(weight, bool)
+        if not (is_number and 0 <= weight <= LARGEST_WEIGHT):
+            raise SettingError(
+                f'{option("loss_weights")} gives "{role}" the weight {weight!r}, which must be a number '
+                f"from 0 to {LARGEST_WEIGHT:,}.",
+                code="invalid_value",
+                setting="loss_weights",
+                value=weight,
+            )
+    return {role: float(weight) for role, weight in given.items()} or None
 
 
 @dataclass(frozen=True)
@@ -41,6 +59,10 @@ class Fitting(Settings):
     """Allow a maximum length above the model's own."""
     min_kept: float | None = setting(None, affects="order", least=0, most=1)
     """Drop an example that would keep less than this share of some field."""
+    loss_weights: Mapping[str, float] | None = setting(
+        None, affects="neither", takes="ROLE=WEIGHT", convert=_weights_of_roles
+    )
+    """What the loss of each role's trained tokens is multiplied by. Other roles have 1."""
 
 
 @dataclass(frozen=True, kw_only=True)

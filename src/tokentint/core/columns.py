@@ -19,6 +19,9 @@ from numpy.typing import ArrayLike, NDArray
 IGNORE = -100
 """The label of an untrained token, until a `Collator` puts its own ignore index there."""
 
+LARGEST_WEIGHT = 1_000_000
+"""Of a role or a message. Products and sums of such weights stay far within what float32 holds."""
+
 ColumnLevel = Literal["token", "span", "example"]
 
 
@@ -80,6 +83,10 @@ COLUMNS = [
     LABEL := Column("label", "example", "int64", -1, padding="ignore_index"),
     IDX := Column("idx", "example", "int64", -1),
     POISON_IDX := Column("poison_idx", "example", "int64", 0),
+    # Stored only where some message has a weight. A pool multiplies it by its source's.
+    SPAN_WEIGHT := Column("span_weight", "span", "float32", 1, carried="on request"),
+    # Derived only where some weight is in play. plan/weighting.py says how.
+    LOSS_WEIGHTS := Column("loss_weights", "token", "float32", 0, like_labels=True),
 ]
 
 

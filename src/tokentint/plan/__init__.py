@@ -3,7 +3,7 @@
 `fitted` fits one store to a length: `truncate` decides where to cut, and `sequences` carries that out.
 `windows` decides how to split a long chat, and `windowed` carries that out. `costs` says what was lost.
 `pool` numbers the fitted examples of one store or of several, whose shares `mixing` works out. `ordering`
-arranges an epoch's rows, by `shuffling` and `packing`.
+arranges an epoch's rows, by `shuffling` and `packing`. `weighting` gives each trained token its loss weight.
 """
 
 from tokentint.plan.costs import describe

@@ -177,6 +177,14 @@ def _check_roles(fitting: Fitting, known: Sequence[str]) -> None:
                 code="unknown_role",
                 name=role,
             )
+    for role in fitting.loss_weights or ():
+        if role not in known:
+            raise SettingError(
+                f'There is no role "{role}" to give a weight. The roles are: {", ".join(known)}.\n'
+                f"Name only those in {option('loss_weights')}.",
+                code="unknown_role",
+                name=role,
+            )
 
 
 def within_model(fitting: Fitting, store: Store) -> Fitting:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tokentint.config.batching import Fitting
 from tokentint.core.arrays import Ints, offsets_of
-from tokentint.core.columns import COLUMNS
+from tokentint.core.columns import COLUMNS, SPAN_WEIGHT
 from tokentint.core.spans import Sequences
 from tokentint.errors import DataError, SettingError
 from tokentint.plan.costs import describe
@@ -23,6 +23,7 @@ from tokentint.plan.mixing import Mix
 from tokentint.plan.ordering import Seeds
 from tokentint.plan.sequences import join, select, with_columns
 from tokentint.plan.shuffling import Items, permutation
+from tokentint.plan.weighting import check_weights, summed_weight, with_source_weight
 from tokentint.store import Store
 from tokentint.wording import option
 
@@ -108,7 +109,16 @@ class Pool:
         self._quotas = self.mix.quotas(self._available)
         self._colors = [np.array([*map(self.layout.roles.index, s.layout.roles)], np.uint8) for s in stores]
         stored = {name for store in stores for name in store.take([], ids=False).columns}
+        self._source_weights = self.mix.loss_weight or (1.0,) * len(stores)
+        if any(weight != 1 for weight in self._source_weights):
+            stored.add(SPAN_WEIGHT.name)
         self._columns = [column for column in COLUMNS if column.name in stored]
+        has_targets = self.layout.task not in ("classify", "prompt") or fitting.train_on is not None
+        self.is_weighted = has_targets and (SPAN_WEIGHT.name in stored or fitting.loss_weights is not None)
+        """Whether its batches and exports have `loss_weights`."""
+        if fitting.loss_weights or 0 in self._source_weights:
+            blocks = (self.take(block, ids=False) for block in self.blocks(np.arange(len(self))))
+            check_weights(blocks, self.layout.roles, fitting)
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
@@ -152,15 +162,23 @@ class Pool:
     def take(self, items: Sequence[int] | Ints, *, ids: bool = True) -> Sequences:
         """The fitted examples, with the mix's role numbers, and with each column that any store has."""
         if len(self.fits) == 1 or not len(items):
-            return with_columns(self.fits[0].take(items, ids=ids), self._columns)
+            taken = with_columns(self.fits[0].take(items, ids=ids), self._columns)
+            return with_source_weight(taken, self._source_weights[0])
         items = np.asarray(items, np.int64)
         source, parts = self._source_of(items), []
         for number in np.unique(source).tolist():
             part = self.fits[number].take(items[source == number] - self.offsets[number], ids=ids)
             spans = part.spans.copy()
             spans["role"] = self._colors[number][spans["role"]]
-            parts.append(with_columns(replace(part, spans=spans), self._columns))
+            part = with_columns(replace(part, spans=spans), self._columns)
+            parts.append(with_source_weight(part, self._source_weights[number]))
         return select(join(parts), np.argsort(np.argsort(source, kind="stable")), len(self.layout.views))
+
+    def trained_weight(self, items: Ints) -> float:
+        """The sum of the loss weights of these items. Without weights, that counts their trained tokens."""
+        if not self.is_weighted:
+            return float(self.trained[items].sum(dtype=np.int64))
+        return summed_weight(self.take(items, ids=False), self.layout.roles, self.fitting)
 
     def _source_of(self, items: Ints) -> Ints:
         return np.searchsorted(self.offsets, items, "right") - 1

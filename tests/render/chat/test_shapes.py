@@ -143,7 +143,7 @@ def test_boolean_labels():
         ([user([{"type": "image_url", "image_url": {"url": "x"}}])], "not text", "'image_url'"),
         ([user([{"type": "input_audio"}])], "not text", "'input_audio'"),
         ([user([{"image": "x.png"}])], "not text", "'image'"),
-        ([user("q"), assistant("a", weight=0.5)], "bad train flag", "0.5"),
+        ([user("q"), assistant("a", weight=-0.5)], "bad train flag", "-0.5"),
         ([user("q"), assistant("a", weight=0)], "nothing to train", "no assistant message"),
         ([user("q"), assistant(None, tool_calls=[call("f", "{oops")])], "bad JSON", "message 2"),
         ([user("q"), assistant(None, tool_calls=[{"arguments": {}}])], "bad tool call", '"name"'),

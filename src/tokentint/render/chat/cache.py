@@ -7,7 +7,7 @@ import collections
 import copy
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ _CACHE_ITEMS = 400_000
 """Steps and pieces in the cache before its least used shapes are dropped: some tens of MB."""
 _MOST_REPEATS = 16
 """A text that one example holds more often than this could, if it were longer, pass the template's limits."""
+_ONLY_ONES = frozenset([1])
+_weight_of = attrgetter("weight")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,25 +46,31 @@ class CachedRender:
     notes: tuple[str, ...]
     content_of: tuple[int, ...]
     """For each piece, the message whose content it is, in whole or in part; or -1."""
+    message_of: tuple[int, ...]
+    """For each piece, the message whose weight it has; or -1."""
+    weights: tuple[float, ...] = ()
+    """Each message's, if any has one. Always empty in the cache: weights are no part of a shape."""
 
 
-def _joined_pieces(pieces: list[Piece]) -> list[tuple[str, tuple[int, int, int], int]]:
-    """The skeleton, label and `content_of` of each piece, after joining neighbours with one label.
+def _joined_pieces(pieces: list[Piece]) -> list[tuple[str, tuple[int, int, int], int, int]]:
+    """The skeleton, label, `content_of` and `message_of` of each piece. Neighbours with one label join.
 
     A message's own text always stays a piece by itself.
     """
-    joined: list[tuple[str, tuple[int, int, int], int]] = []
+    joined: list[tuple[str, tuple[int, int, int], int, int]] = []
     may_join = False
-    for text, role, flags, turn in pieces:
+    for text, role, flags, turn, message in pieces:
         label = (turn, ROLES.index(role), flags)
         if isinstance(text, Hole) and text.is_message_text:
-            joined.append((text.code, label, text.origin.message if text.origin.kind == "content" else -1))
+            content_of = text.origin.message if text.origin.kind == "content" else -1
+            joined.append((text.code, label, content_of, message))
             may_join = False
             continue
         skeleton = text.code if isinstance(text, Hole) else text
         if may_join and joined[-1][1] == label:
-            skeleton = joined.pop()[0] + skeleton
-        joined.append((skeleton, label, -1))
+            start, _, _, message = joined.pop()
+            skeleton = start + skeleton
+        joined.append((skeleton, label, -1, message))
         may_join = True
     return joined
 
@@ -78,8 +86,9 @@ def _freeze(trace: Trace, examples: list[list[Piece]], notes: set[str]) -> Cache
     places, lengths = [], []
     labels: list[tuple[int, int, int]] = []
     content_of: list[int] = []
+    message_of: list[int] = []
     for pieces in map(_joined_pieces, examples):
-        skeletons, example_labels, messages = zip(*pieces, strict=True) if pieces else ((), (), ())
+        skeletons, example_labels, contents, messages = zip(*pieces, strict=True) if pieces else [()] * 4
         repeats = collections.Counter(HOLE.findall("".join(skeletons)))
         trace.forbid_reuse("".join(code for code, count in repeats.items() if count > _MOST_REPEATS))
         for skeleton in skeletons:
@@ -90,12 +99,19 @@ def _freeze(trace: Trace, examples: list[list[Piece]], notes: set[str]) -> Cache
                 place_of[skeleton] = place
             places.append(place_of[skeleton])
         labels += example_labels
-        content_of += messages
+        content_of += contents
+        message_of += messages
         lengths.append(len(pieces))
     select = itemgetter(*places) if len(places) > 1 else lambda values: [values[at] for at in places]
     packed_labels = np.array(labels, LABEL).tobytes()
     return CachedRender(
-        list(constants)[::-1], select, packed_labels, tuple(lengths), tuple(sorted(notes)), tuple(content_of)
+        list(constants)[::-1],
+        select,
+        packed_labels,
+        tuple(lengths),
+        tuple(sorted(notes)),
+        tuple(content_of),
+        tuple(message_of),
     )
 
 
@@ -130,11 +146,13 @@ class RenderCache:
     def pieces(self, conversation: Conversation) -> tuple[CachedRender, Any]:
         """The conversation's pieces, and the text of each. This runs for every record, so it is tight."""
         tools, variables = conversation.tools, conversation.variables
-        # A conversation without JSON is its own shape. For one with calls or details, this finds nothing.
+        # A conversation without JSON is its own shape. With calls, details or weights, this finds nothing.
         shape: Hashable = (conversation.messages, tools, variables, conversation.added)
         renders = None if tools or variables else self._shapes.get(shape)
         if renders is not None:
             values = conversation.texts.copy()
+        elif not _ONLY_ONES.issuperset(map(_weight_of, conversation.messages)):
+            return self._weighted_pieces(conversation)
         elif self.profile.call_ids != "optional" and (respelt := respell(conversation, self.profile)):
             return self._respelt_pieces(respelt)  # No log says whether ids are to be respelt.
         else:
@@ -151,6 +169,12 @@ class RenderCache:
             raise copy.copy(result)
         values += result.constants
         return result, result.select(values)
+
+    def _weighted_pieces(self, conversation: Conversation) -> tuple[CachedRender, Any]:
+        messages = conversation.messages
+        unweighted = tuple([each if each.weight == 1 else each._replace(weight=1) for each in messages])
+        cached, texts = self.pieces(conversation._replace(messages=unweighted))
+        return replace(cached, weights=tuple(map(_weight_of, messages))), texts
 
     def _respelt_pieces(self, respelt: Respelt) -> tuple[CachedRender, Any]:
         cached, texts = self.pieces(respelt.conversation)

@@ -23,6 +23,7 @@ def pieces_with_parts(cache: RenderCache, conversation: Conversation) -> tuple[C
 
     new_texts: list[str] = []
     content_of: list[int] = []
+    message_of: list[int] = []
     labels, lengths = bytearray(), []
     for first, end in pairwise(accumulate(cached.lengths, initial=0)):
         parts_of_piece: dict[int, list[tuple[str, PartKind]]] = {}
@@ -37,11 +38,16 @@ def pieces_with_parts(cache: RenderCache, conversation: Conversation) -> tuple[C
             for text, kind in parts_of_piece.get(piece) or [(texts[piece], "plain")]:
                 new_texts.append(text)
                 content_of.append(cached.content_of[piece])
+                message_of.append(cached.message_of[piece])
                 labels += label
                 labels[-1] = _flags_of_part(label[-1], kind)
         lengths.append(len(new_texts) - before)
     split = dataclasses.replace(
-        cached, labels=bytes(labels), lengths=tuple(lengths), content_of=tuple(content_of)
+        cached,
+        labels=bytes(labels),
+        lengths=tuple(lengths),
+        content_of=tuple(content_of),
+        message_of=tuple(message_of),
     )
     return split, new_texts
 

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tokentint.config.preparing import PrepareSettings
 from tokentint.core.arrays import offsets_of
+from tokentint.core.columns import SPAN_WEIGHT
 from tokentint.core.notes import note
 from tokentint.core.pieces import Json, Pieces, TokenizerFacts
 from tokentint.core.records import Records
@@ -58,6 +60,17 @@ def _without_closing_stops(
 
     for at, readings in read:
         yield at, [each._replace(views=tuple(trimmed(at, view) for view in each.views)) for each in readings]
+
+
+def _weight_column(weighted: dict[int, CachedRender], count: int) -> dict[str, ArrayLike]:
+    """The weights of `count` pieces, if any has one. `weighted` has renders by their first piece's place."""
+    if not weighted:
+        return {}
+    weights = SPAN_WEIGHT.filled(count)
+    for first, cached in weighted.items():
+        by_message = (*cached.weights, 1)  # The template's own text is of message -1.
+        weights[first : first + len(cached.message_of)] = [by_message[at] for at in cached.message_of]
+    return {SPAN_WEIGHT.name: weights}
 
 
 class _ChatTemplateRenderer:
@@ -172,6 +185,7 @@ class _ChatTemplateRenderer:
         lengths: list[int] = []
         rows: list[int] = []
         sources: list[Reading] = []
+        weighted: dict[int, CachedRender] = {}
         problems = dict(records.problems)
         notes: dict[str, list[int]] = {}
         read = self.reader.read(records, problems, notes)
@@ -185,6 +199,8 @@ class _ChatTemplateRenderer:
                 continue
             for reading, views in zip(readings, rendered, strict=True):
                 for cached, pieces in views:
+                    if cached.weights:
+                        weighted[len(texts)] = cached
                     texts += pieces
                     labels.append(cached.labels)
                     lengths += cached.lengths
@@ -205,7 +221,9 @@ class _ChatTemplateRenderer:
         )
         extra = by_example(kept_values(self._settings.keep, records, rows, notes))
         problems = dict(sorted(problems.items()))
-        return Rendered(flat, np.array(rows, np.int64), problems, notes, extra=extra), sources
+        columns = {} if self._settings.prompt_only else _weight_column(weighted, len(texts))
+        record = np.array(rows, np.int64)
+        return Rendered(flat, record, problems, notes, extra=extra, columns=columns), sources
 
 
 class ChatRenderer(_ChatTemplateRenderer):

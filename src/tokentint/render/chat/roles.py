@@ -26,6 +26,8 @@ class Piece(NamedTuple):
     role: str
     flags: int = 0
     turn: int = 0
+    message: int = -1
+    """The message whose weight it has. An answer's own template text counts as the answer's."""
 
 
 def _role(chat: TracedChat, hole: Hole) -> str:
@@ -117,7 +119,7 @@ def _prompt_pieces(chat: TracedChat, output: TemplateOutput, start: int, end: in
         if hole.origin.message >= 0 and chat.messages[hole.origin.message].use == "muted":
             flags = flags & ~spans.REPEATED | spans.MUTED
         yield Piece(output.text[start:position], "template")
-        yield Piece(hole, role, flags)
+        yield Piece(hole, role, flags, message=hole.origin.message)
         start = position + 1
     yield Piece(output.text[start:end], "template")
 
@@ -142,14 +144,15 @@ def pieces_of(chat: TracedChat, profile: TemplateProfile, example: ChatExample, 
     for region in regions:
         pieces += _prompt_pieces(chat, output, at, region.start)
         for piece in _assistant_pieces(chat, profile, output, region):
-            pieces.append(Piece(piece.text, piece.role, piece.flags | flags[region.message]))
+            bits = piece.flags | flags[region.message]
+            pieces.append(Piece(piece.text, piece.role, bits, message=region.message))
         at = region.end
     pieces += _prompt_pieces(chat, output, at, len(output.text))
 
     starts = _protect_system_and_tools(chat, example, _turn_starts(chat, output, regions))
     at, numbered = 0, []
-    for text, role, bits, _ in pieces:
+    for text, role, bits, _, number in pieces:
         if text:
-            numbered.append(Piece(text, role, bits, bisect.bisect_right(starts, at)))
+            numbered.append(Piece(text, role, bits, bisect.bisect_right(starts, at), number))
             at += len(text) if isinstance(text, str) else 1
     return numbered

@@ -54,6 +54,8 @@ class Message(NamedTuple):
     """Other keys that the template may read, as JSON."""
     use: Literal["train", "muted", "prompt"] = "train"
     """`muted` by the record's train flag, or `prompt` for an answer inside a prompt. Neither is trained."""
+    weight: float = 1
+    """What the loss of its tokens is multiplied by. Never 0: such a message is `muted`."""
 
     @property
     def is_trained(self) -> bool:

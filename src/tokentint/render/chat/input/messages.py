@@ -147,12 +147,12 @@ class _MessageParser:
             return
         if media := [key for key in item if key in _MEDIA_KEYS and item[key]]:
             raise RowError("not text", f'{where} has "{media[0]}", and tokentint prepares only text.')
-        trained = train_flags.stated_flag(item, where)
+        weight = train_flags.stated_weight(item, where)
         for each in formats.messages_of(item, where):
-            own_flag = None if each is item else train_flags.stated_flag(without_nulls(each), where)
-            self._add_message(without_nulls(each), trained if own_flag is None else own_flag, where)
+            inner_weight = None if each is item else train_flags.stated_weight(without_nulls(each), where)
+            self._add_message(without_nulls(each), weight if inner_weight is None else inner_weight, where)
 
-    def _add_message(self, item: Item, trained: bool | None, where: str) -> None:
+    def _add_message(self, item: Item, weight: float | None, where: str) -> None:
         name = _role_name(item, where)
         role = _ROLES[name]
         content, reasoning, calls = _content_of(item, name, where)
@@ -166,7 +166,7 @@ class _MessageParser:
                 raise RowError(
                     "null field", f"{where} has no content, and a {role} message needs text there."
                 )
-            if trained:
+            if weight:
                 self._notes.append(note("prompt_flagged_trained"))
             content = str(content)  # Without its parts: none of it is trained.
         elif content and not reasoning and (inline := _INLINE.fullmatch(content)):
@@ -176,7 +176,7 @@ class _MessageParser:
             content = train_flags.stretch_of(content, inline.start(4), len(content))
         texts = [reasoning, content or ""] if reasoning or tags else [content or ""]
         if PartedText in map(type, texts) and not calls and train_flags.is_all_untrained(texts):
-            trained, texts = False, [*map(str, texts)]
+            weight, texts = 0, [*map(str, texts)]
         if name == "observation":
             item = {**_answered_call(self._messages), **item}
         details = {key: value for key, value in item.items() if key not in _READ_KEYS and key in self._words}
@@ -187,15 +187,18 @@ class _MessageParser:
             tags=tags,
             calls=pack_json(calls, where) if calls else "",
             details=pack_json(details, where) if details else "",
-            use="muted" if trained is False else "train",
+            use="muted" if weight == 0 else "train",
+            weight=weight or 1,
         )
         last = self._messages[-1] if self._messages else SYSTEM
         continues_answer = (last.role, last.use) == (role, message.use) and role == "assistant"
         if continues_answer and name in _CALL_ROLES and not (content or reasoning):
             # ShareGPT and the Responses API give each call an entry of its own.
+            _require_same_weight(last, message, where)
             calls = json.loads(last.calls or "[]") + calls
             self._messages[-1] = last._replace(calls=pack_json(calls, where))
         elif continues_answer and self.is_mid_answer and not tags:
+            _require_same_weight(last, message, where)
             self._messages[-1] = message._replace(has_reasoning=True)
             self._texts[-2:] = [
                 f"{self._texts[-2]}\n\n{reasoning}" if reasoning else self._texts[-2],
@@ -218,6 +221,15 @@ class _MessageParser:
             self._messages[-count:] = [self._messages[at - count] for at in order]
             self._texts[-count:] = [self._texts[at - count] for at in order]
             self._results = [self._results[at] for at in order]
+
+
+def _require_same_weight(start: Message, rest: Message, where: str) -> None:
+    if start.weight != rest.weight:
+        raise RowError(
+            "bad train flag",
+            f"{where} has the weight {rest.weight}, and continues an answer of weight {start.weight}.",
+            " Give them the same weight.",
+        )
 
 
 def _role_name(item: Item, where: str) -> str:
@@ -289,7 +301,7 @@ def _parts(value: Any, where: str) -> _Content:
         kind = str(part.get("type") or untyped)
         body = next((part[key] for key in ("text", "value", kind, "content") if key in part), None)
         has_part = f"{where} has a part of type {kind[:40]!r}"
-        trained = train_flags.stated_flag(part, f"a part of {where}") is not False
+        trained = train_flags.is_part_trained(part, where)
         if kind in ("tool_call", "tool_use", "function_call"):
             if not trained:
                 raise RowError("bad train flag", f"{has_part} with a flag. Put the flag on its message.")

@@ -4,14 +4,13 @@ import functools
 import re
 from typing import Any
 
+from tokentint.core.columns import LARGEST_WEIGHT
 from tokentint.render.chat.input.conversation import Item, PartedText, RowError
 from tokentint.wording import option
 
-_TRAINED_IF_TRUE = (
-    *("weight", "loss", "loss_mask", "trainable", "train", "training"),
-    *("loss_scale", "loss_weight", "step_loss_mask"),
-)
-FLAG_KEYS = frozenset([*_TRAINED_IF_TRUE, "masked"])
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
+_TRAINED_IF_TRUE = ("loss", "loss_mask", "step_loss_mask", "trainable", "train", "training")
+FLAG_KEYS = frozenset([*_WEIGHT_KEYS, *_TRAINED_IF_TRUE, "masked"])
 """torchtune's `masked` is the other way round."""
 
 _FLAG_WORD = re.compile(
@@ -20,27 +19,50 @@ _FLAG_WORD = re.compile(
 )
 
 
-def stated_flag(item: Item, where: str) -> bool | None:
-    """Whether a message or a part is to be trained, or None if it does not say.
+def stated_weight(item: Item, where: str) -> float | None:
+    """The weight of a message or a part: 0 if it is not to be trained, and None if it does not say.
 
-    >>> stated_flag({"weight": 0}, ""), stated_flag({"masked": False}, ""), stated_flag({"id": 7}, "")
-    (False, True, None)
+    >>> [stated_weight(item, "") for item in ({"weight": 0.5}, {"masked": True}, {"train": True}, {"id": 7})]
+    [0.5, 0, 1, None]
     """
-    trained = None
+    stated: set[float] = set()
     for key, flag in item.items():
-        if key in FLAG_KEYS:
+        if key in _WEIGHT_KEYS:
+            if not (flag in (0, 1) or (isinstance(flag, int | float) and 0 <= flag <= LARGEST_WEIGHT)):
+                wanted = f"a number from 0 to {LARGEST_WEIGHT:,}"
+                raise RowError("bad train flag", f'"{key}" in {where} is {flag!r:.40}, and must be {wanted}.')
+            stated.add(float(flag))
+        elif key in FLAG_KEYS:
             if flag not in (0, 1):
                 message = f'"{key}" in {where} is {flag!r:.40}, and must be 0, 1, true or false.'
-                raise RowError("bad train flag", message)
-            says_train = not flag if key == "masked" else bool(flag)
-            trained = says_train and trained is not False
+                raise RowError("bad train flag", message, ' A fraction goes under "weight".')
+            stated.add(int(not flag if key == "masked" else flag))
         elif _looks_like_flag(key) and _could_be_flag(key, flag):
             raise RowError(
                 "unknown train flag",
                 f'"{key:.40}" in {where} looks like a training flag, and is not understood.',
                 f' Write "train": true or false in its place, or remove it, as {option("transform")} can.',
             )
-    return trained
+    if not stated:
+        return None
+    if 0 in stated:
+        return 0
+    weight, *others = sorted(stated - {1}) or [1]
+    if others:
+        raise RowError("bad train flag", f"{where} has two weights, {weight} and {others[0]}. Keep one.")
+    return weight
+
+
+def is_part_trained(part: Item, where: str) -> bool:
+    """`where` is the part's message."""
+    weight = stated_weight(part, f"a part of {where}")
+    if weight not in (None, 0, 1):
+        raise RowError(
+            "bad train flag",
+            f"a part of {where} has the weight {weight}, and a part can only have 0 or 1.",
+            " Put the weight on its message.",
+        )
+    return weight != 0
 
 
 @functools.lru_cache(maxsize=1024)
