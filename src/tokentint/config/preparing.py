@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tokentint.config.cleaning import CleanSettings
 from tokentint.config.declaring import Settings, invalid, real_number, setting
 from tokentint.config.recipe import Recipe
 
@@ -208,6 +209,12 @@ class BuildSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareSettings(
-    BuildSettings, EncodeSettings, TokenizerSettings, ChatSettings, ReadSettings, RecipeSettings
+    BuildSettings,
+    CleanSettings,
+    EncodeSettings,
+    TokenizerSettings,
+    ChatSettings,
+    ReadSettings,
+    RecipeSettings,
 ):
     """All of them."""

@@ -4,15 +4,19 @@ These are functions and not methods, so that they stay out of `Store`'s public f
 """
 
 import weakref
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
+import msgspec
 import numpy as np
 import xxhash
 
 from tokentint.core.arrays import Ints
 from tokentint.core.characters import CharacterEdges
+from tokentint.core.trained import trained_total
+from tokentint.store.format.manifest import Totals
 from tokentint.store.passes.duplicates import blocks
-from tokentint.store.places import places_at
+from tokentint.store.removals import Removal, Removals
 from tokentint.store.store import Store
 from tokentint.store.table import UnreadIds
 
@@ -48,10 +52,44 @@ def places_of(store: Store, indices: Sequence[int] | Ints) -> list[str]:
     return store._places(np.asarray(indices, np.int64))
 
 
-def places_of_records(store: Store, records: Sequence[int]) -> list[str]:
-    """The places of records that gave an example, if only a duplicate."""
-    first_examples = np.searchsorted(store._shards.records(), records)
-    return places_at(store._shards, store._manifest.sources, first_examples)
+def places_of_records(store: Store, records: Sequence[int] | Ints) -> list[str]:
+    """The places of records that gave an example, if only one that was removed since."""
+    return store._places_of_records(records)
+
+
+def with_removals(store: Store, removals: Removals) -> Store:
+    """The store without these records. Unlike a selection, it counts and lists them as skipped."""
+    rows, is_removed = store._all_rows(), np.isin(store._records(), removals.record)
+    cleaned = store._with(rows[~is_removed], None if store.marked is None else store.marked[~is_removed])
+    cleaned._removals = (*store._removals, removals)
+    before, gone = store._whole_totals, rows[is_removed]
+    cleaned._whole_totals = msgspec.structs.replace(
+        before,
+        examples=before.examples - len(gone),
+        tokens=before.tokens - int(store._shards.lengths[gone].sum(dtype=np.int64)),
+        trained_tokens=before.trained_tokens
+        - sum(map(trained_total, blocks(store._shards, gone, ids=False))),
+        skipped=dict(Counter(before.skipped) + Counter(removals.counts())),
+        notes={note: len(records) for note, records in cleaned.notes().items()},
+    )
+    return cleaned
+
+
+def totals_of(store: Store) -> Totals:
+    return store._totals
+
+
+def removals_of(store: Store) -> Iterator[Removal]:
+    """What cleaning removed, in the order of `store.skipped()`. A selection has none."""
+    for removals in () if store._is_part else store._removals:
+        yield from removals.listed(store._places_of_records)
+
+
+def built_records(store: Store, records: Sequence[int] | Ints) -> Store:
+    """A selection with all examples of these records, also if they have been removed from `store`."""
+    part = store._with(np.flatnonzero(np.isin(store._shards.records(), records)), None)
+    part._is_part, part._removals = True, ()
+    return part
 
 
 def character_edges(store: Store) -> CharacterEdges | None:

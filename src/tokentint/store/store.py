@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
+import msgspec
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -20,11 +21,19 @@ from tokentint.core.trained import trained_total
 from tokentint.errors import SettingError
 from tokentint.store.checking import checked_file
 from tokentint.store.example import Example, first_example
-from tokentint.store.format.manifest import DUPLICATES, Manifest, TokenizerInfo, Totals, build_folder
+from tokentint.store.format.manifest import (
+    DUPLICATES,
+    REMOVALS,
+    Manifest,
+    TokenizerInfo,
+    Totals,
+    build_folder,
+)
 from tokentint.store.passes.choosing import choose_records, share_of
 from tokentint.store.passes.duplicates import blocks
 from tokentint.store.passes.same_text import Texts, shared_examples
 from tokentint.store.places import places_at
+from tokentint.store.removals import Removals
 from tokentint.store.saved_tokenizer import SavedTokenizer
 from tokentint.store.table import Shards
 from tokentint.wording import spell
@@ -39,6 +48,8 @@ class SkippedRecord:
     place: str
     reason: str
     message: str
+    matched: str | None = None
+    """Where cleaning removed it for its likeness to a record or a test item, the place of that one."""
 
 
 class Store:
@@ -67,6 +78,12 @@ class Store:
         self._rows: Ints | None = None
         if manifest.totals.duplicates:
             self._rows = np.delete(np.arange(len(self._shards)), self._duplicates())
+        self._whole_totals = manifest.totals
+        self._removals: tuple[Removals, ...] = ()
+        """Its own cleaning's, and then those of a mixture that it is in."""
+        if manifest.cleaned_from is not None:
+            self._removals = (Removals.from_bytes(self._checked_file(REMOVALS).read_bytes()),)
+            self._rows = self._all_rows()[~np.isin(self._records(), self._removals[0].record)]
 
     def __len__(self) -> int:
         return len(self._shards if self._rows is None else self._rows)
@@ -136,6 +153,8 @@ class Store:
     def summary(self) -> dict[str, Any]:
         """What `tokentint prepare --json` prints. For a selection, it counts only what is selected."""
         manifest, totals = self._manifest, self._totals
+        warnings = [*manifest.warnings, *(warning for each in self._removals for warning in each.warnings)]
+        test_sets = [test_set for each in self._removals for test_set in each.test_sets]
         return {
             "path": self._url or str(self.path),
             "reused": self._reused,
@@ -157,7 +176,8 @@ class Store:
             "stop_tokens": list(manifest.tokenizer.stop_tokens),
             "stop_ids": list(manifest.tokenizer.stop_ids),
             "notes": {sentence(note): count for note, count in totals.notes.items()},
-            "warnings": [*map(spell, manifest.warnings)],
+            "warnings": [*map(spell, warnings)],
+            **({"test_sets": msgspec.to_builtins(test_sets)} if test_sets else {}),
         }
 
     @property
@@ -189,7 +209,8 @@ class Store:
         self._shards.release()
 
     def skipped(self) -> Iterator[SkippedRecord]:
-        """The records that gave no example: bad or unwanted rows in source order, then duplicates.
+        """The records that gave no example: bad or unwanted rows in source order, then what `dedupe` left
+        out, then what cleaning removed.
 
         A selection has none: each of its records gave an example. For example::
 
@@ -212,6 +233,11 @@ class Store:
             places = places_at(shards, sources, np.searchsorted(records, gone))
             for record, place in zip(gone.tolist(), places, strict=True):
                 yield SkippedRecord(record, place, "duplicate", "It repeats an earlier record.")
+        for removals in self._removals:
+            for removal in removals.listed(self._places_of_records):
+                yield SkippedRecord(
+                    removal.record, removal.place, removal.reason, removal.message, removal.matched_place
+                )
 
     def notes(self) -> dict[str, list[int]]:
         """The records that were kept with a warning, such as a field cut to its cap, by warning.
@@ -227,6 +253,10 @@ class Store:
         if self._is_part and by_note:
             selected = self._records()
             by_note = {note: np.intersect1d(records, selected).tolist() for note, records in by_note.items()}
+        for removals in self._removals:
+            by_note = {
+                note: np.setdiff1d(records, removals.record).tolist() for note, records in by_note.items()
+            }
         return {note: records for note, records in by_note.items() if records}
 
     def split(self, validation: float, *, seed: int = 0) -> tuple["Store", "Store"]:
@@ -297,7 +327,7 @@ class Store:
     @functools.cached_property
     def _totals(self) -> Totals:
         if not self._is_part:
-            return self._manifest.totals
+            return self._whole_totals
         return Totals(
             records=len(np.unique(self._records())),
             examples=len(self),
@@ -318,13 +348,19 @@ class Store:
     def _places(self, indices: Ints) -> list[str]:
         return places_at(self._shards, self._manifest.sources, self._rows_at(indices))
 
+    def _places_of_records(self, records: Sequence[int] | Ints) -> list[str]:
+        return places_at(
+            self._shards, self._manifest.sources, np.searchsorted(self._shards.records(), records)
+        )
+
     def _records(self) -> Ints:
         return self._shards.records()[self._all_rows()]
 
     def _duplicates(self) -> Ints:
-        return np.fromfile(
-            checked_file(self._shards.folder / DUPLICATES, self._manifest.files.get(DUPLICATES)), "<i8"
-        )
+        return np.fromfile(self._checked_file(DUPLICATES), "<i8")
+
+    def _checked_file(self, name: str) -> Path:
+        return checked_file(self._shards.folder / name, self._manifest.files.get(name))
 
     def _select(self, indices: Ints) -> "Store":
         part = self._with(self._all_rows()[indices], None if self.marked is None else self.marked[indices])

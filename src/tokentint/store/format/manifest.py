@@ -10,13 +10,14 @@ from tokentint.core.spans import Layout
 from tokentint.errors import StoreError
 from tokentint.store.format.shard import Tally
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 MARKER = ".tokentint"
 """Claims a folder before its first manifest exists."""
 BUILDS = "builds"
 TOKENIZER = "tokenizer"
 DUPLICATES = "duplicates.i64"
+REMOVALS = "removals.json"
 
 # These become paths, and a manifest may come from anywhere.
 _Key = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
@@ -45,10 +46,16 @@ class ShardEntry(msgspec.Struct, frozen=True):
     size: int
     checksum: str
     tally: Tally
+    origin: str = ""
+    """As in the shard's header. Formats 1 and 2 have neither this nor the two below."""
+    ids: tuple[int, int] = (0, 0)
+    """The bytes of the file at which the ids start and stop."""
+    outline: str = ""
+    """The checksum of all its other bytes, which are all that planning needs."""
 
 
 class Totals(msgspec.Struct, frozen=True):
-    """The whole store in numbers, with duplicates taken out where that was asked for."""
+    """The whole store in numbers, with duplicates and the records that cleaning removed taken out."""
 
     records: int
     examples: int
@@ -73,6 +80,14 @@ class StoreInputs(msgspec.Struct, frozen=True, kw_only=True):
     transformed: bool = False
 
 
+class CleanedFrom(msgspec.Struct, frozen=True):
+    """The build whose shards a cleaned build has too. It takes no more than this to make that one again."""
+
+    key: _Key
+    first_key: str | None
+    totals: Totals
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     kind: str = "tokentint store"
     format: int = FORMAT
@@ -91,6 +106,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     inputs: StoreInputs | None = None
     """None in format 1."""
     unused_columns: list[str] = []
+    cleaned_from: CleanedFrom | None = None
+    """Set if the build has `REMOVALS`. Formats 1 and 2 have none."""
     totals: Totals
     files: dict[_FileName, str]
     """The checksum of each file in the build besides the shards."""
@@ -141,6 +158,13 @@ def _seal(body: bytes) -> bytes:
 
 
 def decode_manifest(data: bytes, store: object) -> Manifest:
+    if data.startswith(b'{"kind":"tokentint mixture"'):
+        raise StoreError(
+            f"{store} is a mixture of several stores.\nOpen it with tokentint.mix({str(store)!r}), whose "
+            "stores and validation have each source's examples.",
+            code="is_a_mixture",
+            path=str(store),
+        )
     refuse_newer(data, store)
     try:
         body = data[: -len(_seal(b""))]

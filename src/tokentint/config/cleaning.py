@@ -1,0 +1,248 @@
+"""The settings of cleaning: which records to remove from a store, or from a mixture."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tokentint.config.declaring import Settings, invalid, one_of, setting, whole_number
+from tokentint.errors import SettingError
+from tokentint.wording import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropRule:
+    """Removes each record for which all of its conditions hold.
+
+    >>> str(DropRule(role="assistant", matches="(?i)as an ai", shorter_than=30))
+    '{role = "assistant", matches = "(?i)as an ai", shorter_than = 30}'
+    """
+
+    role: str | None = None
+    """Without one, the conditions are about all of the record's own text."""
+    matches: str | None = None
+    shorter_than: int | None = None
+    longer_than: int | None = None
+
+    def __str__(self) -> str:
+        return _as_toml({key: value for key, value in vars(self).items() if value is not None})
+
+
+@dataclass(frozen=True, kw_only=True)
+class OverlapSet:
+    """A test set that training data must not overlap."""
+
+    path: Any
+    """Any source that `prepare` reads, or a `Store`."""
+    column: str | None = None
+    """The one that holds the prompt. Default: the fields decide."""
+    split: str | None = None
+    config: str | None = None
+    revision: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    sheet: str | int | None = None
+    on_error: str = "stop"
+
+
+def _as_toml(table: Mapping[str, Any]) -> str:
+    pairs = (f"{key} = {json.dumps(value, ensure_ascii=False, default=repr)}" for key, value in table.items())
+    return "{" + ", ".join(pairs) + "}"
+
+
+def _keys_of(kind: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def _table_in(text: str) -> dict[str, Any] | None:
+    """A table as it is typed after a flag: bare pairs, an inline table of TOML, or JSON.
+
+    >>> _table_in("role=user,matches=a{2,3},longer_than=9")
+    {'role': 'user', 'matches': 'a{2,3}', 'longer_than': 9}
+    >>> _table_in('{role = "user"}'), _table_in('{"role": "user"}'), _table_in("user")
+    ({'role': 'user'}, {'role': 'user'}, None)
+    """
+    import tomllib
+
+    text = text.strip()
+    inline = text if text.startswith("{") else f"{{{text}}}"
+    for parse in (lambda: json.loads(inline), lambda: tomllib.loads(f"table = {inline}")["table"]):
+        try:
+            return dict(parse())
+        except (ValueError, RecursionError):
+            continue
+    if not re.match(r"[\w-]+\s*=", text):
+        return None
+    table: dict[str, Any] = {}
+    for pair in re.split(r",\s*(?=[\w-]+\s*=)", text):
+        key, _, value = (part.strip() for part in pair.partition("="))
+        if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"":
+            value = value[1:-1]
+        key = key.replace("-", "_")
+        if key in table:
+            return None
+        table[key] = int(value) if key.endswith("_than") and value.isdecimal() else value
+    return table
+
+
+def _refuse_unknown_keys(table: Mapping[str, Any], kind: type, name: str, where: str) -> None:
+    import difflib
+
+    keys = _keys_of(kind)
+    for key in table:
+        if key not in keys:
+            nearest = difflib.get_close_matches(str(key), keys, n=1)
+            advice = f"Did you mean {nearest[0]}?" if nearest else f"The keys are: {', '.join(keys)}."
+            raise SettingError(f"{where} has no key {key!r}.\n{advice}", code="unknown_setting", setting=name)
+
+
+def rule_name(number: int) -> str:
+    """How a message names a rule of `drop`. They count from 1."""
+    return f"Rule {number} of {option('drop')}"
+
+
+def drop_rules(given: Any) -> tuple[DropRule, ...]:
+    """Checked rules, from a rule or a list of rules. Each is a table, or the text that the flag takes."""
+    if given is None:
+        return ()
+    rules = given if isinstance(given, list | tuple) else [given]
+    return tuple(_drop_rule(rule, rule_name(number)) for number, rule in enumerate(rules, 1))
+
+
+def _drop_rule(given: Any, where: str) -> DropRule:
+    def wrong(problem: str, advice: str) -> SettingError:
+        return SettingError(
+            f"{where}: {problem}\n{advice}", code="invalid_value", setting="drop", value=given
+        )
+
+    table = vars(given) if isinstance(given, DropRule) else given
+    table = _table_in(table) if isinstance(table, str) else table
+    if not isinstance(table, Mapping):
+        raise wrong(
+            f"{given!r} is not a rule.", f"Write one as in {option('drop', 'role=user,shorter_than=3')}."
+        )
+    _refuse_unknown_keys(table, DropRule, "drop", where)
+    values = {key: value for key, value in table.items() if value is not None}
+    if isinstance(values.get("matches"), re.Pattern):
+        values["matches"] = _with_flags(values["matches"])
+    for key in ("role", "matches"):
+        if key in values and not (isinstance(values[key], str) and values[key]):
+            raise wrong(f"{key} is {values[key]!r}.", "It must be a string, and not an empty one.")
+    for key, least in (("shorter_than", 1), ("longer_than", 0)):
+        try:
+            if key in values:
+                values[key] = whole_number(key, values[key], least)
+        except SettingError:
+            raise wrong(
+                f"{key} is {values[key]!r}.", f"It must be a number of tokens, from {least}."
+            ) from None
+    rule = DropRule(**values)
+    if not values.keys() - {"role"}:
+        raise wrong("it has no condition.", "Give it matches, shorter_than or longer_than.")
+    if rule.shorter_than is not None and rule.longer_than is not None:
+        if rule.shorter_than <= rule.longer_than + 1:
+            raise wrong(
+                f"nothing has both shorter_than = {rule.shorter_than} and longer_than = {rule.longer_than}.",
+                "All conditions of one rule must hold. To drop short records and long ones, write two rules.",
+            )
+    try:
+        re.compile(rule.matches or "")
+    except (re.error, RecursionError, OverflowError) as error:
+        raise wrong(
+            f"matches is {rule.matches!r}, which is not a regular expression: {error}.",
+            "Put a backslash before a character such as ( [ * + or ? to mean that character.",
+        ) from None
+    return rule
+
+
+def _with_flags(pattern: re.Pattern[Any]) -> Any:
+    """
+    >>> _with_flags(re.compile("sorry", re.IGNORECASE))
+    '(?i)sorry'
+    """
+    flags = {"a": re.ASCII, "i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
+    letters = "".join(letter for letter, flag in flags.items() if pattern.flags & flag)
+    return f"(?{letters}){pattern.pattern}" if letters else pattern.pattern
+
+
+def _overlap_sets(given: Any) -> tuple[OverlapSet, ...]:
+    if given is None:
+        return ()
+    # A list of records is one test set. Any other list has several.
+    is_list = isinstance(given, list | tuple)
+    if not is_list or (given and all(map(_is_record, given))):
+        given = [given]
+    return tuple(
+        _overlap_set(each, f"Test set {number} of {option('overlap')}")
+        for number, each in enumerate(given, 1)
+    )
+
+
+def _is_record(given: Any) -> bool:
+    """A table of only a test set's own keys is taken for one even without its path, to say that it lacks it."""
+    return (
+        isinstance(given, dict) and "path" not in given and not given.keys() & {"column", "split", "config"}
+    )
+
+
+def _overlap_set(given: Any, where: str) -> OverlapSet:
+    def wrong(problem: str) -> SettingError:
+        example = option("overlap", "path=test.csv,column=question")
+        return SettingError(
+            f"{where}: {problem}\nGive a path, or a table as in {example}.",
+            code="invalid_value",
+            setting="overlap",
+            value=given,
+        )
+
+    if isinstance(given, OverlapSet):
+        return given
+    table = given if isinstance(given, dict) and type(given) is dict else {"path": given}
+    if isinstance(given, str) and re.match(
+        rf"\s*\{{?\s*\"?({'|'.join(_keys_of(OverlapSet))})\"?\s*[=:]", given
+    ):
+        table = table if os.path.exists(given) else _table_in(given) or table
+    _refuse_unknown_keys(table, OverlapSet, "overlap", where)
+    path = table.get("path")
+    if path is None or isinstance(path, int | float) or (isinstance(path, str) and not path):
+        raise wrong("it has no path." if path is None else f"{path!r} is not a path.")
+    for key, value in table.items():
+        if key not in ("path", "sheet") and value is not None and not isinstance(value, str):
+            raise wrong(f"{key} is {value!r}, and must be a string.")
+    one_of("on_error", table.get("on_error", "stop"), ("stop", "skip"))
+    return OverlapSet(**table | {"path": list(path) if isinstance(path, Iterator) else path})
+
+
+def _duplicates(given: Any) -> str | float:
+    if given == "exact":
+        return "exact"
+    try:
+        threshold = float(str(given))
+    except ValueError:
+        threshold = 0
+    if not 0 < threshold <= 1:
+        raise invalid("duplicates", given, "exact, or a similarity above 0 and up to 1, such as 0.8")
+    return threshold
+
+
+@dataclass(frozen=True, kw_only=True)
+class CleanSettings(Settings):
+    """Which records to remove. Changing these tokenizes nothing again."""
+
+    duplicates: str | float | None = setting(
+        None, affects="content", through="cleaning", takes="F|exact", convert=_duplicates
+    )
+    """Remove each record that is this similar to an earlier one, such as 0.8, or with exact, equal to it."""
+    overlap: Sequence[Any] = setting(
+        (), affects="content", through="cleaning", takes="SOURCE", convert=_overlap_sets
+    )
+    """Remove the records that overlap these test sets. To say more: path=SOURCE,column=NAME,split=NAME."""
+    drop: Sequence[Any] = setting((), affects="content", through="cleaning", takes="RULE", convert=drop_rules)
+    """Remove the records that meet a rule: role=NAME with matches=REGEX, shorter_than=N or longer_than=N."""
+
+    @property
+    def removes_anything(self) -> bool:
+        return bool(self.duplicates or self.overlap or self.drop)
