@@ -12,6 +12,7 @@ import litgpt.data
 import numpy as np
 from litgpt.prompts import PromptStyle
 
+from tokentint.adapters.losses.unweighted import refuse_weights
 from tokentint.adapters.torch import DataLoader
 from tokentint.adapters.trainer_settings import naming
 from tokentint.batch.collating import Batch
@@ -71,7 +72,7 @@ class _Module(litgpt.data.DataModule):
             return self._loader(validation, shuffle=False)
 
     def _loader(self, store: Store, shuffle: bool) -> DataLoader:
-        return DataLoader(
+        loader = DataLoader(
             store,
             self.batch_size,
             self.max_seq_length if self.max_seq_length > 0 else None,
@@ -84,6 +85,8 @@ class _Module(litgpt.data.DataModule):
             pad_id=0,
             ignore_index=self.ignore_index,
         )
+        refuse_weights(loader.loader.pool, "litgpt")
+        return loader
 
 
 @dataclass

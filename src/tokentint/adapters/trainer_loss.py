@@ -1,4 +1,7 @@
-"""The loss of a `transformers.Trainer` as a mean over trained tokens, across batches and ranks."""
+"""The loss of a `transformers.Trainer` as a weighted mean over trained tokens, across batches and ranks.
+
+Without loss weights each trained token weighs 1, and a batch's mean is the one that the trainer finds.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,75 +9,174 @@ from typing import Any
 import torch
 
 from tokentint.adapters.checkpoint_settings import SavesStopTokens
+from tokentint.adapters.losses.evaluation import TARGET_ROLES, EvaluationCollator, LossSums
+from tokentint.adapters.losses.per_token import TokenLosses, recorded_outputs, token_losses
+from tokentint.adapters.losses.unweighted import cannot_weight
 from tokentint.batch.collating import Batch
-from tokentint.batch.unpadded import IGNORE
+from tokentint.core.columns import IGNORE, LOSS_WEIGHTS
+from tokentint.wording import warn
+
+_OWN_LOSS = 'For a loss of your own, override compute_loss, and apply inputs.pop("loss_weights") there.'
 
 
 class TokenLoss(SavesStopTokens):
     """Goes before a trainer class among the bases."""
 
-    _weight_of_token: float | None = None
-    _eval_sums: "torch.Tensor | None" = None
-    """The summed loss, and the count of its tokens."""
-    _batch_targets = 0
+    _share_of_unit_weight: float | None = None
+    """What a token of weight 1 counts for in the update under way."""
+    _eval_sums: LossSums | None = None
+    _target_roles: "torch.Tensor | None" = None
+    """Those of the batch that is being evaluated."""
+    _weights_unused = False
 
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any) -> Any:
-        """Also finds what a token weighs in this update, over all its batches and ranks."""
+        """Also sums the weights of this update, over all its batches and ranks."""
+        if self._weights_unused:
+            warn(
+                "The batches have loss weights, and your compute_loss does not call this trainer's, which "
+                'applies them. Unless it uses inputs["loss_weights"] itself, they are ignored.',
+                stacklevel=2,
+            )
         batches, counted = super().get_batch_samples(epoch_iterator, num_batches, device)
-        self._weight_of_token = None
+        self._share_of_unit_weight = None
+        self._weights_unused = bool(batches) and _has_weights(batches[0])
         if batches and "labels" in batches[0] and self.compute_loss_func is None:
-            on_this_rank = torch.tensor(sum(map(_targets, batches)), device=device)
-            total = int(self.accelerator.reduce(on_this_rank, "sum"))
+            on_this_rank = torch.tensor(sum(map(_summed_weight, batches)), device=device)
+            total = self.accelerator.reduce(on_this_rank, "sum").item()
             # Gradients are averaged over ranks. With no count of its own, Trainer also averages batches.
             divisor = self.args.world_size * (len(batches) if counted is None else 1)
-            self._weight_of_token = divisor / max(total, 1)
+            self._share_of_unit_weight = divisor / (total or 1)
         return batches, counted
 
     def compute_loss(
         self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """The batch's mean loss, weighted here: some models take `num_items_in_batch` and ignore it."""
-        weight = self._weight_of_token if model.training else 1.0
-        if weight is None or "labels" not in inputs or self.compute_loss_func is not None:
+        """The batch's mean loss, scaled here: some models take `num_items_in_batch` and ignore it."""
+        is_weighted, self._weights_unused = _has_weights(inputs), False
+        if is_weighted and self.compute_loss_func is not None:
+            raise cannot_weight("a compute_loss_func is never shown them", _OWN_LOSS)
+        share = self._share_of_unit_weight if model.training else 1.0
+        has_own_loss = "labels" not in inputs or self.compute_loss_func is not None
+        if has_own_loss or (share is None and not is_weighted):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        targets = _targets(inputs)
-        result = super().compute_loss(model, inputs, return_outputs, None)
-        loss = result[0] if return_outputs else result
+
+        labels, weight = inputs["labels"], _summed_weight(inputs)
+        is_target, sums = labels != IGNORE, None if model.training else self._eval_sums
+        roles = None if sums is None else self._target_roles
+        for_model = {
+            key: value for key, value in inputs.items() if not is_weighted or key != LOSS_WEIGHTS.name
+        }
+        if is_weighted or roles is not None:
+            loss, outputs, terms = self._loss_and_terms(model, for_model, return_outputs)
+        else:
+            (loss, outputs), terms = self._mean_loss(model, for_model, return_outputs), None
+
+        targets = int(is_target.sum())
         if not targets:
             loss = loss.nan_to_num() * 0  # Still part of the graph, so that the ranks stay in step.
-        if model.training:
-            loss = loss * (targets * weight)
-        else:
-            self._batch_targets = targets
-        return (loss, result[1]) if return_outputs else loss
+        if sums is not None:
+            sums.add(loss.detach(), targets)
+            if terms is not None and roles is not None:
+                sums.add_by_role(terms.losses.detach(), roles.to(labels.device)[is_target])
+            elif targets:
+                sums.give_up_roles()
+        if is_weighted:
+            if terms is None:
+                raise self._cannot_take_apart()
+            loss = terms.weighted_mean(inputs[LOSS_WEIGHTS.name][is_target].float())
+            if sums is not None:
+                sums.add_weighted(loss.detach(), weight)
+        if model.training and share is not None:
+            loss = loss * (weight * share)
+        return (loss, outputs) if return_outputs else loss
 
-    def prediction_step(self, model: Any, inputs: Batch, *more: Any, **options: Any) -> Any:
+    def _mean_loss(self, model: Any, inputs: Batch, return_outputs: bool) -> tuple[torch.Tensor, Any]:
+        result = super().compute_loss(model, inputs, return_outputs, None)
+        return tuple(result) if return_outputs else (result, None)
+
+    def _loss_and_terms(
+        self, model: Any, inputs: Batch, return_outputs: bool
+    ) -> tuple[torch.Tensor, Any, TokenLosses | None]:
+        """The trainer's own mean, off the graph; the outputs if they are wanted; and the mean's terms."""
+        labels = inputs["labels"]  # Label smoothing takes them out.
+        with recorded_outputs(model) as recorded:
+            loss, outputs = self._mean_loss(model, inputs, return_outputs)
+        loss = loss.detach().mean()
+        if not recorded:
+            return loss, outputs, None
+        bare = self.accelerator.unwrap_model(self.model)
+        bare = bare.get_base_model() if hasattr(bare, "get_base_model") else bare
+        return (
+            loss,
+            outputs,
+            token_losses(recorded[0], labels, loss, bare, self.args, self._router_factor(bare)),
+        )
+
+    def _router_factor(self, model: Any) -> float:
+        """How much of the load-balancing loss of a mixture of experts is added. TRL has its own setting."""
+        if hasattr(self, "aux_loss_enabled"):
+            return float(self.router_aux_loss_coef) if self.aux_loss_enabled else 0.0
+        config = getattr(model, "config", None)
+        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        return float(getattr(config, "router_aux_loss_coef", None) or 0)
+
+    def _cannot_take_apart(self) -> Exception:
+        if self.args.use_liger_kernel:
+            return cannot_weight(
+                "Liger's cross-entropy gives no loss for each token",
+                'Set liger_kernel_config={"fused_linear_cross_entropy": False, "cross_entropy": False}.',
+            )
+        why = "this model's loss is not the mean cross-entropy of logits that it returns"
+        return cannot_weight(why, _OWN_LOSS)
+
+    def prediction_step(
+        self, model: Any, inputs: Batch, prediction_loss_only: bool, *more: Any, **options: Any
+    ) -> Any:
         state = self.accelerator.gradient_state
         is_filled_up = self.args.world_size > 1 and state.end_of_dataloader and state.remainder > 0
         if is_filled_up and "labels" in inputs:
             # accelerate fills the last step with examples from the start, which must not count twice.
             real = state.remainder - self.args.process_index * self.args.eval_batch_size
             inputs["labels"][max(real, 0) :] = IGNORE
-        self._batch_targets = 0
-        result = super().prediction_step(model, inputs, *more, **options)
-        if self._batch_targets and self._eval_sums is not None:
-            self._eval_sums[0] += result[0].float() * self._batch_targets
-            self._eval_sums[1] += self._batch_targets
-        return result
-
-    def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
-        """Gives the loss as a mean over trained tokens, where Trainer's own is a mean of batches' means."""
-        self._eval_sums = torch.zeros(2, device=self.args.device)
+        inputs = dict(inputs)
+        generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
+        if generates and _has_weights(inputs):
+            del inputs[LOSS_WEIGHTS.name]
+            warn(
+                "With predict_with_generate, transformers finds the evaluation loss, without weights.",
+                stacklevel=2,
+            )
+        self._target_roles = inputs.pop(TARGET_ROLES, None)
         try:
-            output = super().evaluation_loop(*arguments, **options)
-            loss, targets = self.accelerator.reduce(self._eval_sums, "sum").tolist()
+            return super().prediction_step(model, inputs, prediction_loss_only, *more, **options)
+        finally:
+            self._target_roles = None
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        """Gives the loss as a mean over trained tokens, where Trainer's own is a mean of batches' means.
+
+        Adds each role's, such as `eval_loss_reasoning`.
+        """
+        collator = getattr(dataloader, "collate_fn", None)
+        roles = collator.collate.layout.roles if isinstance(collator, EvaluationCollator) else ()
+        self._eval_sums = sums = LossSums(roles, self.args.device)
+        try:
+            output = super().evaluation_loop(dataloader, *arguments, **options)
         finally:
             self._eval_sums = None
-        key = f"{options.get('metric_key_prefix', 'eval')}_loss"
-        if targets:
-            output.metrics[key] = loss / targets
+        prefix = options.get("metric_key_prefix", "eval")
+        for name, mean in sums.means(lambda table: self.accelerator.reduce(table, "sum")).items():
+            output.metrics[f"{prefix}_{name}"] = mean
         return output
 
 
-def _targets(batch: Batch) -> int:
-    return int((batch["labels"] != IGNORE).sum())
+def _has_weights(batch: Batch) -> bool:
+    """A kept column of that name is a list."""
+    return "labels" in batch and torch.is_tensor(batch.get(LOSS_WEIGHTS.name))
+
+
+def _summed_weight(batch: Batch) -> float:
+    is_target = batch["labels"] != IGNORE
+    if not _has_weights(batch):
+        return int(is_target.sum())
+    return float(batch[LOSS_WEIGHTS.name][is_target].float().sum())

@@ -109,14 +109,15 @@ class Pool:
         self._quotas = self.mix.quotas(self._available)
         self._colors = [np.array([*map(self.layout.roles.index, s.layout.roles)], np.uint8) for s in stores]
         stored = {name for store in stores for name in store.take([], ids=False).columns}
-        self._source_weights = self.mix.loss_weight or (1.0,) * len(stores)
-        if any(weight != 1 for weight in self._source_weights):
+        self.source_weights = self.mix.loss_weight or (1.0,) * len(stores)
+        """Each store's `loss_weight`."""
+        if any(weight != 1 for weight in self.source_weights):
             stored.add(SPAN_WEIGHT.name)
         self._columns = [column for column in COLUMNS if column.name in stored]
         has_targets = self.layout.task not in ("classify", "prompt") or fitting.train_on is not None
         self.is_weighted = has_targets and (SPAN_WEIGHT.name in stored or fitting.loss_weights is not None)
         """Whether its batches and exports have `loss_weights`."""
-        if fitting.loss_weights or 0 in self._source_weights:
+        if fitting.loss_weights or 0 in self.source_weights:
             blocks = (self.take(block, ids=False) for block in self.blocks(np.arange(len(self))))
             check_weights(blocks, self.layout.roles, fitting)
 
@@ -163,7 +164,7 @@ class Pool:
         """The fitted examples, with the mix's role numbers, and with each column that any store has."""
         if len(self.fits) == 1 or not len(items):
             taken = with_columns(self.fits[0].take(items, ids=ids), self._columns)
-            return with_source_weight(taken, self._source_weights[0])
+            return with_source_weight(taken, self.source_weights[0])
         items = np.asarray(items, np.int64)
         source, parts = self._source_of(items), []
         for number in np.unique(source).tolist():
@@ -171,7 +172,7 @@ class Pool:
             spans = part.spans.copy()
             spans["role"] = self._colors[number][spans["role"]]
             part = with_columns(replace(part, spans=spans), self._columns)
-            parts.append(with_source_weight(part, self._source_weights[number]))
+            parts.append(with_source_weight(part, self.source_weights[number]))
         return select(join(parts), np.argsort(np.argsort(source, kind="stable")), len(self.layout.views))
 
     def trained_weight(self, items: Ints) -> float:

@@ -1,0 +1,88 @@
+"""Evaluation batches that know each target's role, and the sums from which the validation losses come."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokentint.adapters.torch import Dataset
+from tokentint.batch.collating import Batch, Collator
+from tokentint.core.columns import COLORS, IGNORE, LABELS
+from tokentint.plan import Mix
+from tokentint.store import Store
+
+TARGET_ROLES = "tokentint_target_roles"
+"""The key, in an evaluation batch, of each label's role number. It never reaches the model."""
+
+
+def evaluation_dataset(
+    data: Store | Mix, settings: dict[str, Any], trained_on: Store | Mix | None
+) -> Dataset:
+    """One source's validation set need not have every role that the training data gives a weight."""
+    weights = settings.get("loss_weights")
+    if isinstance(weights, dict) and trained_on is not None:
+        absent = set(trained_on.roles) - set(data.roles)
+        settings = settings | {"loss_weights": {role: weights[role] for role in weights.keys() - absent}}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* but no token of that role is trained")
+        return Dataset(data, **settings)
+
+
+@dataclass(frozen=True)
+class EvaluationCollator:
+    """For padded batches. `keep` chooses the keys that the model takes."""
+
+    collate: Collator
+    keep: Callable[[Batch], Batch]
+
+    def __call__(self, examples: list[dict[str, Any]]) -> Batch:
+        whole = self.collate(examples)
+        batch = self.keep(whole)
+        if LABELS.name not in whole or LABELS.name not in batch:
+            return batch
+        # Taken from the examples, since the colours of an encoder-decoder batch are its encoder's.
+        roles = np.concatenate([each[COLORS.name][each[LABELS.name] != IGNORE] for each in examples])
+        table = torch.zeros_like(batch[LABELS.name])
+        table[batch[LABELS.name] != IGNORE] = torch.from_numpy(roles)
+        return batch | {TARGET_ROLES: table}
+
+
+class LossSums:
+    """Summed losses, each beside what it is to be divided by."""
+
+    def __init__(self, roles: Sequence[str], device: Any) -> None:
+        self._roles = roles
+        self._plain, self._weighted = torch.zeros(2, 2, device=device)
+        self._by_role = torch.zeros(len(roles), 2, device=device)
+        self._batches_without_roles = torch.zeros(2, device=device)
+
+    def add(self, mean: torch.Tensor, targets: int) -> None:
+        self._plain[0] += mean.float() * targets
+        self._plain[1] += targets
+
+    def add_weighted(self, mean: torch.Tensor, weight: float) -> None:
+        self._weighted[0] += mean.float() * weight
+        self._weighted[1] += weight
+
+    def add_by_role(self, losses: torch.Tensor, roles: torch.Tensor) -> None:
+        terms = torch.stack([losses.float(), torch.ones_like(losses, dtype=torch.float32)], dim=1)
+        device = self._by_role.device
+        self._by_role += torch.zeros_like(self._by_role).index_add_(0, roles.to(device), terms.to(device))
+
+    def give_up_roles(self) -> None:
+        """For a batch whose loss cannot be taken apart: the roles would stand for only part of the data."""
+        self._batches_without_roles += 1
+
+    def means(self, sum_over_ranks: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, float]:
+        """`loss`, weighted if anything has weight, and the plain mean of each role that has targets."""
+        sums = torch.cat(
+            [self._plain[None], self._weighted[None], self._batches_without_roles[None], self._by_role]
+        )
+        plain, weighted, without_roles, *by_role = sum_over_ranks(sums).tolist()
+        named = {"loss": weighted if weighted[1] else plain}
+        if not any(without_roles):
+            named |= {f"loss_{role}": pair for role, pair in zip(self._roles, by_role, strict=True)}
+        return {name: loss / divisor for name, (loss, divisor) in named.items() if divisor}

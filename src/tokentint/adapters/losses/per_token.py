@@ -1,0 +1,109 @@
+"""The loss of each trained token, from the outputs of the forward pass that a trainer made anyway."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tokentint.core.columns import IGNORE
+
+_TOKENS_AT_A_TIME = 1024
+"""How many tokens' logits are copied to float32 together."""
+
+
+@dataclass(frozen=True)
+class TokenLosses:
+    losses: torch.Tensor
+    """One for each label that is not ignored, row by row."""
+    auxiliary: "torch.Tensor | float"
+    """What the model adds to their mean: the load balancing of a mixture of experts."""
+
+    def weighted_mean(self, weights: torch.Tensor) -> torch.Tensor:
+        """With the auxiliary loss. Weights that are all 0 give 0, which is still part of the graph."""
+        shares = weights.to(self.losses.device) / (weights.sum().item() or 1)
+        return (self.losses * shares).sum() + self.auxiliary
+
+
+@contextlib.contextmanager
+def recorded_outputs(model: Any) -> Iterator[list[Any]]:
+    """A list that gains what each call of the model gives. Asked for outputs, TRL runs the model twice."""
+    outputs: list[Any] = []
+    hook = model.register_forward_hook(lambda _model, _inputs, output: outputs.append(output))
+    try:
+        yield outputs
+    finally:
+        hook.remove()
+
+
+def token_losses(
+    outputs: Any, labels: torch.Tensor, loss: torch.Tensor, model: Any, args: Any, auxiliary_factor: float
+) -> TokenLosses | None:
+    """The terms of `loss`, the mean that the trainer found. None if the outputs do not account for it.
+
+    `model` is the one inside any wrappers, and `args` are the training arguments. The model's own loss is
+    taken off the graph, which frees its copy of the logits before another is made.
+    """
+    auxiliary = _field(outputs, "aux_loss")
+    auxiliary = auxiliary_factor * auxiliary.to(loss.device) if torch.is_tensor(auxiliary) else 0.0
+    if isinstance(outputs, MutableMapping) and torch.is_tensor(outputs.get("loss")):
+        outputs["loss"] = outputs["loss"].detach()
+
+    if (log_probs := _field(outputs, "log_probs")) is not None:  # TRL's fused head makes no logits.
+        losses = -_at_targets(log_probs, labels[:, 1:])
+        if getattr(args, "loss_type", None) == "dft":
+            losses = losses * (-losses).exp().detach()
+    else:
+        losses = _from_logits(_logits(outputs), labels, _shifts(model), args.label_smoothing_factor)
+    if losses is None or len(losses) != (labels != IGNORE).sum():
+        return None
+    losses = losses.to(loss.device)
+    if args.label_smoothing_factor and log_probs is None:
+        auxiliary = 0.0  # Both trainers then leave it out.
+    tolerance = 1e-3 if loss.dtype.itemsize >= 4 else 3e-2
+    if len(losses) and (losses.mean() + auxiliary - loss).abs() > tolerance * (1 + loss.abs()):
+        return None
+    return TokenLosses(losses, auxiliary)
+
+
+def _field(outputs: Any, name: str) -> Any:
+    return outputs.get(name) if isinstance(outputs, Mapping) else None
+
+
+def _logits(outputs: Any) -> Any:
+    if isinstance(outputs, tuple | list):  # The loss comes first, if there is one.
+        return next((each for each in outputs[:2] if torch.is_tensor(each) and each.ndim == 3), None)
+    return _field(outputs, "logits")
+
+
+def _shifts(model: Any) -> bool:
+    """Whether a position's logits are for the next label, and not for its own."""
+    is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return not (is_encoder_decoder or "MaskedLM" in type(model).__name__)
+
+
+def _from_logits(logits: Any, labels: torch.Tensor, shifts: bool, smoothing: float) -> "torch.Tensor | None":
+    if not torch.is_tensor(logits) or logits.ndim != 3 or logits.shape[1] < labels.shape[1]:
+        return None
+    if shifts:
+        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
+    return cross_entropies(logits, labels, smoothing)
+
+
+def cross_entropies(logits: torch.Tensor, targets: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
+    """One for each target that is not ignored. The logits of other positions are never copied."""
+    chosen = _at_targets(logits, targets).split(_TOKENS_AT_A_TIME)
+    wanted = targets[targets != IGNORE].to(logits.device).split(_TOKENS_AT_A_TIME)
+    return torch.cat(
+        [
+            torch.nn.functional.cross_entropy(some.float(), ids, reduction="none", label_smoothing=smoothing)
+            for some, ids in zip(chosen, wanted, strict=True)
+        ]
+    )
+
+
+def _at_targets(values: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """Prompt tuning puts positions of its own before those of the batch."""
+    is_target = torch.nn.functional.pad(targets != IGNORE, (values.shape[1] - targets.shape[1], 0))
+    return values[is_target.to(values.device)]
