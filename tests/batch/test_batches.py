@@ -261,7 +261,7 @@ def test_bad_settings_are_named(make, options, said):
 
 def test_what_cannot_be_packed_or_split_for_an_encoder_is_refused(make, reviews):
     pairs = make([[chat(([10], [30]))] * 2], PAIRS)
-    for store in (reviews, pairs, make([[([10], "input", DATA)]], PROMPTS)):
+    for store in (reviews, pairs.mark(0.5), make([[([10], "input", DATA)]], PROMPTS)):
         with pytest.raises(SettingError, match="cannot be packed"):
             Loader(store, max_length=64, pack=True)
     with pytest.raises(SettingError, match="one prompt and one answer"):

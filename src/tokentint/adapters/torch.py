@@ -17,7 +17,8 @@ from tokentint.store import Store
 
 __all__ = ["DataLoader", "Dataset"]
 
-_ORDER = [name for name in Dealing.declared() | Arranging.declared() if name not in ("pack", "seed")]
+_WITHIN_A_ROW = ("pack", "share_prefixes", "seed")
+_ORDER = [name for name in Dealing.declared() | Arranging.declared() if name not in _WITHIN_A_ROW]
 _READ_AHEAD = 256
 
 

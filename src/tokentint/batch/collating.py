@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentint.batch import forests
 from tokentint.batch.unpadded import FlatView, Unpadded, from_examples
 from tokentint.config.batching import LoaderSettings
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
@@ -81,7 +82,9 @@ class Collator:
 
     def collate(self, columns: Unpadded, sizes: Ints, filler: int = 0) -> Batch:
         """`sizes` counts the examples in each row. After them come `filler` rows without weight."""
-        if self.pack_width is not None:
+        if self.pack_width is not None and self.makes_forests:
+            batch = self._forests(columns, sizes, filler, self.pack_width)
+        elif self.pack_width is not None:
             batch = self._packed(*next(iter(columns.views.items())), sizes, filler, self.pack_width)
         else:
             batch = self._padded(columns, filler) | self._values(columns, filler)
@@ -98,6 +101,15 @@ class Collator:
 
             batch[LABELS.name] = batch[LABELS.name].as_subclass(FillerLabels)
         return batch
+
+    @property
+    def packs_pairs(self) -> bool:
+        return self.pack_width is not None and self.layout.task == "preference"
+
+    @property
+    def makes_forests(self) -> bool:
+        """Whether rows hold common context once, so that the model must heed `visible_until`."""
+        return self.packs_pairs or self.settings.share_prefixes
 
     def carries(self, column: Column) -> bool:
         return column.carried != "exports" and column.name not in self.omit
@@ -140,6 +152,50 @@ class Collator:
         >>> batch["seq_idx"].tolist()
         [[0, 0, 1, 1, 1, 2], [3, 3, 3, 3, 4, 4]]
         """
+        batch, edges, _ = self._end_to_end(view, sizes, filler, width)
+        lengths = np.diff(edges)
+        batch["position_ids"] = ranges(np.zeros_like(lengths), lengths).reshape(-1, width)
+        batch = {prefix + key: value for key, value in batch.items()}
+        batch["seq_idx"] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths).reshape(-1, width)
+        for side in "qk":
+            batch[f"cu_seq_lens_{side}"] = edges.astype(np.int32)
+            batch[f"max_length_{side}"] = int(lengths.max())
+        return batch | {"use_cache": False}
+
+    def _forests(self, columns: Unpadded, sizes: Ints, filler: int, width: int) -> Batch:
+        """Packed rows in which each sequence leaves out the context that the one before it has too.
+
+        >>> settings = LoaderSettings(max_length=8, pack=True, share_prefixes=True)
+        >>> collate = Collator(Layout("generate", ("template",)), pad_id=0, pack_width=8, settings=settings)
+        >>> row = [{"input_ids": [1, 2, 3, last], "labels": [-100, -100, -100, last]} for last in (4, 5)]
+        >>> batch = collate([row])
+
+        Both start with 1, 2, 3. Each needs a 3 of its own, since that is where its target is predicted:
+
+        >>> for key in "input_ids", "labels", "position_ids", "visible_until":
+        ...     print(batch[key][0].tolist())
+        [1, 2, 3, 4, 3, 5, 0, 0]
+        [-100, -100, -100, 4, -100, 5, -100, -100]
+        [0, 1, 2, 3, 2, 3, 0, 1]
+        [6, 6, 4, 4, 6, 6, 8, 8]
+        """
+        if self.packs_pairs:
+            prefix, view, sizes = "", forests.sides_in_turn(columns), sizes * 2
+        else:
+            [(prefix, view)] = columns.views.items()
+        place_in_row = ranges(np.zeros_like(sizes), sizes)
+        follows = place_in_row > 0 if self.settings.share_prefixes else place_in_row % 2 == 1
+        shared = forests.shared_lengths(view, np.flatnonzero(follows))
+
+        batch, edges, is_real = self._end_to_end(forests.branches(view, shared), sizes, filler, width)
+        depths = np.zeros(len(is_real), np.int64)
+        depths[is_real] = shared
+        batch["position_ids"] = ranges(depths, np.diff(edges)).reshape(-1, width)
+        batch["visible_until"] = forests.visible_until(edges, depths, width)
+        return {prefix + key: value for key, value in batch.items()} | {"use_cache": False}
+
+    def _end_to_end(self, view: FlatView, sizes: Ints, filler: int, width: int) -> tuple[Batch, Ints, Bools]:
+        """The columns in rows, the edges of the sequences over all rows, and which of those are no padding."""
         first_examples = offsets_of(sizes)
         used = np.concatenate([row_sums(view.lengths, first_examples), np.zeros(filler, np.int64)])
         if used.max() > width:
@@ -153,15 +209,9 @@ class Collator:
         longest = self.max_length or width
         parts = -(-(width - used) // longest)
         padding_starts = np.repeat(row_starts + used, parts) + ranges(np.zeros_like(parts), parts) * longest
-        edges = np.sort(np.concatenate([example_starts, padding_starts, [len(used) * width]]))
-        lengths = np.diff(edges)
-        batch["position_ids"] = ranges(np.zeros_like(lengths), lengths).reshape(-1, width)
-        batch = {prefix + key: value for key, value in batch.items()}
-        batch["seq_idx"] = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths).reshape(-1, width)
-        for side in "qk":
-            batch[f"cu_seq_lens_{side}"] = edges.astype(np.int32)
-            batch[f"max_length_{side}"] = int(lengths.max())
-        return batch | {"use_cache": False}
+        starts = np.concatenate([example_starts, padding_starts])
+        order = np.argsort(starts)
+        return batch, np.append(starts[order], len(used) * width), order < len(example_starts)
 
     def _encoder_decoder(self, view: FlatView, filler: int, eos: int) -> Batch:
         """The decoder gets the trained tokens. The encoder gets the others, and then EOS."""

@@ -219,7 +219,10 @@ class Loader:
             "max_tokens": self.max_tokens
             and [self.max_tokens, collate.pad_to_multiple_of, collate.encoder_eos],
         }
-        return self._settings.values("order") | as_applied
+        order = self._settings.values("order") | as_applied
+        if not self._settings.share_prefixes:
+            del order["share_prefixes"]  # A checkpoint without it is the same in every release.
+        return order
 
     @property
     def _step_rows(self) -> int:
@@ -253,7 +256,9 @@ class Loader:
     def _arrange(self, seeds: ordering.Seeds) -> ordering.Rows:
         items, lengths, collate = self.pool.draw(seeds), self.pool.lengths, self.collate
         if collate.pack_width is not None:
-            return ordering.packed(items, lengths[:, 0], collate.pack_width, seeds)
+            return ordering.packed(
+                items, lengths.sum(axis=1).clip(max=collate.pack_width), collate.pack_width, seeds
+            )
         if self.group_by_length:
             return ordering.grouped(items, lengths.max(axis=1), self._step_rows, seeds)
         if self.max_tokens is None:

@@ -10,7 +10,6 @@ from tokentint.plan import Pool
 from tokentint.wording import option
 
 _WHY_NOT_PACKED = {
-    "preference": "a pair's two views must stay in step",
     "classify": "each example has a label of its own",
     "prompt": "each prompt is continued in a row of its own",
 }
@@ -33,6 +32,10 @@ def check_collator(collator: Collator, pool: Pool) -> None:
         )
     if collator.pack_width is not None:
         _check_packing(collator, pool, collator.pack_width)
+    elif collator.settings.share_prefixes:
+        raise SettingError(
+            f"share_prefixes shares within packed rows. Pass pack=True and {option('max_length')} too."
+        )
     if collator.encoder_eos is not None:
         _check_encoder_decoder(collator, pool)
 
@@ -42,7 +45,7 @@ def _check_packing(collator: Collator, pool: Pool, width: int) -> None:
     values = read_columns(pool, []).values
     names = [key for key in values if not isinstance(values[key], list) and collator.carries(declared(key))]
     why = _WHY_NOT_PACKED.get(layout.task)
-    if why is None and len(layout.views) > 1:
+    if why is None and len(layout.views) > 1 and not collator.packs_pairs:
         why = "each example has several views"
     if why is None and names:
         why = f"a packed row has no place for each example's {' and '.join(names)}"
