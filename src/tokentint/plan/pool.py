@@ -1,6 +1,6 @@
 """The fitted items that a loader draws on, from one store or a mix."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from tokentint.plan.fitted import (
     NOTHING_TRAINED,
     TOO_LITTLE_KEPT,
     TOO_LONG,
+    Fit,
     fit,
     within_model,
 )
@@ -75,9 +76,15 @@ class Pool:
     """
 
     def __init__(
-        self, data: Store | Mix, fitting: Fitting, *, spare: int = 0, whole_characters: bool = True
+        self,
+        data: Store | Mix,
+        fitting: Fitting,
+        *,
+        spare: int = 0,
+        whole_characters: bool = True,
+        refit: Callable[[Fit], Fit] | None = None,
     ) -> None:
-        """`spare` tokens of the maximum length are left free."""
+        """`spare` tokens of the maximum length are left free. `refit` may cut and drop more of each store."""
         self.spare, self.whole_characters = spare, whole_characters
         if not isinstance(data, Store | Mix):
             raise SettingError(
@@ -93,6 +100,8 @@ class Pool:
             fit(store, fitting, roles=self.layout.roles, whole_characters=whole_characters)
             for store in stores
         ]
+        if refit is not None:
+            self.fits = [refit(fitted) for fitted in self.fits]
         self.offsets = offsets_of(np.array([len(fitted) for fitted in self.fits]))
         if not len(self):
             ways = [way for reason, way in _WAYS_OUT.items() if any(reason in f.dropped for f in self.fits)]
