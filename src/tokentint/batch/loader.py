@@ -219,10 +219,9 @@ class Loader:
             "max_tokens": self.max_tokens
             and [self.max_tokens, collate.pad_to_multiple_of, collate.encoder_eos],
         }
-        order = self._settings.values("order") | as_applied
-        if not self._settings.share_prefixes:
-            del order["share_prefixes"]  # A checkpoint without it is the same in every release.
-        return order
+        if self._settings.share_prefixes:  # Other checkpoints stay as earlier releases wrote them.
+            as_applied["share_prefixes"] = True
+        return self._settings.values("order") | as_applied
 
     @property
     def _step_rows(self) -> int:
