@@ -3,10 +3,11 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tokentint.config.cleaning import CleanSettings
 from tokentint.config.declaring import keywords_of
 from tokentint.config.preparing import PrepareSettings
 from tokentint.core.escapes import printable
@@ -18,12 +19,23 @@ from tokentint.run.inputs import note_inputs, read_settings
 from tokentint.run.setup import make_job
 from tokentint.sources import Source, open_source
 from tokentint.store import Store, writing
+from tokentint.store.cleaned_builds import link_build, plain_manifest
 from tokentint.store.format import disk
-from tokentint.store.format.manifest import MANIFEST, MARKER, Manifest, encode_manifest, read_manifest
+from tokentint.store.format.manifest import (
+    MANIFEST,
+    MARKER,
+    Manifest,
+    build_folder,
+    encode_manifest,
+    read_manifest,
+)
 from tokentint.store.opening import is_remote
 from tokentint.store.passes.choosing import share_of
-from tokentint.store.provenance import LiveInputs, remember_inputs
+from tokentint.store.provenance import LiveInputs, manifest_of, remember_inputs
 from tokentint.wording import warn
+
+if TYPE_CHECKING:
+    from tokentint.clean.one_store import StoreCleaner
 
 _KEPT_BYTES = 64 * 2**20
 """A store keeps Python objects up to this size alive, so that it can be exported as messages."""
@@ -60,18 +72,25 @@ def prepare(given: _PrepareArguments) -> Store:
     >>> data[0].text, data[0].labels.tolist()
     ('Opposite of up: down<|endoftext|>', [-100, -100, -100, -100, -100, 866, 50256])
     """
-    settings = PrepareSettings.part_of(given)
+    rules = CleanSettings.part_of(given)
+    # No worker needs the rules, and a test set may be anything.
+    settings = replace(PrepareSettings.part_of(given), **vars(CleanSettings()))
     with (
         Bar(settings.progress) as bar,
         open_source(given.source, read_settings(settings), bar.update) as source,
         _with_guesses(source),
     ):
         job, limit = make_job(source.samples(), given.tokenizer, settings), settings.limit
+        cleaner = None
+        if rules.removes_anything:
+            from tokentint.clean.one_store import StoreCleaner
+
+            cleaner = StoreCleaner(rules, job.renderer.layout, settings.workers, bar)
         if settings.fraction is not None:
             share = share_of(source.count(), settings.fraction, "fraction")
             limit = min(share, limit or share)
         inputs = note_inputs(given.source, source, job)
-        store = _find_or_build(Build(source, job, limit, inputs), bar)
+        store = _find_or_build(Build(source, job, limit, inputs), cleaner, bar)
     is_kept = inputs.sources is None and source.size <= _KEPT_BYTES and not isinstance(given.source, Iterator)
     remember_inputs(store, LiveInputs(given.source if is_kept else None, settings.transform))
     for message in store.warnings:
@@ -89,9 +108,10 @@ def _with_guesses(source: Source) -> Iterator[None]:
         raise
 
 
-def _find_or_build(build: Build, bar: Bar) -> Store:
+def _find_or_build(build: Build, cleaner: "StoreCleaner | None", bar: Bar) -> Store:
     out = build.job.settings.out
-    key, remote, uploaded = build.key, None, False
+    key = build.key if cleaner is None else cleaner.key_for(build.key)
+    remote, uploaded = None, False
     if is_remote(out):
         from tokentint.store.remote import RemoteStore
 
@@ -108,12 +128,18 @@ def _find_or_build(build: Build, bar: Bar) -> Store:
             stack.enter_context(writing.claim(folder, lambda: bar.update("Waiting for another run", 0, None)))
             manifest = writing.finished_build(folder, key)
         if manifest is None:
-            manifest, reused = build_store(folder, build, bar), False
+            if cleaner is not None and out is None:
+                # In the cache, each way of cleaning has its own folder, so that a path keeps its meaning.
+                plain = _find_or_build(build, None, bar)
+            else:
+                plain = _unpublished_build(folder, build, bar)
+            manifest = manifest_of(plain) if cleaner is None else cleaner.write(plain, folder)
+            reused = plain.summary["reused"]
+            del plain  # Its lease would keep `publish` from removing the plain build.
+            writing.publish(folder, manifest)
         else:
             writing.link_tokenizer(folder, manifest.key)
-            saved, manifest = manifest, build.renamed(manifest)
-            if build.stops_at_bad_row:
-                stop_at_bad_row(folder, manifest)
+            saved, manifest = manifest, _for_this_run(folder, manifest, build)
             if remote is None and _has_moved(saved, manifest):
                 _save_names(folder, manifest)
         if remote is None:
@@ -121,6 +147,29 @@ def _find_or_build(build: Build, bar: Bar) -> Store:
         if not uploaded:
             remote.upload(manifest)
         return Store(folder, manifest, reused=uploaded, url=remote.url)
+
+
+def _unpublished_build(folder: Path, build: Build, bar: Bar) -> Store:
+    """The store without cleaning. If it is there already, cleaned or not, it is not made again."""
+    try:
+        published = read_manifest(folder)
+    except StoreError:
+        published = None
+    if published is not None and plain_manifest(published).key == build.key:
+        is_whole = writing.finished_build(folder, published.key) is not None
+        if published.key != build.key:
+            link_build(build_folder(folder, published.key), folder, build.key)
+        if is_whole:
+            return Store(folder, _for_this_run(folder, plain_manifest(published), build))
+    return Store(folder, build_store(folder, build, bar, publish=False), reused=False)
+
+
+def _for_this_run(folder: Path, manifest: Manifest, build: Build) -> Manifest:
+    """A reused build goes by this run's names, and must not hide its bad rows."""
+    manifest = build.renamed(manifest)
+    if build.stops_at_bad_row:
+        stop_at_bad_row(folder, manifest)
+    return manifest
 
 
 def _has_moved(saved: Manifest, current: Manifest) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -142,12 +143,11 @@ def _drop_rule(given: Any, where: str) -> DropRule:
     rule = DropRule(**values)
     if not values.keys() - {"role"}:
         raise wrong("it has no condition.", "Give it matches, shorter_than or longer_than.")
-    if rule.shorter_than is not None and rule.longer_than is not None:
-        if rule.shorter_than <= rule.longer_than + 1:
-            raise wrong(
-                f"nothing has both shorter_than = {rule.shorter_than} and longer_than = {rule.longer_than}.",
-                "All conditions of one rule must hold. To drop short records and long ones, write two rules.",
-            )
+    if (rule.shorter_than or math.inf) <= values.get("longer_than", -1) + 1:
+        raise wrong(
+            f"nothing has both shorter_than = {rule.shorter_than} and longer_than = {rule.longer_than}.",
+            "All conditions of one rule must hold. To drop short records and long ones, write two rules.",
+        )
     try:
         re.compile(rule.matches or "")
     except (re.error, RecursionError, OverflowError) as error:
@@ -182,7 +182,7 @@ def _overlap_sets(given: Any) -> tuple[OverlapSet, ...]:
 
 
 def _is_record(given: Any) -> bool:
-    """A table of only a test set's own keys is taken for one even without its path, to say that it lacks it."""
+    """False for a table that describes a test set, even if its path was forgotten."""
     return (
         isinstance(given, dict) and "path" not in given and not given.keys() & {"column", "split", "config"}
     )
@@ -200,7 +200,7 @@ def _overlap_set(given: Any, where: str) -> OverlapSet:
 
     if isinstance(given, OverlapSet):
         return given
-    table = given if isinstance(given, dict) and type(given) is dict else {"path": given}
+    table = given if type(given) is dict else {"path": given}  # A DatasetDict is a source.
     if isinstance(given, str) and re.match(
         rf"\s*\{{?\s*\"?({'|'.join(_keys_of(OverlapSet))})\"?\s*[=:]", given
     ):
@@ -223,8 +223,8 @@ def _duplicates(given: Any) -> str | float:
         threshold = float(str(given))
     except ValueError:
         threshold = 0
-    if not 0 < threshold <= 1:
-        raise invalid("duplicates", given, "exact, or a similarity above 0 and up to 1, such as 0.8")
+    if not 0.5 <= threshold <= 1:
+        raise invalid("duplicates", given, "exact, or a similarity from 0.5 to 1, such as 0.8")
     return threshold
 
 

@@ -28,6 +28,10 @@ def describe_run(store: Store, seconds: float, *, chosen: bool) -> str:
         ("Tokenizer", f"{facts['tokenizer']}, encoded by {facts['engine']}"),
         ("", facts["fallback"]),
         ("Stops at", ", ".join(f"{token} ({id_})" for token, id_ in stops.items())),
+        *(
+            ("Test set", f"{each['name']}: {each['items']:,} items, from {each['prompt']}")
+            for each in facts.get("test_sets", ())
+        ),
         ("Records", f"{facts['records']:,} read = {kept:,} kept + {facts['skipped']:,} skipped"),
         *(("", f"{skip.place}: {skip.message}") for skip in itertools.islice(store.skipped(), _SKIPS_LISTED)),
         ("", where_listed if facts["skipped"] > _SKIPS_LISTED else ""),

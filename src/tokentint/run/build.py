@@ -119,7 +119,7 @@ class _FinishedShard:
     """None for a shard that an earlier run finished."""
 
 
-def build_store(store: Path, build: Build, bar: Bar) -> Manifest:
+def build_store(store: Path, build: Build, bar: Bar, *, publish: bool = True) -> Manifest:
     """Make the missing shards, then publish. The caller has claimed the store."""
     folder = writing.start_build(store, build.key)
     fault_file = folder / _FAST_ENCODER_FAULT
@@ -139,7 +139,8 @@ def build_store(store: Path, build: Build, bar: Bar) -> Manifest:
         manifest, reason = _fill(folder, careful, bar), fault_file.read_text()
         warning = f"{reason}, so every shard was made again with the reference tokenizer, which is slower."
         manifest = msgspec.structs.replace(manifest, fallback=reason, warnings=[*manifest.warnings, warning])
-    writing.publish(store, manifest)
+    if publish:
+        writing.publish(store, manifest)
     return manifest
 
 

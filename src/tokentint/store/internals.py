@@ -79,6 +79,10 @@ def totals_of(store: Store) -> Totals:
     return store._totals
 
 
+def removal_count(store: Store) -> int:
+    return 0 if store._is_part else sum(map(len, store._removals))
+
+
 def removals_of(store: Store) -> Iterator[Removal]:
     """What cleaning removed, in the order of `store.skipped()`. A selection has none."""
     for removals in () if store._is_part else store._removals:

@@ -20,7 +20,7 @@ class RemovalRule(msgspec.Struct, frozen=True):
 
     reason: RemovalReason
     text: str
-    """The filter as it would be typed, the test set's name, or the setting of `duplicates`."""
+    """The filter as it would be typed, or the test set's name. Empty for duplicates."""
     source: str | None = None
     """For duplicates of the records of another store, that store's name."""
 

@@ -1,4 +1,4 @@
-"""Exact duplicates: examples with the same ids, generated tokens, label and reference.
+"""Exact duplicates: examples with the same ids, generated tokens, weights, label and reference.
 
 Kept columns do not count: an id would make every example unlike the others.
 """
@@ -11,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from tokentint.core.arrays import Bools, Ints, offsets_of, row_sums
+from tokentint.core.columns import SPAN_WEIGHT
 from tokentint.core.spans import FINAL, GENERATED, Sequences
 from tokentint.store.table import Shards
 
@@ -34,6 +35,9 @@ def _digests(shards: Shards) -> tuple[NDArray[np.void], Bools]:
         is_final.append(row_sums(batch.spans["flags"] & FINAL, batch.span_offsets[::views]) > 0)
         generated = np.repeat((batch.spans["flags"] & GENERATED) != 0, batch.spans["length"])
         tokens = batch.ids.astype(np.uint32) | (generated.astype(np.uint32) << 31)
+        weights = None
+        if SPAN_WEIGHT.name in batch.columns:  # Then every block has it.
+            weights = batch.per_token(batch.columns[SPAN_WEIGHT.name]) * generated
         at = batch.token_offsets.tolist()
         labels = [-1] * len(batch.record) if batch.label is None else batch.label.tolist()
         for example, label in enumerate(labels):
@@ -41,6 +45,8 @@ def _digests(shards: Shards) -> tuple[NDArray[np.void], Bools]:
             lengths = [end - bounds[0] for end in bounds]
             reference = batch.extra[example].get("reference") if batch.extra else None
             seed = xxhash.xxh3_64_intdigest(msgspec.json.encode((lengths, names[label], reference)))
+            if weights is not None:
+                seed = xxhash.xxh3_64_intdigest(weights[bounds[0] : bounds[-1]].data, seed)
             digests += xxhash.xxh3_128_digest(tokens[bounds[0] : bounds[-1]].data, seed)
     return np.frombuffer(digests, _DIGEST), np.concatenate(is_final)
 

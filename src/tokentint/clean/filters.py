@@ -1,0 +1,89 @@
+"""The rules of `drop`, on a block of records."""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tokentint.clean.own_text import OwnText
+from tokentint.config.cleaning import DropRule, rule_name
+from tokentint.core.arrays import Bools, row_sums
+from tokentint.core.spans import Layout
+from tokentint.errors import SettingError
+
+_OTHER_NAMES = {
+    "user": ("instruction", "input"),
+    "assistant": ("response",),
+    "instruction": ("user",),
+    "response": ("assistant",),
+}
+"""Chats and recipes have different names for who asks and who answers. A rule may use either."""
+_SIDES = ("chosen", "rejected")
+
+
+class Verdicts(NamedTuple):
+    """What one rule says about a block."""
+
+    is_met: Bools
+    """For each record."""
+    has_role: bool
+    """Whether any record has text of the rule's role."""
+
+
+def _names_in(layout: Layout) -> dict[str, tuple[str, ...]]:
+    """Each name that a rule may give, with the store's roles that it stands for."""
+    names = {name: roles for name, roles in _OTHER_NAMES.items() if set(roles) <= set(layout.roles)}
+    names |= {role: (role,) for role in layout.roles if role != "template"}
+    if layout.task == "preference":
+        names |= {side: names.get("assistant", ()) for side in _SIDES}
+    return names
+
+
+def check_roles(rules: Sequence[DropRule], layouts: Iterable[Layout], owner: str = "") -> None:
+    """Refuse a rule for a role that none of these layouts has. `owner` is the source with the rules."""
+    known = sorted({name for layout in layouts for name in _names_in(layout)})
+    for number, rule in enumerate(rules, 1):
+        if rule.role is not None and rule.role not in known:
+            nearest = difflib.get_close_matches(rule.role, known, n=1, cutoff=0.75)
+            guess = f"Did you mean {nearest[0]}? " if nearest else ""
+            where = f"{rule_name(number)} of the source {owner}" if owner else rule_name(number)
+            raise SettingError(
+                f"{where}: role is {rule.role!r}, and the records' own text has no such role.\n"
+                f"{guess}The roles are: {', '.join(known)}.",
+                code="invalid_value",
+                setting="drop",
+                value=rule.role,
+            )
+
+
+def judge(rule: DropRule, text: OwnText) -> Verdicts:
+    """A pair is two conversations, and meets a rule if either does."""
+    concerned = np.ones(len(text.role), bool)
+    if rule.role is not None:
+        concerned = text.has_role(*_names_in(text.layout).get(rule.role, ()))
+    sides = [concerned]
+    if text.layout.task == "preference":
+        if rule.role in _SIDES:
+            sides = [concerned & ~text.is_prompt & (text.view == _SIDES.index(rule.role))]
+        else:
+            sides = [concerned & (text.is_prompt | (text.view == view)) for view in (0, 1)]
+    is_met = np.logical_or.reduce([_meet(rule, text, side) for side in sides])
+    return Verdicts(is_met, bool(concerned.any()))
+
+
+def _meet(rule: DropRule, text: OwnText, concerned: Bools) -> Bools:
+    """For each record, whether its passages among `concerned` meet all conditions."""
+    tokens = row_sums(np.where(concerned, text.tokens, 0), text.first_passages)
+    is_met = np.ones(len(tokens), bool)
+    if rule.shorter_than is not None:
+        is_met &= tokens < rule.shorter_than
+    if rule.longer_than is not None:
+        is_met &= tokens > rule.longer_than
+    if rule.matches is None:
+        return is_met
+    passages = np.flatnonzero(concerned & is_met[text.owner])
+    matches = map(re.compile(rule.matches).search, text.texts(passages))
+    matching = passages[np.fromiter(map(bool, matches), bool, len(passages))]
+    return np.bincount(text.owner[matching], minlength=len(tokens)) > 0

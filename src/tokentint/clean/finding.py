@@ -1,0 +1,175 @@
+"""Applying all rules to some stores, in one pass over their text.
+
+A record is removed for the first reason that holds: a filter, then overlap, then duplicates. So the record
+that a duplicate matched is always one that stays.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
+from typing import TYPE_CHECKING, NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+
+from tokentint.clean.collecting import RemovalList
+from tokentint.clean.filters import Verdicts, check_roles, judge
+from tokentint.clean.overlap.coverage import Covered
+from tokentint.clean.overlap.finder import OverlapFinder
+from tokentint.clean.overlap.prompts import PromptSet, read_test_sets
+from tokentint.clean.own_text import OwnText
+from tokentint.clean.prompt_digests import prompt_digests
+from tokentint.clean.scanning import scan
+from tokentint.clean.words import Hashes
+from tokentint.config.cleaning import CleanSettings, DropRule
+from tokentint.core.arrays import Bools, Ints
+from tokentint.core.progress import Bar
+from tokentint.store import Store
+from tokentint.store.removals import Removals
+
+if TYPE_CHECKING:
+    from tokentint.clean.duplicates import Fingerprints
+
+CLEANING_RULES = 1
+"""Raise it whenever the same stores and settings would give other removals, so that none is reused."""
+
+OwnRules = Mapping[str, Sequence[DropRule]]
+"""For some stores by name, filters that hold for that store alone."""
+
+
+class StoreFindings(NamedTuple):
+    removals: Removals
+    records: Ints
+    """All that the store has, in rising order, with those to be removed."""
+    prompts: Hashes
+    """For each of `records`, a digest of its prompt. Equal prompts have equal ones in every store."""
+
+
+def rules_digest(
+    settings: CleanSettings, own_drop: OwnRules, test_sets: Sequence[PromptSet] | None = None
+) -> str:
+    """Covers all that decides the removals, besides the stores."""
+    test_sets = read_test_sets(settings) if test_sets is None else test_sets
+    own = {name: rules for name, rules in own_drop.items() if rules}
+    described = CLEANING_RULES, settings.duplicates, settings.drop, own, test_sets
+    return xxhash.xxh3_128_hexdigest(msgspec.json.encode(described, order="deterministic"))
+
+
+class _BlockFindings(NamedTuple):
+    records: Ints
+    prompts: Hashes
+    verdicts: list[Verdicts]
+    overlapping: Covered | None
+    fingerprints: "Fingerprints | None"
+
+
+@dataclass(frozen=True)
+class _BlockTask:
+    filters: dict[str, list[DropRule]]
+    overlap: OverlapFinder | None
+    duplicates: str | float | None
+    with_prompts: bool
+
+    def __call__(self, store: str, text: OwnText) -> _BlockFindings:
+        fingerprints = None
+        if self.duplicates is not None:
+            from tokentint.clean.duplicates import fingerprints_of
+
+            fingerprints = fingerprints_of(text, self.duplicates)
+        return _BlockFindings(
+            text.records,
+            prompt_digests(text) if self.with_prompts else np.empty(0, np.uint64),
+            [judge(rule, text) for rule in self.filters[store]],
+            None if self.overlap is None else self.overlap.overlapping(text),
+            fingerprints,
+        )
+
+
+def find_removals(
+    stores: Mapping[str, Store],
+    settings: CleanSettings,
+    own_drop: OwnRules | None = None,
+    *,
+    test_sets: Sequence[PromptSet] | None = None,
+    with_prompts: bool = True,
+    workers: int | None = None,
+    bar: Bar | None = None,
+) -> dict[str, StoreFindings]:
+    """What to remove from each store. Of duplicates, the one in the earlier store stays.
+
+    `test_sets` are those of `settings`, if they have been read already. Without `with_prompts`, the findings
+    have no digests.
+    """
+    own_drop = own_drop or {}
+    check_roles(settings.drop, (store.layout for store in stores.values()))
+    for name, rules in own_drop.items():
+        check_roles(rules, [stores[name].layout], name)
+    test_sets = read_test_sets(settings, bar=bar) if test_sets is None else test_sets
+    prompts = [item.prompt for test_set in test_sets for item in test_set.items]
+    filters = {name: [*settings.drop, *own_drop.get(name, ())] for name in stores}
+    task = _BlockTask(filters, OverlapFinder(prompts) if prompts else None, settings.duplicates, with_prompts)
+    duplicates = None
+    if settings.duplicates is not None:
+        from tokentint.clean.duplicates import DuplicateFinder
+
+        duplicates = DuplicateFinder(stores, settings.duplicates)
+
+    lists = {name: RemovalList(test_sets) for name in stores}
+    records = dict.fromkeys(stores, np.empty(0, np.int64))
+    digests = dict.fromkeys(stores, np.empty(0, np.uint64))
+    for name, results in groupby(
+        scan(stores, task, workers=workers, bar=bar, label="Cleaning"), itemgetter(0)
+    ):
+        blocks = [block for _, block in results]
+        records[name] = np.concatenate([block.records for block in blocks])
+        digests[name] = np.concatenate([block.prompts for block in blocks])
+        applied = _filters_that_apply(filters[name], blocks, lists[name], name)
+        for block in blocks:
+            is_left = _remove_from(block, applied, lists[name])
+            if duplicates is not None and block.fingerprints is not None:
+                duplicates.add(name, block.fingerprints, is_left)
+    if duplicates is not None:
+        for twin in duplicates.duplicates(workers=workers, bar=bar):
+            lists[twin.store].add_duplicate(
+                twin.record,
+                None if twin.matched_store == twin.store else twin.matched_store,
+                twin.matched_record,
+                None if twin.is_exact else twin.similarity,
+            )
+    return {
+        name: StoreFindings(lists[name].finished(stores), records[name], digests[name]) for name in stores
+    }
+
+
+def _filters_that_apply(
+    filters: list[DropRule], blocks: list[_BlockFindings], removals: RemovalList, store: str
+) -> dict[int, DropRule]:
+    """By their places in `filters`. A rule about short reasoning must not empty a source that has none."""
+    applied = {}
+    for number, rule in enumerate(filters):
+        if any(block.verdicts[number].has_role for block in blocks):
+            applied[number] = rule
+        else:
+            where = f"the source {store}" if store else "the data"
+            lacking = f"the role {rule.role}" if rule.role else "its own"
+            removals.warnings.append(
+                f"The rule {rule} was not applied to {where}: no record has text of {lacking}."
+            )
+    return applied
+
+
+def _remove_from(block: _BlockFindings, filters: dict[int, DropRule], removals: RemovalList) -> Bools:
+    """List the records that a filter or overlap removes. Gives, for each record, whether it is left."""
+    is_left = np.ones(len(block.records), bool)
+    for number, rule in filters.items():
+        is_met = block.verdicts[number].is_met
+        removals.add_filtered(block.records[is_met & is_left], rule)
+        is_left &= ~is_met
+    if block.overlapping is not None:
+        places, items, shares = block.overlapping
+        is_new = is_left[places]
+        removals.add_overlapping(block.records[places[is_new]], items[is_new], shares[is_new])
+        is_left[places] = False
+    return is_left

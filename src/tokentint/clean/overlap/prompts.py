@@ -1,0 +1,205 @@
+"""Reading the test sets that `overlap` names."""
+
+import glob
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokentint.clean.overlap.prompt_fields import PromptReader
+from tokentint.clean.own_text import OwnText
+from tokentint.clean.prompt_digests import said_by_user
+from tokentint.clean.scanning import scan
+from tokentint.config.cleaning import CleanSettings, OverlapSet
+from tokentint.config.preparing import ReadSettings
+from tokentint.core.progress import Bar
+from tokentint.core.records import Problem
+from tokentint.errors import DataError, SettingError, marked_text
+from tokentint.sources import Source, column_key, has_column, open_source
+from tokentint.sources.explaining import listed
+from tokentint.sources.splits import data_suffix
+from tokentint.store import Store
+from tokentint.store.format.manifest import MANIFEST, format_of
+from tokentint.store.internals import places_of_records
+from tokentint.store.opening import open_store
+from tokentint.store.removals import OverlapItem, OverlapSetInfo
+from tokentint.wording import option
+
+
+@dataclass(frozen=True)
+class PromptSet:
+    """One test set, as it was read."""
+
+    info: OverlapSetInfo
+    items: list[OverlapItem]
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_test_sets(
+    settings: CleanSettings, folder: Path | None = None, bar: Bar | None = None
+) -> list[PromptSet]:
+    """The sets of `settings.overlap`. Relative paths start from `folder`, and are named without it."""
+    return [_read(test_set, folder, bar or Bar(False)) for test_set in settings.overlap]
+
+
+def _read(test_set: OverlapSet, folder: Path | None, bar: Bar) -> PromptSet:
+    given, prefix = test_set.path, ""
+    name = os.fsdecode(given) if isinstance(given, str | os.PathLike) else ""
+    if name and folder is not None and _is_relative_path(name, folder):
+        prefix = os.path.join(folder, "")
+        given = prefix + name
+    if name and _is_store(Path(os.path.expanduser(given))):
+        given = open_store(given)
+    try:
+        if isinstance(given, Store):
+            return _from_store(given, name or "the test store", test_set)
+        source, guesses = _opened(given, test_set, bar)
+        with source:
+            return _from_source(source, test_set, prefix, guesses)
+    except (DataError, SettingError) as error:
+        shown = name if name and "://" not in name else "SOURCE"
+        named = [key for key in vars(test_set) if key != "column" and option(key)[:-1] in marked_text(error)]
+        example = option("overlap", f"path={shown},{named[0]}=...") if named else ""
+        raise error.within(
+            f"A test set of {option('overlap')} cannot be used. ",
+            f"\nFor a test set, give that beside its path: {example}." if example else "",
+        ) from None
+
+
+def _is_store(folder: Path) -> bool:
+    return os.path.isfile(folder / MANIFEST) and format_of((folder / MANIFEST).read_bytes()) is not None
+
+
+def _is_relative_path(name: str, folder: Path) -> bool:
+    """Whether the name is a path from `folder`, and not a URL or a hub name."""
+    if os.path.isabs(os.path.expanduser(name)) or ":" in name.partition("/")[0]:
+        return False
+    return name.count("/") != 1 or (folder / name.partition("/")[0]).exists() or bool(data_suffix(name))
+
+
+def _opened(given: Any, test_set: OverlapSet, bar: Bar) -> tuple[Source, list[str]]:
+    """Where a source has splits and none is named, the one for testing is meant, and not `train`."""
+    options = ReadSettings(
+        **{key: value for key, value in vars(test_set).items() if key in ReadSettings.declared()}
+    )
+    name = os.fsdecode(given) if isinstance(given, str | os.PathLike) else ""
+    may_have_splits = isinstance(given, Mapping) or (name and not glob.has_magic(name))
+    if test_set.split is None and may_have_splits:
+        for split in ("test", "validation"):
+            try:
+                source = open_source(given, replace(options, split=split), bar.update)
+            except DataError as error:
+                if error.code != "unknown_split":
+                    raise
+                continue
+            if name and os.path.isfile(os.path.expanduser(name)):
+                return source, []
+            way = option("overlap", "path=SOURCE,split=NAME")
+            return source, [f'of this test set, only the split "{split}" was taken. For another: {way}.']
+    return open_source(given, options, bar.update), []
+
+
+def _from_source(source: Source, test_set: OverlapSet, prefix: str, guesses: list[str]) -> PromptSet:
+    names = [name.removeprefix(prefix) for name in dict.fromkeys(source.names)]
+    name = (
+        names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more" if names else "the records"
+    )
+    reader = PromptReader(_column_to_read(source, test_set.column, name))
+    items, unusable = [], []
+    for chunk in source.chunks():
+        records = chunk.read(reader.columns)
+        for at, prompts in enumerate(reader.prompts(records)):
+            file, position = records.place(at)
+            place = f"{file.removeprefix(prefix)}, {position}"
+            if not isinstance(prompts, Problem):
+                items += [OverlapItem(place, prompt) for prompt in dict.fromkeys(prompts)]
+            elif test_set.on_error == "skip":
+                unusable.append(f"{place}: {prompts.message}")
+            else:
+                raise _bad_item(file.removeprefix(prefix), position, prompts)
+    source.check_unchanged()
+    warnings = [warning.replace(prefix, "") for warning in source.warnings] + [
+        f"{name}: {guess}" for guess in guesses
+    ]
+    if unusable:
+        warnings.append(
+            f"{len(unusable):,} of the rows of the test set {name} were skipped. The first: {unusable[0]}"
+        )
+    where = f"the {'column' if len(reader.taken) == 1 else 'columns'} {listed(list(reader.taken))}"
+    return _with_words_only(name, where, items, warnings)
+
+
+def _column_to_read(source: Source, column: str | None, name: str) -> str | None:
+    """The one that was named, or else the only one that there is."""
+    samples = [record for sample in source.samples() for record in sample]
+    present = list(dict.fromkeys(key for record in samples for key in record))
+    if column is None:
+        is_only_text = len(present) == 1 and all(
+            isinstance(record.get(present[0]), str) for record in samples
+        )
+        is_known = is_only_text and column_key(present[0]) in map(column_key, PromptReader(None).columns)
+        return present[0] if is_only_text and not is_known else None
+    if samples and not column.isdecimal() and not any(has_column(record, column) for record in samples):
+        message = f'{name} has no column "{column}".\nIts columns are {listed(present, 40)}.'
+        raise DataError(message, code="no_column", column=column)
+    return column
+
+
+def _bad_item(file: str, position: str, problem: Problem) -> DataError:
+    skipping = option("overlap", f"path={file},on_error=skip")
+    advice = f"Fix the row, or check against the other rows alone with {skipping}."
+    if problem.reason in ("no prompt", "wrong type"):
+        advice = (
+            f"Name the prompt's column with {option('overlap', f'path={file},column=NAME')}. Or: {advice}"
+        )
+    message = f"{file}, {position}: {problem.message}\n{advice}"
+    return DataError(message, code="bad_row", source=file, position=position, reason=problem.reason)
+
+
+def _from_store(store: Store, name: str, test_set: OverlapSet) -> PromptSet:
+    for key in ("column", "split"):
+        if getattr(test_set, key) is not None:
+            message = f"{name} is a store, and has no {key} to choose.\nLeave that out."
+            raise SettingError(message, code="invalid_value", setting="overlap", value=key)
+    prompts = {
+        record: prompt for _, block in scan({name: store}, _prompts_in) for record, prompt in block.items()
+    }
+    items = [*map(OverlapItem, places_of_records(store, list(prompts)), prompts.values())]
+    warnings = []
+    if skipped := store.summary["skipped"]:
+        warnings.append(
+            f"{name} lacks {skipped:,} of its source's records, so those were not checked against."
+        )
+    return _with_words_only(name, "the prompts of a store", items, warnings)
+
+
+def _prompts_in(_: str, text: OwnText) -> dict[int, str]:
+    passages = np.flatnonzero(said_by_user(text))
+    texts, bounds = text.texts(passages), pairwise(text.first_of_each(passages).tolist())
+    return dict(
+        zip(text.records.tolist(), ("\n\n".join(texts[start:end]) for start, end in bounds), strict=True)
+    )
+
+
+def _with_words_only(name: str, where: str, items: list[OverlapItem], warnings: list[str]) -> PromptSet:
+    has_word = re.compile(r"\w").search
+    usable = [item for item in items if has_word(item.prompt)]
+    if not usable:
+        raise DataError(
+            f"{name} has no prompt with a word in it, so nothing could overlap it.\nCheck the source, or "
+            f"name the prompt's column with {option('overlap', 'path=SOURCE,column=NAME')}.",
+            code="empty_test_set",
+            source=name,
+        )
+    if len(usable) < len(items):
+        first = next(item.place for item in items if not has_word(item.prompt))
+        warnings.append(
+            f"{len(items) - len(usable):,} of the prompts of the test set {name} have no word, so nothing "
+            f"can overlap them. The first: {first}."
+        )
+    return PromptSet(OverlapSetInfo(name, len(usable), where), usable, warnings)
