@@ -140,6 +140,10 @@ class Pipeline(FieldsOnly):
         tail = {"post_processor": post_processor, "model": model}
         return msgspec.json.encode(head | {"added_tokens": [asdict(each) for each in added]} | stages | tail)
 
+    def to_quick_json(self, added: Sequence[Added]) -> bytes:
+        """The same tokenizer, in the form that both libraries load soonest."""
+        return replace(self, merges_json=self.merges_json and _as_strings(self.merges_json)).to_json(added)
+
     def native(self, added: Sequence[Added]) -> Native:
         """Load a pipeline that neither normalises nor prefixes, so that byte counts give positions."""
         if self.settings["type"] != "BPE":
@@ -178,7 +182,7 @@ class Pipeline(FieldsOnly):
     def _in_fastokens(self, added: Sequence[Added]) -> Any:
         import fastokens
 
-        return fastokens.Tokenizer.from_json_str(self.to_json(added).decode())
+        return fastokens.Tokenizer.from_json_str(self.to_quick_json(added).decode())
 
     def _can_go_by_words(self, added: Sequence[Added]) -> bool:
         return (
@@ -273,6 +277,21 @@ def find_marked(vocab: dict[str, int], text: str) -> int | None:
     if id is None and len(text) == 1 and text.isascii():
         return vocab.get(f"<0x{ord(text):02X}>")
     return id
+
+
+def _as_strings(merges: bytes) -> bytes:
+    r"""Compact JSON of merges with each pair as one string, where that is safe. It loads a quarter sooner.
+
+    >>> print(_as_strings(rb'[["a","b"],["\",\"","\\"]]').decode())
+    ["a b","\",\" \\"]
+    """
+    # A space parts the two halves of such a string, and one that starts with #version is a comment.
+    if not merges.startswith(b'[["') or any(text in merges for text in (b" ", rb"\u002", b"#version")):
+        return merges
+    # JSON has no raw control bytes, so these can stand in for escapes while the punctuation is changed.
+    masked = merges[1:-1].replace(rb"\\", b"\1").replace(rb'\"', b"\2")
+    joined = masked[1:-1].replace(b'"],["', b"\3").replace(b'","', b" ").replace(b"\3", b'","')
+    return b"[%s]" % joined.replace(b"\2", rb'\"').replace(b"\1", rb"\\")
 
 
 def _not_nfc(text: str) -> bool:

@@ -43,7 +43,7 @@ class PipelineReference:
         import tokenizers
 
         with failures_as(unreadable, _CANNOT_LOAD):
-            built = tokenizers.Tokenizer.from_buffer(pipeline.to_json(self._added))
+            built = tokenizers.Tokenizer.from_buffer(pipeline.to_quick_json(self._added))
         built.encode_special_tokens = True
         return built
 
