@@ -6,6 +6,7 @@ build               hands out the chunks, gathers the shards in order, and publi
 executor            chooses where the chunks are worked on:
 processes, worker     on this machine
 cluster, local_ray    on Ray
+capacity            how many workers the machine or its container has room for
 head_start          savings at start-up that only the command may make
 unread              the columns that a recipe leaves unused
 """
