@@ -17,6 +17,11 @@ FULL_SIZE, SMALL = ["gpt2", "smollm2", "deepseek", "phi-3"], ["small-deepseek", 
 FILES = ["alpaca_data_cleaned_1000", "alpaca_en_demo", "alpaca_zh_demo", "gpteacher_roleplay"]
 
 
+@pytest.fixture(autouse=True)
+def fast_path_even_for_small_inputs(monkeypatch):
+    monkeypatch.setattr("tokentint.run.executor.reference_is_sooner", lambda spec, size: False)
+
+
 def alpaca_prompt(row):
     context = ", paired with an input that provides further context" if row.get("input") else ""
     given = f"### Input:\n{row['input']}\n\n" if row.get("input") else ""

@@ -56,7 +56,7 @@ def prepare(
         special_tokens=list(given.pop("special_tokens")) or None,
     )
     if settings.executor == "local":
-        head_start.begin(loaded)
+        head_start.begin(loaded, sources)
         click.get_current_context().ensure_object(dict)["exit_at_once"] = True  # See `app.main`.
     from tokentint import preparation
     from tokentint.report.summary import describe_run

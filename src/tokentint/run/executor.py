@@ -1,12 +1,14 @@
 """What the ways of running a job have in common."""
 
 import contextlib
-import os
+import dataclasses
 from collections.abc import Callable
 from typing import Protocol
 
 from tokentint.run import head_start
+from tokentint.run.capacity import default_workers
 from tokentint.run.job import Job, Outcome, ShardTask
+from tokentint.tokenize.encoding.engines import reference_is_sooner
 
 
 class Executor(Protocol):
@@ -46,7 +48,9 @@ def start_executor(job: Job, size: int) -> Executor:
         from tokentint.run.cluster import Cluster
 
         return Cluster(job, workers)
-    count = workers or min(_usable_cores(), size // _BYTES_FOR_A_WORKER)
+    count = workers or min(default_workers(_worker_bytes(job)), size // _BYTES_FOR_A_WORKER)
+    if count < 2 and reference_is_sooner(job.tokenizer.spec, size):
+        return InProcess(dataclasses.replace(job, fast=False))
     head_start.finish(job.tokenizer)
     if count < 2:
         return InProcess(job)
@@ -61,5 +65,6 @@ def start_executor(job: Job, size: int) -> Executor:
     return InProcess(job)
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _worker_bytes(job: Job) -> int:
+    """The peak memory of a worker that builds its own tables, with a third to spare: Qwen3's takes 330 MB."""
+    return 200 * 2**20 + 1600 * job.tokenizer.vocab_size

@@ -11,9 +11,11 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Sequence
 
 from tokentint.tokenize import Tokenizer
-from tokentint.tokenize.encoding.engines import FastEngine
+from tokentint.tokenize.backends.ranks import Ranks
+from tokentint.tokenize.encoding.engines import FastEngine, reference_is_sooner
 
 ONE_THREAD = {
     "RAYON_NUM_THREADS": "1",
@@ -34,8 +36,11 @@ _MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
 _building: list[threading.Thread] = []
 
 
-def begin(tokenizer: Tokenizer) -> None:
-    """Make this process like a worker, and start building fastokens' tables, which the tokenizer keeps."""
+def begin(tokenizer: Tokenizer, sources: Sequence[str] = ()) -> None:
+    """Make this process like a worker, and start building fastokens' tables, which the tokenizer keeps.
+
+    They are left out if `sources` are files too small to need them.
+    """
 
     def build() -> None:
         with contextlib.suppress(Exception):  # The job meets the same error, and reports it.
@@ -47,7 +52,9 @@ def begin(tokenizer: Tokenizer) -> None:
             mallopt(_MALLOPT[name], int(value))
     # That thread needs the GIL only briefly, and everything waits for it. Saves 0.03 to 0.1 s of a 1 MB run.
     sys.setswitchinterval(0.0005)
-    _building.append(threading.Thread(target=build))
+    are_files = bool(sources) and all(map(os.path.isfile, sources))
+    is_small = are_files and reference_is_sooner(tokenizer.spec, sum(map(os.path.getsize, sources)))
+    _building.append(threading.Thread(target=None if is_small else build))
     _building[-1].start()
 
 
@@ -56,8 +63,12 @@ def has_begun() -> bool:
 
 
 def finish(tokenizer: Tokenizer) -> None:
+    """Wait for the tables. Their thread needs no GIL, so first do what would otherwise come after them."""
     for thread in _building:
-        tokenizer.encode("a")  # Builds the reference while that thread, which needs no GIL, goes on.
+        tokenizer.encode("a")  # Builds the reference.
+        tokenizer.spec.vocabulary_fingerprint  # noqa: B018
+        if isinstance(model := tokenizer.spec.model, Ranks):
+            model.merges_json  # noqa: B018
         thread.join()
 
 

@@ -289,9 +289,9 @@ def _as_strings(merges: bytes) -> bytes:
     if not merges.startswith(b'[["') or any(text in merges for text in (b" ", rb"\u002", b"#version")):
         return merges
     # JSON has no raw control bytes, so these can stand in for escapes while the punctuation is changed.
-    masked = merges[1:-1].replace(rb"\\", b"\1").replace(rb'\"', b"\2")
+    masked = merges[1:-1].replace(rb"\\", b"\1").replace(rb"\"", b"\2")
     joined = masked[1:-1].replace(b'"],["', b"\3").replace(b'","', b" ").replace(b"\3", b'","')
-    return b"[%s]" % joined.replace(b"\2", rb'\"').replace(b"\1", rb"\\")
+    return b"[%s]" % joined.replace(b"\2", rb"\"").replace(b"\1", rb"\\")
 
 
 def _not_nfc(text: str) -> bool:

@@ -67,6 +67,11 @@ class Ranks(FieldsOnly):
     def lengths(self) -> NDArray[np.int32]:
         return lengths_of(self.tokens).astype(np.int32)
 
+    @cached_property
+    def merges_json(self) -> bytes:
+        """For the `tokenizer.json` in a store. With 150,000 tokens they take a second to find."""
+        return steps.merges_json(self.pieces)
+
     def check(self, place: str) -> None:
         """Refuse what would make tiktoken panic."""
         try:
@@ -114,7 +119,7 @@ class Ranks(FieldsOnly):
         return Pipeline(
             steps.bpe_settings(ignore_merges=True),
             msgspec.json.encode(vocab),
-            steps.merges_json(self.pieces),
+            self.merges_json,
             pre_tokenizer=(steps.split(_for_oniguruma(self.pattern)), steps.byte_level(regex=False)),
             decoder=(steps.byte_level(),),
         )

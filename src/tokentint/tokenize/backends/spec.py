@@ -156,7 +156,7 @@ class Spec(FieldsOnly):
             pieces[token.id] = token.content
         return pieces
 
-    @property
+    @cached_property
     def vocabulary_fingerprint(self) -> str:
         """A hash of what each id stands for. A saved copy, with its other templates and stops, shares it."""
         return xxhash.xxh3_128_hexdigest("\0".join(self.pieces).encode(errors="surrogatepass"))

@@ -89,7 +89,7 @@ class Encoder:
         self._matcher = Matcher((token for token in spec.added if token.content not in left), guarded)
         self._reference = ReferenceEngine(spec, markers, guarded)
         self._fast: FastEngine | None = None
-        self._fallback = None if fast else "the fast path is switched off"
+        self._fallback: str | None = None
         if fast:
             try:
                 self._fast = FastEngine(spec, markers, guarded)

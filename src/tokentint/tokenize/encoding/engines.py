@@ -50,6 +50,16 @@ def reference_of(spec: Spec, markers: frozenset[str]) -> Reference:
     return reference
 
 
+def reference_is_sooner(spec: Spec, size: int) -> bool:
+    """Whether the reference would be done with `size` bytes well before fastokens had built its tables.
+
+    Those take some 14 microseconds for each token of the vocabulary, and the reference takes about one for
+    each byte. A small vocabulary's tables are ready almost as soon as the reference's own.
+    """
+    is_built = any(kind == "native" for kind, _ in spec.backends)
+    return not is_built and spec.size > 2**16 and size < 4 * spec.size
+
+
 def _batches(sizes: Ints) -> list[tuple[int, int]]:
     """Where each batch of texts starts and stops. There is always at least one."""
     batch = offsets_of(sizes)[:-1] // _BATCH_BYTES

@@ -270,7 +270,9 @@ def _with_added(spec: Spec, spellings: Sequence[str]) -> Spec:
         return spec
     known = {token.content: token for token in spec.added}
     new = [replace(known.get(each, Added(0, each)), special=True) for each in spellings]
-    return replace(spec, added=add_tokens(spec.model, spec.added, new))
+    added = add_tokens(spec.model, spec.added, new)
+    # The sources of a mixture each ask for tokens that it has already. A copy would build its tables again.
+    return spec if added == spec.added else replace(spec, added=added)
 
 
 def _with_named(spec: Spec, name: str, named: dict[str, str | None]) -> Spec:

@@ -1,0 +1,82 @@
+"""What is started for a job: the fast encoder's tables, and how many workers."""
+
+import json
+import os
+
+import pytest
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tokentint as tt
+from tests.awkward import awkward_rows
+from tests.support import shard_bytes
+from tokentint.run import capacity
+from tokentint.tokenize.backends.pipeline import _as_strings
+
+GB = 2**30
+
+
+def test_a_small_input_with_a_large_vocabulary_needs_no_fast_encoder(gpt2_folder, tmp_path):
+    file = json.loads((gpt2_folder / "tokenizer.json").read_text())
+    file["model"]["vocab"] |= {f"unused{id_}": id_ for id_ in range(50_257, 70_000)}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(file))
+    tokenizer = tt.load_tokenizer(tmp_path / "tokenizer.json", eos_token="<|endoftext|>")
+
+    small = tt.prepare(awkward_rows(), tokenizer, out=tmp_path / "small")
+    assert (small.summary["engine"], small.summary["fallback"]) == ("tokenizers", None)
+    assert all(kind == "reference" for kind, _ in tokenizer.spec.backends)
+
+    assert tt.prepare([{"text": "word " * 60_000}], tokenizer).summary["engine"] == "fastokens"
+    with_tables = tt.prepare(awkward_rows(), tokenizer, out=tmp_path / "with tables")
+    assert with_tables.summary["engine"] == "fastokens"
+    assert shard_bytes(with_tables.path) == shard_bytes(small.path)
+
+
+PIECES = st.lists(st.sampled_from(['"', "\\", ",", "]", "[", "a", "é", "\n", " ", "#version"]), min_size=1)
+
+
+@given(st.lists(st.tuples(PIECES.map("".join), PIECES.map("".join)), max_size=3), st.booleans())
+def test_merges_as_strings_are_the_same_merges(pairs, ascii_only):
+    written = json.dumps(pairs, separators=(",", ":"), ensure_ascii=ascii_only).encode()
+    pieces = dict.fromkeys(piece for left, right in pairs for piece in (left, right, left + right))
+    vocab = {piece: id_ for id_, piece in enumerate(pieces)}
+
+    def loaded(merges):
+        model = {"type": "BPE", "vocab": vocab, "merges": json.loads(merges)}
+        return tokenizers.Tokenizer.from_str(json.dumps({"model": model})).to_str()
+
+    assert loaded(_as_strings(written)) == loaded(written)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "workers"),
+    [
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, 64),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "10000 100000"}, 1),
+        ("0::/", {"memory.max": 5 * GB}, 4),
+        ("0::/", {"memory.max": GB // 2}, 1),
+        ("0::/job/step", {"job/step/cpu.max": "max 100000", "job/cpu.max": "400000 100000"}, 4),
+        ("0::/job", {"other/cpu.max": "100000 100000"}, 64),
+        (
+            "4:cpu,cpuacct:/docker/a1",
+            {"cpu,cpuacct/cpu.cfs_quota_us": 200, "cpu,cpuacct/cpu.cfs_period_us": 100},
+            2,
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100}, 64),
+        ("4:cpu:/\n5:memory:/job", {"memory/job/memory.limit_in_bytes": 9 * GB}, 8),
+        (None, {}, 64),
+    ],
+)
+def test_the_default_number_of_workers_keeps_to_a_container(
+    membership, files, workers, tmp_path, monkeypatch
+):
+    for name, content in (files | ({"membership": membership} if membership else {})).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(capacity, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(capacity, "_GROUPS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 1000, "SC_PAGE_SIZE": GB}.get)
+    assert capacity.default_workers(GB) == workers
