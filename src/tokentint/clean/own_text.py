@@ -78,6 +78,22 @@ class OwnText:
         """Some passages, without white space at their ends."""
         return list(map(bytes.decode, self.encoded(passages)))
 
+    def only(self, is_kept: Bools) -> "OwnText":
+        """The same records, with only some of their passages."""
+        if is_kept.all():
+            return self
+        edges = self.offsets[np.flatnonzero(np.diff(is_kept, prepend=False, append=False))].tolist()
+        return replace(
+            self,
+            first_passages=offsets_of(is_kept)[self.first_passages],
+            utf8=b"".join([self.utf8[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]),
+            offsets=offsets_of(np.diff(self.offsets)[is_kept]),
+            role=self.role[is_kept],
+            view=self.view[is_kept],
+            is_prompt=self.is_prompt[is_kept],
+            tokens=self.tokens[is_kept],
+        )
+
     def first_of_each(self, passages: Ints) -> NDArray[np.int64]:
         """Like `first_passages`, for a list of only these passages, which are in rising order."""
         return np.searchsorted(passages, self.first_passages)
@@ -290,8 +306,8 @@ def _without_repeated_fields(text: OwnText) -> OwnText:
     passages = np.arange(len(text.role))
     keys = zip(text.owner.tolist(), text.role.tolist(), text.encoded(passages), strict=True)
     first_view: dict[tuple[int, int, bytes], int] = {}
-    views = enumerate(zip(keys, text.view.tolist(), strict=True))
-    return _changed(text, {at: [] for at, (key, view) in views if first_view.setdefault(key, view) < view})
+    views = zip(keys, text.view.tolist(), strict=True)
+    return text.only(np.array([first_view.setdefault(key, view) == view for key, view in views]))
 
 
 def _as_valid_utf8(text: OwnText) -> OwnText:

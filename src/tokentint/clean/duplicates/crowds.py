@@ -1,0 +1,69 @@
+"""Finding a record's matches among very many that are all alike, as when they fill in one long template.
+
+This is prefix filtering (Bayardo, Ma and Srikant's All-Pairs, with the positions of Xiao and others' PPJoin).
+Put each record's n-grams in one order, the rarest first. If the first that two records share comes late in
+either, too few are left for them to reach the threshold. So only the rarest n-grams need to be looked up.
+
+An n-gram's *reach* is the size of the largest record that can match, if this is the first that they share.
+At a threshold of 0.8, a record with 10 n-grams of its own and then 90 of a template has a reach of 102 there,
+and may match another like it. With 12 and 88 it has a reach of 98, and those of its size are never compared.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from tokentint.clean.words import Hashes
+from tokentint.core.arrays import Ints
+
+_RECORDS_PER_NGRAM = 16
+"""Those with the longest reach are remembered. The limit keeps the time linear, whatever the records are."""
+_MOST_COUNTERS = 2**25
+_MOST_ROWS = 2**21
+"""With the counters, 400 MB. N-grams may share a counter or a row."""
+
+
+class RareNgrams(NamedTuple):
+    """The rarest n-grams of one record, without those that no other has."""
+
+    rows: Ints
+    reach: Ints
+    size: int
+    """The number of all its n-grams."""
+
+
+class Crowd:
+    """An index of the crowded records that stay."""
+
+    def __init__(self, ngrams: Iterable[Hashes], total: int, sizes: Ints, threshold: float) -> None:
+        """`ngrams` are those of all crowded records, `total` in all. `sizes` counts each record's."""
+        self._sizes, self._threshold = sizes, threshold
+        self._counts = np.zeros(min(1 << (2 * total).bit_length(), _MOST_COUNTERS), np.int32)
+        for some in ngrams:
+            np.add.at(self._counts, some.view(np.int64) & (len(self._counts) - 1), np.int32(1))
+        rows = min(1 << int(total * (1 - threshold) + len(sizes)).bit_length(), _MOST_ROWS)
+        # An entry has a reach in its upper half and a record in its lower half. An empty one reaches nothing.
+        self._entries = np.zeros((rows, _RECORDS_PER_NGRAM), np.int64)
+
+    def rarest(self, ngrams: Hashes) -> RareNgrams:
+        """Of a record's distinct n-grams, which are sorted, so that all records break ties in one way."""
+        size, hashes = len(ngrams), ngrams.view(np.int64)
+        counts = self._counts.take(hashes & (len(self._counts) - 1))
+        first, end = np.count_nonzero(counts == 1), min(int(size * (1 - self._threshold) + 1e-6) + 1, size)
+        rarest = counts.argsort(kind="stable")[first:end]
+        # Records of sizes a and b reach the threshold t if they share (a + b) * t / (1 + t) n-grams.
+        left = np.arange(size - first, size - end, -1)
+        reach = (left * (1 + 1 / self._threshold) - (size - 1e-6)).astype(np.int64)
+        return RareNgrams(hashes[rarest] & (len(self._entries) - 1), reach, size)
+
+    def may_match(self, ngrams: RareNgrams) -> Ints:
+        """The records that are within the reach of this one, and have it within theirs. Some are repeated."""
+        entries = self._entries.take(ngrams.rows, axis=0)
+        rows, columns = (entries >= ngrams.size << 32).nonzero()
+        records = entries[rows, columns] & 0xFFFFFFFF
+        return np.asarray(records[self._sizes[records] <= ngrams.reach[rows]])
+
+    def add(self, record: int, ngrams: RareNgrams) -> None:
+        shortest = ngrams.rows, self._entries.take(ngrams.rows, axis=0).argmin(axis=1)
+        self._entries[shortest] = np.maximum(self._entries[shortest], ngrams.reach << 32 | record)

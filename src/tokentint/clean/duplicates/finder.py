@@ -1,0 +1,218 @@
+"""Finding the duplicates among the records of some stores, from their fingerprints.
+
+Here a record's *number* is its place among all that were added, store after store.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentint.clean.duplicates.buckets import Candidates, Keys, candidates_among
+from tokentint.clean.duplicates.comparing import Comparer, ngram_sets_of
+from tokentint.clean.duplicates.fingerprints import Fingerprints, compared_text, ngrams_of
+from tokentint.clean.duplicates.greedy import near_duplicates
+from tokentint.clean.duplicates.sketches import SIGNATURE_WIDTH, Sketches, bands_for, sketches_of
+from tokentint.clean.duplicates.spill import Spill
+from tokentint.clean.own_text import OwnText
+from tokentint.clean.scanning import scan
+from tokentint.clean.words import Hashes
+from tokentint.core.arrays import Bools, Ints, offsets_of
+from tokentint.core.progress import Bar
+from tokentint.store import Store
+
+Result = TypeVar("Result")
+
+_SHARED_BY = 20
+_SHARED_BY_SHARE = 0.1
+"""A system message is a shared prompt, and no record's own, if a store has it with so many different
+conversations, or with several that are this share of the store's."""
+
+
+class Duplicate(NamedTuple):
+    """A record to remove, and the earlier one that stays in its place."""
+
+    store: str
+    record: int
+    matched_store: str
+    matched_record: int
+    similarity: float
+    is_exact: bool
+
+
+class DuplicateFinder:
+    """Give it the fingerprints of every block in `scan`'s order, and then ask for the duplicates."""
+
+    def __init__(self, stores: Mapping[str, Store], threshold: float | Literal["exact"]) -> None:
+        self._stores, self._threshold = dict(stores), threshold
+        self._counts = dict.fromkeys(stores, 0)
+        room = sum(map(len, stores.values()))
+        self._records = np.empty(room, np.int64)
+        self._conversations, self._systems = np.empty((room, 2), np.uint64), np.empty(room, np.uint64)
+        self._sketches = None if threshold == "exact" else _AllSketches(room, threshold)
+
+    def add(self, store: str, fingerprints: Fingerprints, is_left: Bools) -> None:
+        """Only the records that other rules have left take part."""
+        start, count = sum(self._counts.values()), int(is_left.sum())
+        numbers = slice(start, start + count)
+        self._counts[store] += count
+        self._records[numbers] = fingerprints.records[is_left]
+        self._conversations[numbers] = fingerprints.conversations[is_left]
+        self._systems[numbers] = fingerprints.systems[is_left]
+        if self._sketches and fingerprints.sketches:
+            self._sketches.put(numbers, fingerprints.sketches, is_left)
+
+    def duplicates(self, *, workers: int | None = None, bar: Bar | None = None) -> Iterator[Duplicate]:
+        """In the order of the stores, and of their records."""
+        firsts = offsets_of(np.array([*self._counts.values()], np.int64))
+        conversations, systems = self._conversations[: firsts[-1]], self._systems[: firsts[-1]]
+        system_counts = _is_own_system(systems, conversations[:, 0], firsts)
+        originals = _first_equal(
+            conversations[:, 0], conversations[:, 1] + np.where(system_counts, systems, 0)
+        )
+        numbers = np.arange(firsts[-1])
+        stays, similarities = numbers.copy(), np.ones(len(numbers))
+        if self._sketches:
+            reader = _Rereader(self._stores, self._records, firsts, system_counts, workers, bar)
+            compared, matched, similarity = self._sketches.compare(originals == numbers, reader)
+            stays[compared], similarities[compared] = matched, similarity
+        # A copy of a near-duplicate matches what that does.
+        stays, similarities = stays[originals], similarities[originals]
+
+        names, removed = list(self._stores), np.flatnonzero(stays != numbers)
+        matched = stays[removed]
+        return map(
+            Duplicate,
+            map(names.__getitem__, (np.searchsorted(firsts, removed, "right") - 1).data),
+            self._records[removed].data,
+            map(names.__getitem__, (np.searchsorted(firsts, matched, "right") - 1).data),
+            self._records[matched].data,
+            map(float, similarities[removed]),
+            map(bool, matched == originals[removed]),
+        )
+
+
+def _is_own_system(systems: Hashes, conversations: Hashes, firsts: Ints) -> Bools:
+    """For each record, whether it has a system message that is no shared prompt."""
+    if not systems.any():
+        return np.zeros(len(systems), bool)
+    shared = [np.zeros(1, np.uint64)]
+    for start, end in pairwise(firsts.tolist()):
+        is_first = _first_equal(conversations[start:end], systems[start:end]) == np.arange(end - start)
+        digests, counts = np.unique(systems[start:end][is_first], return_counts=True)
+        shared.append(digests[counts >= min(_SHARED_BY, max(2, _SHARED_BY_SHARE * counts.sum()))])
+    return ~np.isin(systems, np.concatenate(shared))
+
+
+def _first_equal(left: Hashes, right: Hashes) -> NDArray[np.int64]:
+    """For each row of two columns, the first row that is equal to it.
+
+    >>> _first_equal(np.array([7, 5, 7, 7]), np.array([1, 1, 2, 1])).tolist()
+    [0, 1, 2, 0]
+    """
+    order = np.lexsort((right, left))
+    is_new = np.ones(len(order), bool)
+    is_new[1:] = (np.diff(left[order]) != 0) | (np.diff(right[order]) != 0)
+    firsts = np.empty(len(order), np.int64)
+    firsts[order] = order[is_new][np.cumsum(is_new) - 1]
+    return firsts
+
+
+@dataclass(frozen=True)
+class _WithSystems(Generic[Result]):
+    """A task for `scan` that tells a function for which records the system message counts."""
+
+    function: Callable[[OwnText, Bools], Result]
+    records: dict[str, Ints]
+
+    def __call__(self, store: str, text: OwnText) -> Result:
+        counted = self.records[store]
+        is_counted = np.searchsorted(counted, text.records, "right") > np.searchsorted(counted, text.records)
+        return self.function(text, is_counted)
+
+
+@dataclass(frozen=True)
+class _Rereader:
+    """Decodes some records again, by their numbers."""
+
+    stores: dict[str, Store]
+    records: Ints
+    firsts: Ints
+    system_counts: Bools
+    workers: int | None
+    bar: Bar | None
+
+    def map(
+        self, function: Callable[[OwnText, Bools], Result], numbers: Ints, label: str
+    ) -> Iterator[Result]:
+        task = _WithSystems(function, self._by_store(numbers[self.system_counts[numbers]]))
+        records = self._by_store(numbers)
+        blocks = scan(self.stores, task, records=records, workers=self.workers, bar=self.bar, label=label)
+        return (result for _, result in blocks)
+
+    def _by_store(self, numbers: Ints) -> dict[str, Ints]:
+        parts = np.split(self.records[numbers], np.searchsorted(numbers, self.firsts[1:-1]))
+        return dict(zip(self.stores, parts, strict=False))
+
+
+def _sketches_with_systems(threshold: float, text: OwnText, system_counts: Bools) -> Sketches:
+    return sketches_of(ngrams_of(compared_text(text, system_counts)), threshold)
+
+
+class _AllSketches:
+    """The sketches of all records. Their keys, which are most of it, are read back one band at a time."""
+
+    def __init__(self, room: int, threshold: float) -> None:
+        self._threshold = threshold
+        self._has_ngrams, self._signatures = (
+            np.zeros(room, bool),
+            np.empty((room, SIGNATURE_WIDTH), np.uint64),
+        )
+        self._keys = Spill(np.uint32)
+        self._blocks: list[tuple[slice | Ints, int, int]] = []
+
+    def put(self, numbers: slice | Ints, sketches: Sketches, chosen: Bools | slice = slice(None)) -> None:
+        """They replace any that these records had."""
+        self._has_ngrams[numbers] = sketches.has_ngrams[chosen]
+        self._signatures[numbers] = sketches.signatures[chosen]
+        keys = sketches.keys[:, chosen]
+        self._blocks.append((numbers, self._keys.append(keys), keys.shape[1]))
+
+    def compare(self, is_original: Bools, reader: _Rereader) -> tuple[Ints, Ints, NDArray[np.float64]]:
+        """The records that were compared, the record that stays in each one's place, and their similarity."""
+        with_system, done = np.flatnonzero(is_original & reader.system_counts), 0
+        sketch = functools.partial(_sketches_with_systems, self._threshold)
+        for sketches in reader.map(sketch, with_system, "reading system messages"):
+            self.put(with_system[done : done + len(sketches.has_ngrams)], sketches)
+            done += len(sketches.has_ngrams)
+
+        records = np.flatnonzero(is_original & self._has_ngrams[: len(is_original)])
+        found = candidates_among(records, self._bands(), self._signatures, self._threshold)
+        is_compared = found.is_crowded.copy()
+        is_compared[found.later] = is_compared[found.earlier] = True
+        compared, renumbered = np.flatnonzero(is_compared), offsets_of(is_compared)
+        candidates = Candidates(
+            renumbered[found.later], renumbered[found.earlier], found.is_crowded[compared]
+        )
+        comparer = Comparer(reader.map(ngram_sets_of, compared, "reading similar records"), len(compared))
+
+        sizes = 8 * offsets_of(comparer.sizes)
+
+        def progress(record: int) -> None:
+            if reader.bar:
+                reader.bar.update("comparing similar records", int(sizes[record]), int(sizes[-1]))
+
+        signatures = self._signatures[compared]
+        stays, similarities = near_duplicates(candidates, comparer, signatures, self._threshold, progress)
+        return compared, compared[stays], similarities
+
+    def _bands(self) -> Iterator[Keys]:
+        for band in range(len(bands_for(self._threshold))):
+            keys = np.zeros(len(self._signatures), np.uint32)
+            for numbers, start, count in self._blocks:
+                keys[numbers] = self._keys.read(start + band * count, start + (band + 1) * count)
+            yield keys
