@@ -32,6 +32,8 @@ class Rendered:
     """Values to store, by their names in core/columns.py: one for each piece, or for each example."""
     tokenized: tuple[NDArray[np.uint32], NDArray[np.int64]] | None = None
     """For records that hold ids: all the ids, and how many each piece has. The pieces then have no text."""
+    unread: dict[str, int] = field(default_factory=dict)
+    """Columns that were asked for and then not used, each with the first row in which it holds something."""
 
 
 class Renderer(Protocol):

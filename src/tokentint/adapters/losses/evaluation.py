@@ -1,7 +1,8 @@
 """Evaluation batches that know each target's role, and the sums from which the validation losses come."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,17 +19,27 @@ TARGET_ROLES = "tokentint_target_roles"
 """The key, in an evaluation batch, of each label's role number. It never reaches the model."""
 
 
+@contextlib.contextmanager
+def evaluation_settings(
+    data: Store | Mix, settings: dict[str, Any], trained_on: Store | Mix | None
+) -> Iterator[dict[str, Any]]:
+    """For making its loader: a validation set need not have each role that the training data weights."""
+    weights = settings.get("loss_weights")
+    if isinstance(weights, Mapping) and trained_on is not None:
+        absent = set(trained_on.roles) - set(data.roles)
+        settings = settings | {
+            "loss_weights": {role: weights[role] for role in weights if role not in absent}
+        }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* but no token of that role is trained")
+        yield settings
+
+
 def evaluation_dataset(
     data: Store | Mix, settings: dict[str, Any], trained_on: Store | Mix | None
 ) -> Dataset:
-    """One source's validation set need not have every role that the training data gives a weight."""
-    weights = settings.get("loss_weights")
-    if isinstance(weights, dict) and trained_on is not None:
-        absent = set(trained_on.roles) - set(data.roles)
-        settings = settings | {"loss_weights": {role: weights[role] for role in weights.keys() - absent}}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* but no token of that role is trained")
-        return Dataset(data, **settings)
+    with evaluation_settings(data, settings, trained_on) as for_evaluation:
+        return Dataset(data, **for_evaluation)
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,7 @@ class ComposingReader(ConversationReader):
         messages = settings.messages or {}
         _check_roles(recipe, messages, settings)
         self._reader = ConversationReader(recipe, settings, words)
+        self.unread = {}  # It asks only for columns that it uses.
         self._recipe_name, self._prompt_only = recipe, settings.prompt_only
         self._phrases = {role: _phrases(role, text) for role, text in messages.items()}
         self._named = [each.column for phrases in self._phrases.values() for each in phrases if each.column]

@@ -7,7 +7,7 @@ from tokentint.render.chat.adapting.ways_out import how_to_respell
 from tokentint.render.chat.input.conversation import RowError
 from tokentint.render.chat.profile import TemplateProfile, count_ids_as_names, is_sandbox_error
 from tokentint.render.chat.traced_chat import TracedChat, Written
-from tokentint.render.chat.tracing.sandbox import RefusedError
+from tokentint.render.chat.tracing.sandbox import RefusedError, way_to_mend
 from tokentint.render.chat.tracing.trace import Origin, UntraceableError
 from tokentint.render.chat.turns import ChatExample, find_examples
 from tokentint.wording import option
@@ -31,7 +31,7 @@ def checked_examples(
         if isinstance(error, RecipeError) and not is_sandbox_error(error):
             raise
         cause = error if isinstance(error, RefusedError) else f"its sandbox says: {error.__context__}"
-        advice = how_to_respell(profile, chat)
+        advice = way_to_mend(error.__context__) or how_to_respell(profile, chat)
         message = f"the chat template refuses it: {str(cause)[:500]}"
         raise RowError("refused by the template", message, advice and "\n" + advice.lstrip()) from None
     except UntraceableError as error:

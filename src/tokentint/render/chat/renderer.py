@@ -223,7 +223,8 @@ class _ChatTemplateRenderer:
         problems = dict(sorted(problems.items()))
         columns = {} if self._settings.prompt_only else _weight_column(weighted, len(texts))
         record = np.array(rows, np.int64)
-        return Rendered(flat, record, problems, notes, extra=extra, columns=columns), sources
+        unread = {name: at for name, at in self.reader.unread.items() if name not in self._settings.keep}
+        return Rendered(flat, record, problems, notes, extra=extra, columns=columns, unread=unread), sources
 
 
 class ChatRenderer(_ChatTemplateRenderer):

@@ -1,5 +1,7 @@
 """Templates with unusual needs: each refusal's advice leads to an example, and the context is the prompt."""
 
+import re
+
 import pytest
 
 from tests.render.chat import oracle
@@ -107,3 +109,23 @@ def test_a_token_that_closes_nested_parts_does_not_stop_a_turn():
         "{{ '<|open|>assistant <|open|>text' if add_generation_prompt }}"
     )
     assert one(source, PLAIN).trained == [" Rain.<|close|>text<|close|>message<|done|>"]
+
+
+def test_a_template_that_appends_to_a_list_is_blamed_as_transformers_blames_it():
+    from jinja2.exceptions import SecurityError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    listing = "{% if tools %}START{% for each in tools %}STEP{% endfor %}{{ NAME | tojson }}{% endif %}"
+    appending = listing.replace("START", "{% set seen = [] %}").replace("NAME", "seen")
+    appending = appending.replace("STEP", "{% set _ = seen.append(each) %}") + CHATML
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    record = {"messages": [user("q"), assistant("a")], "tools": tools}
+    with pytest.raises(SecurityError, match="append"):
+        render_jinja_template([record["messages"]], tools, chat_template=appending)
+    message = problem(appending, record).message
+    assert "in transformers either" in message
+    assert "no place for tools" not in message
+
+    start, step = reversed(re.findall("{% .*? %}", message))
+    mended = listing.replace("START", start).replace("STEP", step.replace("item", "each"))
+    assert '"f"' in one(mended.replace("NAME", "ns.seen") + CHATML, record).text

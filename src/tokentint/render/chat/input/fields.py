@@ -27,6 +27,8 @@ VARIABLE_COLUMNS = (
     "builtin_tools",
 )
 """Variables of well-known templates, which data sets keep in columns of their own."""
+_OF_ONE_FORMAT = ("contents", "config", "completions", "instructions", "text", "role", "replies")
+"""Fields that mean something only in one format, and are not read in records of another."""
 
 _SHARED = {
     "messages": ("messages", "conversations", "conversation"),
@@ -43,11 +45,7 @@ _SHARED = {
     "output": ("output",),
     "completion": ("completion", "targets", "response", "answer", "modelOutput"),
     "request": ("request", "responses_create_params", "modelInput"),
-    # These mean something only in one format.
-    **{
-        name: (name,)
-        for name in ("contents", "config", "completions", "instructions", "text", "role", "replies")
-    },
+    **{name: (name,) for name in _OF_ONE_FORMAT},
     **{name: (name,) for name in VARIABLE_COLUMNS},
 }
 CHAT_FIELDS = {**_SHARED, "label": ("label", "kto_tag")}
@@ -109,14 +107,21 @@ def columns_of(known: FieldColumns, fields: dict[str, str]) -> FieldColumns:
     }
 
 
+def present_columns(records: Records, columns: FieldColumns) -> FieldColumns:
+    """Those that some record has. A file has few of the dozens that are asked for."""
+    absent = [MISSING] * records.count
+    return {
+        name: tuple(column for column in candidates if records.columns[column] != absent)
+        for name, candidates in columns.items()
+    }
+
+
 def rows_of(records: Records, columns: FieldColumns) -> Iterator[RecordFields]:
     """Each record's fields. A null counts as absent: tables that mix shapes are full of them."""
-    absent = [MISSING] * records.count
     present = [
         (name, column, records.columns[column])
         for name, candidates in columns.items()
         for column in reversed(candidates)
-        if records.columns[column] != absent
     ]
     for at in range(records.count):
         row: RecordFields = {}
@@ -125,6 +130,33 @@ def rows_of(records: Records, columns: FieldColumns) -> Iterator[RecordFields]:
             if value is not MISSING and value is not None and (value != "" or name not in row):
                 row[name] = (column, value)
         yield row
+
+
+def overruled_columns(records: Records, columns: FieldColumns) -> dict[str, int]:
+    """Each column that an earlier name overrules, as `label` does `kto_tag`, with the first such row."""
+    first_rows: dict[str, int] = {}
+    for present in columns.values():
+        for at in range(records.count) if len(present) > 1 else ():
+            for column in [name for name in present if _is_filled(records.columns[name][at])][1:]:
+                first_rows.setdefault(column, at)
+    return first_rows
+
+
+def idle_columns(row: RecordFields) -> list[str]:
+    """The columns of fields that no format took up, in what `in_usual_fields` gave.
+
+    >>> idle_columns({"messages": ("text", [1]), "text": ("text", "..."), "config": ("config", "v2")})
+    ['config']
+    """
+    idle = [row[name][0] for name in _OF_ONE_FORMAT if name in row and _is_filled(row[name][1])]
+    if not idle or ("replies" in row and formats.trees.root_of(row)):
+        return []
+    read = {column for name, (column, _) in row.items() if name not in _OF_ONE_FORMAT}
+    return [column for column in idle if column not in read]
+
+
+def _is_filled(value: Any) -> bool:
+    return value is not MISSING and value not in (None, "", [], {})
 
 
 def in_usual_fields(row: RecordFields) -> RecordFields:
@@ -144,9 +176,8 @@ def _with_request_opened(row: RecordFields) -> RecordFields:
         request = load_json(request, f'"{column}"') if is_request else None
     if not isinstance(request, dict) or not request.keys() & {"messages", "contents", "input"}:
         return row
-    if isinstance(request.get("config"), dict):  # Google's client library keeps some of it there.
-        request = request["config"] | request
-    opened = {field: (column, request[key]) for key, field in _REQUEST_KEYS.items() if request.get(key)}
+    opened = formats.gemini.fields_in_config(column, request.get("config"))
+    opened |= {field: (column, request[key]) for key, field in _REQUEST_KEYS.items() if request.get(key)}
     if row.keys() & {"output", "completion"}:  # Answers within the request were not made by this call.
         opened = {"prompt" if field in ("messages", "contents") else field: opened[field] for field in opened}
     return {field: row[field] for field in row if field != name} | opened

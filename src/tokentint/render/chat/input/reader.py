@@ -46,6 +46,8 @@ class ConversationReader:
         self._shapes = ShapeReader(settings.system, words)
         usual = fields.PAIR_FIELDS if recipe == "preference" else fields.CHAT_FIELDS
         self._fields = fields.columns_of(usual, dict(settings.fields or {}))
+        self.unread: dict[str, int] = {}
+        """Those of `columns` that the latest `read` had no use for, each with the first such row."""
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -57,11 +59,13 @@ class ConversationReader:
     ) -> Iterator[tuple[int, list[Reading]]]:
         """Each usable row with its readings. The others go into `problems`, and warnings into `notes`."""
         row_notes = self._shapes.notes
-        for at, row in enumerate(fields.rows_of(records, self._fields)):
+        present = fields.present_columns(records, self._fields)
+        self.unread = fields.overruled_columns(records, present)
+        for at, row in enumerate(fields.rows_of(records, present)):
             if at in problems:
                 continue
             try:
-                readings = self._read_row(row)
+                readings = self._read_row(row, at)
             except RowError as error:
                 problems[at] = error.problem
             except MissingFieldError as error:
@@ -74,9 +78,15 @@ class ConversationReader:
             if row_notes:
                 row_notes.clear()
 
-    def _read_row(self, row: RecordFields) -> list[Reading]:
+    def _in_usual_fields(self, row: RecordFields, at: int) -> RecordFields:
+        row = fields.in_usual_fields(row)
+        for column in fields.idle_columns(row):
+            self.unread.setdefault(column, at)
+        return row
+
+    def _read_row(self, row: RecordFields, at: int) -> list[Reading]:
         if self._recipe == "preference":
-            return [Reading(pair_of(fields.in_usual_fields(row), self._shapes))]
+            return [Reading(pair_of(self._in_usual_fields(row, at), self._shapes))]
         if (
             self._takes_chats_whole and len(row) == 1 and "messages" in row
         ):  # A shortcut for the usual record.
@@ -84,7 +94,7 @@ class ConversationReader:
         if not (
             _ORDINARY_FIELDS.issuperset(row) or ("instruction" in row and _ALPACA_FIELDS.issuperset(row))
         ):
-            row = fields.in_usual_fields(row)
+            row = self._in_usual_fields(row, at)
             if "rejected" in row and not self._settings.prompt_only:
                 advice = f" Pass {option('recipe', 'preference')}."
                 raise RowError("preference pair", f'"{row["rejected"][0]}" holds two answers.', advice)

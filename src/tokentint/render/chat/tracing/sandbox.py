@@ -34,6 +34,9 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _DICT_READERS = frozenset({"get", "items", "keys", "values"})
 _STRING_METHODS = frozenset(name for name in dir(str) if not name.startswith(("_", "format")))
 """Those that Jinja's sandbox gives as they are."""
+_CHANGES_IN_PLACE = re.compile(
+    "attribute '(append|extend|insert|remove|pop|popitem|clear|reverse|sort|update|setdefault)'"
+)
 
 
 class RefusedError(Exception):
@@ -153,6 +156,17 @@ def _bad_template(rest_of_message: str) -> RecipeError:
     return RecipeError(f"The chat template{rest_of_message}", code="bad_template")
 
 
+def way_to_mend(error: BaseException | None) -> str:
+    """Advice for a template that tried to change a list or a dict in place; otherwise nothing."""
+    if not (isinstance(error, SecurityError) and _CHANGES_IN_PLACE.search(str(error))):
+        return ""
+    return (
+        "No template may change a list or a dict, in transformers either, so the fault is the template's. "
+        "In a copy, write {% set ns.seen = ns.seen + [item] %} in place of seen.append(item), after "
+        f"{{% set ns = namespace(seen=[]) %}}, and pass that with {_SETTING}."
+    )
+
+
 class Template:
     """A compiled chat template.
 
@@ -207,8 +221,8 @@ class Template:
         except (MemoryError, OverflowError):
             raise refusal("asked for too large a range or value") from None
         except SecurityError as error:
-            forbidden = f" does what its sandbox forbids: {error} Pass another with {_SETTING}."
-            raise _bad_template(forbidden) from None
+            way_out = way_to_mend(error) or f"Pass another with {_SETTING}."
+            raise _bad_template(f" does what its sandbox forbids: {error}\n{way_out}") from None
         except (RefusedError, RecipeError, UntraceableError):
             raise
         except Exception as error:

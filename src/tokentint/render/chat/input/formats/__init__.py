@@ -23,7 +23,17 @@ from tokentint.render.chat.input.formats import (
     xlam,
 )
 
-__all__ = ["fields_of", "functions_of", "hermes", "messages_of", "transcript", "trees", "turn_pairs", "xlam"]
+__all__ = [
+    "fields_of",
+    "functions_of",
+    "gemini",
+    "hermes",
+    "messages_of",
+    "transcript",
+    "trees",
+    "turn_pairs",
+    "xlam",
+]
 
 _MESSAGE_FORMATS = (openai, responses, gemini, bedrock, anthropic, langchain, turn_pairs)
 _TOOL_FORMATS = (responses, gemini, bedrock, anthropic)

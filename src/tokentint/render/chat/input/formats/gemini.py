@@ -66,6 +66,15 @@ def _json_schema(schema: Any) -> Any:
     }
 
 
+def fields_in_config(column: str, config: Any) -> RecordFields:
+    """Google's client library keeps the system message and the tools in a request's `config`."""
+    if isinstance(config, str) and config.startswith("{"):
+        config = load_json(config, f'"{column}"')
+    system = inside(config, "system_instruction") or inside(config, "systemInstruction")
+    configured = {"system": system, "tools": inside(config, "tools")}
+    return {name: (column, value) for name, value in configured.items() if value}
+
+
 def fields_of(row: RecordFields) -> RecordFields | None:
     column, messages = row.get("messages", ("", None))
     if "context" in row and "system" not in row and inside(messages, 0, "author"):
@@ -80,12 +89,8 @@ def fields_of(row: RecordFields) -> RecordFields | None:
     ):
         return None
     row = row | {"messages": (column, contents)}
-    if "config" in row:  # Google's client library keeps these there.
-        column, config = row["config"]
-        config = load_json(config, f'"{column}"') if str(config).startswith("{") else None
-        system = inside(config, "system_instruction") or inside(config, "systemInstruction")
-        configured = {"system": system, "tools": inside(config, "tools")}
-        row = {name: (column, value) for name, value in configured.items() if value} | row
+    if "config" in row:
+        row = fields_in_config(*row["config"]) | row
     if "completions" not in row:
         return row
     column, completions = row["completions"]
