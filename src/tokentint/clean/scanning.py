@@ -10,7 +10,8 @@ import numpy as np
 from tokentint.clean.own_text import OwnText, OwnTextReader
 from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.progress import Bar
-from tokentint.run.executor import InProcess, _usable_cores
+from tokentint.run.capacity import default_workers
+from tokentint.run.executor import InProcess
 from tokentint.store import Store
 
 Result = TypeVar("Result")
@@ -19,6 +20,7 @@ _BLOCK_TOKENS = 2**18
 """About 1 MB of text, so that a block's arrays stay in the processor's cache."""
 _TOKENS_FOR_A_WORKER = 2**22
 """Fewer take about as long as starting a worker does."""
+_WORKER_BYTES = 200 * 2**20
 _BYTES_PER_TOKEN = 4
 """Roughly, for the progress bar."""
 
@@ -100,7 +102,7 @@ def _start(job: Any, blocks: Sequence[Block], workers: int | None) -> Any:
     import multiprocessing
 
     tokens = sum(block.tokens for block in blocks)
-    count = min(workers or min(_usable_cores(), tokens // _TOKENS_FOR_A_WORKER), len(blocks))
+    count = min(workers or min(default_workers(_WORKER_BYTES), tokens // _TOKENS_FOR_A_WORKER), len(blocks))
     if count > 1 and not multiprocessing.current_process().daemon:
         from tokentint.run.processes import Processes
 
