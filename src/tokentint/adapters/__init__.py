@@ -9,6 +9,7 @@ trainer_mixin         what makes a trainer of transformers or TRL train on a sto
 trainer_settings      checks of a trainer's arguments and data sets
 resuming              the loader's place, kept in a trainer's checkpoint
 checkpoint_settings   the chat template and stop tokens that a checkpoint is saved with
+attention             attention for packed rows and shared prefixes, and adapting a model to it
 packing_check         whether a model keeps packed examples apart
 model_inputs          which keys of a batch a model is given
 """

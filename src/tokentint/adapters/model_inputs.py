@@ -10,6 +10,8 @@ from tokentint.batch.collating import Batch
 _PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _STANDARD = ("input_ids", "attention_mask", "position_ids", "use_cache", "num_items_in_batch", *_PACKING)
 """What transformers' models take through `**kwargs`."""
+_ALWAYS = ("visible_until",)
+"""Without it a branch would lose its prefix. A hook takes it before the model's `forward` is called."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class ModelInputs:
     def of(cls, forward: Callable[..., Any], also: Collection[str] = ()) -> "ModelInputs":
         parameters = inspect.signature(forward).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        return cls(frozenset([*parameters, *also, *(_STANDARD if takes_any else ())]))
+        return cls(frozenset([*parameters, *also, *_ALWAYS, *(_STANDARD if takes_any else ())]))
 
     def __call__(self, batch: Batch) -> Batch:
         if self.keys is None:

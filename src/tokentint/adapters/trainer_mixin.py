@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from tokentint.adapters import trainer_settings
+from tokentint.adapters.attention.for_trainers import PackedModels
 from tokentint.adapters.checkpoint_settings import saved_tokenizer
 from tokentint.adapters.model_inputs import ModelInputs, backbone, takes_colors
-from tokentint.adapters.packing_check import probe
 from tokentint.adapters.resuming import ResumeGuard
 from tokentint.adapters.torch import DataLoader, Dataset
 from tokentint.adapters.trainer_loss import TokenLoss
@@ -43,7 +43,7 @@ class StoreTraining(TokenLoss):
         self._arranging = trainer_settings.from_strategy(self.args) | self._arranging
         self._refuse_other_parallelism()
         trainer_settings.check_vocabulary(self.model, data)
-        self._must_check_packing = check_model and bool(self._arranging.get("pack"))
+        self._packed_models = PackedModels(self, data.tokenizer_info.vocab_size, check_model)
         self._eval_sets: dict[int, tuple[Any, Dataset]] = {}
         self._resume_guard = ResumeGuard()
         self.add_callback(self._resume_guard)
@@ -87,7 +87,10 @@ class StoreTraining(TokenLoss):
 
     def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
         self._resume_guard.read(resume_from_checkpoint, self.args)
-        return super().train(resume_from_checkpoint, *more, **options)
+        try:
+            return super().train(resume_from_checkpoint, *more, **options)
+        finally:
+            self._packed_models.release()
 
     def get_train_dataloader(self) -> DataLoader:
         """Not given to accelerate, which would divide one rank's batches among all ranks."""
@@ -135,14 +138,17 @@ class StoreTraining(TokenLoss):
         return self._eval_sets[id(data)][1]
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
-        if self._must_check_packing:
-            name, args = type(self.accelerator.unwrap_model(model)).__name__, self.args
-            size = self.train_dataset.tokenizer_info.vocab_size
-            check = probe(model, name, size, args.device, self._model_inputs(), args.bf16 or args.fp16)
-            if not check.safe:
-                raise SettingError(check.explanation, code="packing_not_safe", model=name)
-            self._must_check_packing = False
+        if self._arranging.get("pack"):
+            inputs = self._packed_models.prepare(model, inputs, self._model_inputs())
         return super().training_step(model, inputs, num_items_in_batch)
+
+    def compute_loss(
+        self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """A caller may come here with a packed batch and without `training_step`."""
+        if "visible_until" in inputs or (self._arranging.get("pack") and "position_ids" in inputs):
+            inputs = self._packed_models.prepare(model, inputs, self._model_inputs())
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
 
 def _collate_for_model(collate: Collator, keep: ModelInputs, examples: list[dict[str, Any]]) -> Batch:

@@ -4,16 +4,20 @@ from typing import Any
 
 import transformers
 
+from tokentint.adapters.attention.adapting import PackedAttention
+from tokentint.adapters.attention.choosing import adapt
 from tokentint.adapters.trainer_mixin import StoreTraining
+from tokentint.wording import warn
 
-__all__ = ["Seq2SeqTrainer", "Trainer"]
+__all__ = ["Seq2SeqTrainer", "Trainer", "use_packed_attention"]
 
 
 class Trainer(StoreTraining, transformers.Trainer):
     """`transformers.Trainer`, which also takes `Loader`'s settings, such as `max_length` and `pack`.
 
     The batch size, seed, ranks, workers and `drop_last` come from the training arguments. Before the first
-    packed step it checks that the model keeps examples apart, unless `check_model=False`.
+    packed step it checks that the model keeps examples apart, unless `check_model=False`. While it trains,
+    the model is as after `use_packed_attention`.
 
         train, validation = store.split(0.05)
         args = transformers.TrainingArguments("run")
@@ -33,3 +37,20 @@ class Seq2SeqTrainer(StoreTraining, transformers.Seq2SeqTrainer):
 
     def __init__(self, model: Any = None, args: Any = None, **options: Any) -> None:
         super().__init__(model, args, **options)
+
+
+def use_packed_attention(model: Any) -> PackedAttention:
+    """Check a model, and give it attention that costs only what each example of a packed row needs.
+
+    It then also heeds `visible_until`. Other inputs, and what the model saves, stay as they were. A model
+    that cannot keep packed examples apart is refused, and one whose attention the user chose keeps that.
+    To undo it, call `remove()` on the result, or use that in a `with` statement.
+
+        use_packed_attention(model)
+        for batch in DataLoader(store, max_length=16384, pack=True, share_prefixes=True):
+            model(**batch).loss.backward()
+    """
+    attention = PackedAttention.on(model) or adapt(model)
+    if reason := attention.adaptation.why_not_by_branch:
+        warn(f"The model keeps its attention: {reason}.", stacklevel=2)
+    return attention

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from rich.console import Console
 from rich.text import Text
 
+from tokentint.adapters.packing_check import PackingCheck
 from tokentint.config.batching import Fitting
 from tokentint.config.preparing import ChatSettings, PrepareSettings
 from tokentint.paint.phrases import one_line
@@ -113,6 +114,17 @@ def _template_lines(report: TemplateReport) -> Iterator[Line]:
         yield Line("Variable", f"for {data}, pass {option('variables', switch)}", doubtful=True)
     if report.reads_clock:
         yield Line("Date", f"the template reads the clock; {option('date')} pins it", doubtful=True)
+
+
+def model_lines(check: PackingCheck) -> tuple[Line, ...]:
+    verdict = f"{'safe' if check.safe else 'not safe'}. {' '.join(check.explanation.splitlines())}"
+    lines = [Line("Packing", verdict, not check.safe)]
+    if check.safe:
+        lines.append(
+            Line("In our trainers", f"it gets {check.changes}" if check.changes else "it runs as it is")
+        )
+    sharing = f"refused: {check.why_not_shared}" if check.why_not_shared else "exact in our trainers"
+    return (*lines, Line("Shared prefixes", sharing, bool(check.why_not_shared)))
 
 
 def print_lines(console: Console, lines: tuple[Line, ...]) -> None:

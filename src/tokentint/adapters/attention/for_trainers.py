@@ -1,0 +1,69 @@
+"""What makes a trainer check its models before their first packed batch, and adapt them while it trains."""
+
+import sys
+from typing import Any
+
+from tokentint.adapters.attention.adapting import Adaptation, PackedAttention, as_one_row, transformers_model
+from tokentint.adapters.attention.choosing import adapt, adapt_unchecked, describe_changes
+from tokentint.adapters.attention.probing import Prober
+from tokentint.adapters.attention.registered import cannot_share
+from tokentint.adapters.model_inputs import ModelInputs
+from tokentint.batch.collating import Batch
+
+
+class PackedModels:
+    """The models that one trainer runs on packed rows: the trained one, and perhaps a reference.
+
+    batch = packed_models.prepare(model, batch, inputs_of)  # before each forward pass
+    packed_models.release()  # when training ends
+    """
+
+    def __init__(self, trainer: Any, vocab_size: int, check: bool) -> None:
+        self._trainer, self._vocab_size, self._check = trainer, vocab_size, check
+        self._in_force: dict[Any, PackedAttention] = {}
+        self._to_remove: list[PackedAttention] = []
+
+    def prepare(self, model: Any, batch: Batch, inputs_of: ModelInputs) -> Batch:
+        """The batch to give this model, which may be wrapped. Every rank must call this."""
+        is_forest = "visible_until" in batch
+        if not (self._check or is_forest):
+            return batch
+        inner = transformers_model(self._unwrapped(model))
+        if inner not in self._in_force:
+            self._in_force[inner] = PackedAttention.on(model) or self._adapt(model, inputs_of, is_forest)
+        adaptation = self._in_force[inner].adaptation
+        if is_forest and adaptation.why_not_shared:
+            raise cannot_share(type(inner).__name__, adaptation.why_not_shared)
+        # Joined here, so that the loss finds labels and outputs in the same shape.
+        return as_one_row(batch) if adaptation.one_row and "position_ids" in batch else batch
+
+    def release(self) -> None:
+        """Leave each model as it was."""
+        while self._to_remove:
+            self._to_remove.pop().remove()
+        self._in_force.clear()
+
+    def _unwrapped(self, model: Any) -> Any:
+        return self._trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
+
+    def _adapt(self, model: Any, inputs_of: ModelInputs, is_forest: bool) -> PackedAttention:
+        args, unwrapped = self._trainer.args, self._unwrapped(model)
+        if self._check:
+            prober = Prober(model, self._vocab_size, args.device, inputs_of, args.bf16 or args.fp16)
+            attention = adapt(unwrapped, prober)
+        else:
+            attention = adapt_unchecked(unwrapped)
+        self._to_remove.append(attention)
+        if args.process_index == 0 and not (is_forest and attention.adaptation.why_not_shared):
+            name = type(transformers_model(unwrapped)).__name__
+            print(_announcement(name, attention.adaptation), file=sys.stderr)
+        return attention
+
+
+def _announcement(name: str, adaptation: Adaptation) -> str:
+    sentences = []
+    if changes := describe_changes(adaptation):
+        sentences.append(f"On packed rows, {name} gets {changes}.")
+    if adaptation.why_not_by_branch:
+        sentences.append(f"{name} keeps its attention: {adaptation.why_not_by_branch}.")
+    return " ".join(sentences)

@@ -1,0 +1,160 @@
+"""Runs a model on made-up rows, to see whether each example gets the predictions that it gets alone."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokentint.adapters.model_inputs import ModelInputs
+from tokentint.batch import Collator
+from tokentint.batch.collating import Batch
+from tokentint.core.arrays import Ints
+from tokentint.core.spans import Layout
+from tokentint.errors import SettingError
+
+_BEFORE, _PROBED = 17, 7
+"""The lengths of the two examples in the last row."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The measures are those of `PackingCheck`."""
+
+    fault: str | None
+    leak: float = math.nan
+    difference: float = math.nan
+
+
+@dataclass(frozen=True)
+class Prober:
+    """The model may be wrapped for a distributed run, if every rank makes the same calls."""
+
+    model: Any
+    vocab_size: int
+    device: Any
+    inputs_of: ModelInputs
+    autocast: bool = False
+
+    def packed(self, always_compare: bool = False) -> Finding:
+        """Two rows of two examples, split at different places. The last example is the one watched."""
+        example, changed = self._ids(0, _PROBED), self._ids(1, 2)
+
+        def batch(seed: int) -> Batch:
+            first, second, before = np.split(self._ids(seed, 2 * _BEFORE + _PROBED), [5, _BEFORE + _PROBED])
+            return _collated([first, second], [before, example])
+
+        changed = np.concatenate([changed, example[2:]])
+        return self._compare(example, changed, batch, "the example before it in the row", always_compare)
+
+    def shared(self, prefix_length: int) -> Finding:
+        """A row with one example, and a row with this tree, whose last branch is the one watched:
+
+        prefix ─┬─ uncle
+                └─ middle ─┬─ sibling
+                           └─ last
+        """
+        example = self._ids(0, prefix_length + 3 + _PROBED)
+        prefix, middle, last = np.split(example, [prefix_length, prefix_length + 3])
+        changed = np.concatenate([prefix, self._ids(1, 3), last])
+
+        def batch(seed: int) -> Batch:
+            uncle, sibling = np.split(self._ids(seed, 9), [5])
+            parts = [prefix, uncle, middle, sibling, last]
+            lengths = np.array([len(part) for part in parts])
+            ends, fork = np.cumsum(lengths), len(prefix) + len(middle)
+            width, depths = ends[-1], [0, len(prefix), len(prefix), fork, fork]
+            visible_until = np.repeat([width, ends[1], width, ends[3], width], lengths)
+            positions = np.concatenate(list(map(np.arange, depths, depths + lengths)))
+            # The first row is two examples, so that neither is longer than the watched one.
+            halves = [width // 2, width - width // 2]
+            tables = {
+                "input_ids": [self._ids(seed + 2, width), np.concatenate(parts)],
+                "position_ids": [np.concatenate([np.arange(half) for half in halves]), positions],
+                "visible_until": [np.repeat(np.cumsum(halves), halves), visible_until],
+            }
+            return {key: torch.tensor(np.stack(rows)) for key, rows in tables.items()} | {"use_cache": False}
+
+        return self._compare(example, changed, batch, "the other branches of its prefix", True)
+
+    def _compare(
+        self, example: Ints, changed: Ints, batch: Callable[[int], Batch], others: str, always_compare: bool
+    ) -> Finding:
+        """`changed` is the example with other early tokens. `batch` has it last, among others by a seed."""
+        with torch.no_grad(), _evaluating(self.model):
+            alone = self._predict(_collated([example]))
+            try:
+                packed = self._predict(batch(2))
+            except (torch.OutOfMemoryError, SettingError):
+                raise
+            except Exception as error:  # Kernels and models refuse with errors of every kind.
+                first_line = str(error).partition("\n")[0].rstrip(".")
+                return Finding(f"it refuses packed rows ({first_line})")
+            # Random weights barely heed their context, so no absolute threshold could tell a leak from none.
+            context = max(_distance(self._predict(_collated([changed]))[2:], alone[2:]), 1e-30)
+            noise = _distance(self._predict(batch(2)), packed) / context
+            leak = _distance(self._predict(batch(3)), packed) / context
+            difference = _distance(packed, alone) / context
+
+        # In half precision, rounding alone parts rows of different widths. Rows of one width stay equal.
+        tolerance = allowed_difference = max(0.01 if self.is_exact else 0.1, 4 * noise)
+        if not self.is_exact:
+            rounding = 8 * torch.finfo(torch.bfloat16).eps * float(alone.std()) / context
+            allowed_difference = max(0.25, tolerance, rounding) if always_compare else math.inf
+        fault = None
+        if not np.isfinite([leak, difference]).all():
+            fault = "its predictions are not finite numbers"
+        elif leak > tolerance:
+            share = f"{leak:.0%} of the effect of its own first tokens"
+            fault = f"an example's predictions change with {others}, by {share}"
+        elif difference > allowed_difference:
+            fault = "an example's predictions in a packed row differ from those for the example alone"
+        return Finding(fault, leak, difference)
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.autocast and all(
+            weights.dtype == torch.float32 for weights in self.model.parameters()
+        )
+
+    def _ids(self, seed: int, count: int) -> Ints:
+        return np.random.default_rng(seed).integers(
+            self.vocab_size // 100, max(self.vocab_size // 4, 8), count
+        )
+
+    def _predict(self, batch: Batch) -> Any:
+        """Log probabilities at the last tokens of the last row."""
+        inputs = self.inputs_of(batch).items()
+        outputs = self.model(**{k: v.to(self.device) if hasattr(v, "to") else v for k, v in inputs})
+        if isinstance(outputs, dict):
+            outputs = outputs.get("logits")
+        for logits in outputs if isinstance(outputs, tuple) else [outputs]:
+            if getattr(logits, "ndim", 0) == 3:
+                return logits[-1, -_PROBED:].float().log_softmax(-1).clamp(min=-1e4)
+        fault = "The model gives no logits for each token, so packing cannot be checked."
+        raise SettingError(f"{fault}\nUse a causal language model, or give the trainer check_model=False.")
+
+
+def _collated(*rows: list[Ints]) -> Batch:
+    """The very batch that a loader gives: packed, unless it is one example."""
+    width = sum(map(len, rows[0])) if len(rows[0]) > 1 else None
+    collate = Collator(Layout("generate", ("template",)), pad_id=0, tensors="pt", pack_width=width)
+    return collate([[{"input_ids": ids, "colors": np.zeros_like(ids)} for ids in row] for row in rows])
+
+
+def _distance(ours: Any, theirs: Any) -> float:
+    return float((ours - theirs).square().mean().sqrt())
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
