@@ -1,4 +1,7 @@
-"""One of two ranks: trains under each trainer, and saves what it saw. Arguments: a store and a folder."""
+"""One of two ranks: trains under each trainer, and saves what it saw.
+
+Arguments: a store, a store whose examples share prefixes, and a folder.
+"""
 
 import sys
 from pathlib import Path
@@ -6,9 +9,10 @@ from pathlib import Path
 import torch
 
 import tokentint as tt
+from tests.adapters.attention.forests import tiny
 from tests.adapters.helpers import numbers_in, tiny_llama, watch, weights
 from tests.adapters.on_lightning.lightning_parts import Tuned, quiet_trainer
-from tests.adapters.trainers import make_trainer
+from tests.adapters.trainers import KINDS, make_trainer
 from tokentint.adapters.lightning import DataModule
 from tokentint.adapters.torch import DataLoader
 
@@ -18,9 +22,24 @@ RUNS = {
     "SFTTrainer": ("SFTTrainer", {}),
     "SFTTrainer, packed": ("SFTTrainer", {"pack": True, "max_length": 32}),
 }
+SHARED = {"pack": True, "share_prefixes": True, "max_length": 72}
 
 
-def main(data, folder):
+def train_on_shared_prefixes(kind, data, folder, checkpoint=None):
+    model = tiny("mistral")
+    seen = watch(model)
+    arguments = {
+        "ddp_backend": "gloo",
+        "per_device_train_batch_size": 1,
+        "save_strategy": "steps",
+        "save_steps": 1,
+    }
+    make_trainer(kind, model, data, folder, arguments, **SHARED).train(checkpoint)
+    torch.distributed.barrier()
+    return {"batches": [numbers_in(inputs["input_ids"]) for inputs in seen], "weights": weights(model)}
+
+
+def main(data, prefixed, folder):
     from lightning.fabric.plugins.environments import TorchElasticEnvironment
 
     results = {}
@@ -44,6 +63,13 @@ def main(data, folder):
         if name == "Trainer":
             results["predicted"] = [row[row != -100].tolist() for row in trainer.predict(data[:8]).label_ids]
 
+    for kind in KINDS:
+        run = folder / f"{kind}, shared"
+        results[run.name] = train_on_shared_prefixes(kind, prefixed, run)
+        results[f"{kind}, resumed"] = train_on_shared_prefixes(
+            kind, prefixed, run / "again", run / "checkpoint-1"
+        )
+
     results["torch"] = [numbers_in(batch["input_ids"]) for batch in DataLoader(data, 2)]
     module, rank = Tuned(), torch.distributed.get_rank()
     launched = [TorchElasticEnvironment()]
@@ -62,4 +88,4 @@ def main(data, folder):
 
 
 if __name__ == "__main__":
-    main(tt.open(sys.argv[1]), Path(sys.argv[2]))
+    main(tt.open(sys.argv[1]), tt.open(sys.argv[2]), Path(sys.argv[3]))

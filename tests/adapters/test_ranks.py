@@ -8,9 +8,10 @@ import sys
 import pytest
 import torch
 
+from tests.adapters.attention.forests import store_with_prefixes, tiny
 from tests.adapters.helpers import reference_loss, reference_steps, tiny_llama, weights
 from tests.adapters.rank import RUNS
-from tests.adapters.trainers import make_trainer
+from tests.adapters.trainers import KINDS, make_trainer
 from tests.support import ROOT
 
 
@@ -20,7 +21,12 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def ranks(data, folder):
+def prefixed(folder):
+    return store_with_prefixes(folder / "prefixed", 12)
+
+
+@pytest.fixture(scope="module")
+def ranks(data, prefixed, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     shared = os.environ | {
@@ -34,7 +40,7 @@ def ranks(data, folder):
     }
     processes = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.adapters.rank", str(data.path), str(folder)],
+            [sys.executable, "-m", "tests.adapters.rank", str(data.path), str(prefixed.path), str(folder)],
             cwd=ROOT,
             env=shared | {"RANK": rank, "LOCAL_RANK": rank},
         )
@@ -63,6 +69,20 @@ def test_ranks_see_every_example_once_in_equal_steps_with_even_weights(name, ran
     if name in RUNS:
         loss = reference_loss(expected, data[:8]).item()
         assert left["eval_loss"] == right["eval_loss"] == pytest.approx(loss, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_shared_prefixes_train_as_examples_alone_do_also_through_a_resume(kind, ranks, prefixed):
+    left, right = (rank[f"{kind}, shared"]["batches"] for rank in ranks)
+    assert max(map(len, left + right)) > 1, "a row has room for two examples only if they share"
+    steps = [one + other for one, other in zip(left, right, strict=True)]
+    assert sorted(number for step in steps for number in step) == list(range(12))
+    expected = weights(reference_steps(tiny("mistral"), [prefixed[step] for step in steps], 0.1))
+    for rank in ranks:
+        whole, resumed = rank[f"{kind}, shared"], rank[f"{kind}, resumed"]
+        assert resumed["batches"] == whole["batches"][1:] != []
+        for run in (whole, resumed):
+            torch.testing.assert_close(run["weights"], expected, atol=1e-5, rtol=0)
 
 
 def test_nothing_is_evaluated_twice(ranks, data):

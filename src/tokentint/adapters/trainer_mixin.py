@@ -1,7 +1,6 @@
 """What makes a `transformers.Trainer` train on a store: its batches, and resuming."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +8,11 @@ import torch
 from tokentint.adapters import trainer_settings
 from tokentint.adapters.attention.for_trainers import PackedModels
 from tokentint.adapters.checkpoint_settings import saved_tokenizer
+from tokentint.adapters.losses.evaluation import EvaluationCollator, evaluation_dataset
 from tokentint.adapters.model_inputs import ModelInputs, backbone, takes_colors
 from tokentint.adapters.resuming import ResumeGuard
 from tokentint.adapters.torch import DataLoader, Dataset
 from tokentint.adapters.trainer_loss import TokenLoss
-from tokentint.batch import Collator
 from tokentint.batch.collating import Batch
 from tokentint.config.batching import Arranging, Fitting, Padding
 from tokentint.errors import SettingError
@@ -75,7 +74,7 @@ class StoreTraining(TokenLoss):
             return ModelInputs(None)
         model = self._bare_model()
         colors = ["colors"] if takes_colors(backbone(model)) else []
-        return ModelInputs.of(model.forward, [*self.label_names, *colors])
+        return ModelInputs.of(model.forward, [*self.label_names, *colors, "loss_weights"])
 
     def _bare_model(self) -> Any:
         model = self.accelerator.unwrap_model(self.model)
@@ -126,7 +125,7 @@ class StoreTraining(TokenLoss):
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """Never packed or shuffled, so that predictions come a row for each example, in source order."""
         examples = self._evaluation_examples(test_dataset, "The data to evaluate")
-        collate = partial(_collate_for_model, examples.collate, self._model_inputs())
+        collate = EvaluationCollator(examples.collate, self._model_inputs())
         options = self._worker_options() | {"batch_size": self.args.eval_batch_size, "collate_fn": collate}
         return self.accelerator.prepare_data_loader(torch.utils.data.DataLoader(examples, **options))
 
@@ -134,7 +133,7 @@ class StoreTraining(TokenLoss):
         if id(data) not in self._eval_sets:
             trainer_settings.first_prepared({"train_dataset": self.train_dataset, "eval_dataset": data})
             with trainer_settings.naming(name):
-                self._eval_sets[id(data)] = data, Dataset(data, **self._fitting)
+                self._eval_sets[id(data)] = data, evaluation_dataset(data, self._fitting, self.train_dataset)
         return self._eval_sets[id(data)][1]
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:
@@ -149,7 +148,3 @@ class StoreTraining(TokenLoss):
         if "visible_until" in inputs or (self._arranging.get("pack") and "position_ids" in inputs):
             inputs = self._packed_models.prepare(model, inputs, self._model_inputs())
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-
-
-def _collate_for_model(collate: Collator, keep: ModelInputs, examples: list[dict[str, Any]]) -> Batch:
-    return keep(collate(examples))

@@ -12,6 +12,7 @@ import trl
 
 from tokentint.adapters import trainer_settings
 from tokentint.adapters.checkpoint_settings import SavesStopTokens, saved_tokenizer
+from tokentint.adapters.losses.unweighted import refuse_weights
 from tokentint.adapters.model_inputs import backbone, takes_colors
 from tokentint.adapters.trainer_mixin import StoreTraining
 from tokentint.batch import Collator
@@ -124,6 +125,7 @@ class DPOTrainer(SavesStopTokens, trl.DPOTrainer):
             fault = "DPOTrainer needs pairs of a chosen and a rejected answer to train on."
             raise SettingError(f"{fault}\nPrepare the data with {option('recipe', 'preference')}.")
         pool = Pool(data, self._fitting)
+        refuse_weights(pool, "DPOTrainer")
         if losses := describe(pool.fits):
             warn(losses, stacklevel=3)
         items = np.sort(pool.draw((self._seed, 0)))
