@@ -116,7 +116,7 @@ class TokenLoss(SavesStopTokens):
         """How much of the load-balancing loss of a mixture of experts is added. TRL has its own setting."""
         if hasattr(self, "aux_loss_enabled"):
             return float(self.router_aux_loss_coef) if self.aux_loss_enabled else 0.0
-        config = getattr(model, "config", None)
+        config: Any = getattr(model, "config", None)
         config = config.get_text_config() if hasattr(config, "get_text_config") else config
         return float(getattr(config, "router_aux_loss_coef", None) or 0)
 

@@ -202,5 +202,6 @@ def from_examples(rows: Sequence[dict[str, Any]], layout: Layout) -> Unpadded:
 def _is_kept_column(column: Column, prefix: str, rows: Sequence[dict[str, Any]]) -> bool:
     """A source's own `loss_weights` may be kept beside the examples, and need not have one for each token."""
     return column is LOSS_WEIGHTS and any(
-        np.shape(row.get(prefix + column.name)) != np.shape(row.get(prefix + INPUT_IDS.name)) for row in rows
+        np.shape(row.get(prefix + column.name, ())) != np.shape(row.get(prefix + INPUT_IDS.name, ()))
+        for row in rows
     )

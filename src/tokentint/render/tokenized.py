@@ -5,11 +5,12 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from tokentint.config.preparing import PrepareSettings
 from tokentint.core import limits
 from tokentint.core.arrays import Bools, Ints, offsets_of
-from tokentint.core.columns import IGNORE
+from tokentint.core.columns import IGNORE, LARGEST_WEIGHT, SPAN_WEIGHT
 from tokentint.core.pieces import Json, Pieces, TokenizerFacts
 from tokentint.core.records import MISSING, Records
 from tokentint.core.spans import DATA, FINAL, GENERATED, Layout
@@ -24,7 +25,7 @@ from tokentint.wording import option
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 _CHOOSING = ("labels", *_MASKS)
 """The fields that say which tokens are trained."""
-_PER_TOKEN = (*_CHOOSING, "attention_mask", "position_ids", "colors")
+_PER_TOKEN = (*_CHOOSING, "attention_mask", "position_ids", "colors", "loss_weights")
 _FIELDS = ("input_ids", *_PER_TOKEN, "seq_lengths")
 _LEAST_COLORS = 8
 """As many as a chat has."""
@@ -53,6 +54,8 @@ class TokenizedRenderer:
             raise SettingError(f"{message}\nIt has {', '.join(_FIELDS)}.", code="unknown_field", name=name)
         self._vocab_size, self._keep = vocab_size, settings.keep
         self._column_of = {name: name for name in _FIELDS} | dict(settings.fields or {})
+        if self._column_of["loss_weights"] in settings.keep:  # It is then the user's to apply.
+            del self._column_of["loss_weights"]
         self.columns = tuple(dict.fromkeys([*self._column_of.values(), *settings.keep]))
         self.stop_tokens = facts.generation_stops
         self.serving_templates: dict[str, str] = {}
@@ -85,11 +88,12 @@ class TokenizedRenderer:
                     rows.append(row)
                 except RowError as error:
                     report.problems[row] = error.problem
-        ids, trained, roles = (
+        ids, trained, roles, weights = (
             np.concatenate([np.zeros(0, kind), *(example[at] for example in examples)], dtype=kind)
-            for at, kind in enumerate((np.int64, bool, np.int64))
+            for at, kind in enumerate((np.int64, bool, np.int64, np.float32))
         )
-        pieces, counts = _runs(trained, roles, offsets_of(np.array([len(each[0]) for each in examples], int)))
+        offsets = offsets_of(np.array([len(each[0]) for each in examples], int))
+        pieces, counts = _runs(trained, roles, weights, offsets)
         extra = by_example(kept_values(self._keep, records, rows, report.notes))
         return Rendered(
             pieces,
@@ -97,13 +101,20 @@ class TokenizedRenderer:
             report.problems,
             report.notes,
             extra=extra,
+            columns={SPAN_WEIGHT.name: weights[offsets_of(counts)[:-1]]} if (weights != 1).any() else {},
             tokenized=(ids.astype(np.uint32), counts.astype(np.int64)),
         )
 
-    def _example(self, given: dict[str, Any], row: int, report: RowReport) -> tuple[Ints, Bools, Ints]:
-        """One row's ids, whether each is trained, and their roles, without any padding."""
+    def _example(
+        self, given: dict[str, Any], row: int, report: RowReport
+    ) -> tuple[Ints, Bools, Ints, NDArray[Any]]:
+        """One row's ids, whether each is trained, their roles and their weights, without any padding."""
         column_of = self._column_of
-        arrays = {name: _numbers(value, column_of[name]) for name, value in given.items() if _is_given(value)}
+        arrays = {
+            name: (_weights if name == "loss_weights" else _numbers)(value, column_of[name])
+            for name, value in given.items()
+            if _is_given(value)
+        }
         ids = arrays["input_ids"]
         for name in _PER_TOKEN:
             if name in arrays and len(arrays[name]) != len(ids):
@@ -132,7 +143,10 @@ class TokenizedRenderer:
         trained = self._trained(arrays)
         if self.layout.task != "text" and arrays.keys().isdisjoint(_CHOOSING):
             report.note("trained_whole", [row])
-        return ids, trained, self._roles(arrays, trained)
+        weights = np.ones(len(ids), np.float32)
+        if "loss_weights" in arrays:  # The first token's is 0 whatever it says, since nothing predicts it.
+            weights[1:] = np.where(trained, arrays["loss_weights"], 1)[1:]
+        return ids, trained, self._roles(arrays, trained), weights
 
     def _trained(self, arrays: dict[str, Ints]) -> Bools:
         """The tokens that the labels and every mask agree to train."""
@@ -170,12 +184,29 @@ def _is_given(value: Any) -> bool:
     return not (value is MISSING or value is None or (isinstance(value, str) and not value))
 
 
-def _numbers(value: Any, column: str) -> Ints:
-    """A list of whole numbers, or its JSON as a table's cell has it."""
+def _as_array(value: Any) -> NDArray[Any]:
+    """A list, or its JSON as a table's cell has it."""
     try:
-        array = np.asarray(msgspec.json.decode(value) if isinstance(value, str) else value)
+        return np.asarray(msgspec.json.decode(value) if isinstance(value, str) else value)
     except (ValueError, RecursionError):
-        array = np.asarray(None)
+        return np.asarray(None)
+
+
+def _weights(value: Any, column: str) -> NDArray[Any]:
+    array = _as_array(value)
+    if (
+        array.ndim != 1
+        or array.dtype.kind not in "iubf"
+        or not ((array >= 0) & (array <= LARGEST_WEIGHT)).all()
+    ):
+        raise RowError(
+            "wrong type", f'"{column}" should be one list of numbers from 0 to {LARGEST_WEIGHT:,}.'
+        )
+    return array
+
+
+def _numbers(value: Any, column: str) -> Ints:
+    array = _as_array(value)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iub"):
         raise RowError("wrong type", f'"{column}" should be one list of whole numbers.')
     return array.astype(np.int64, copy=False)
@@ -198,16 +229,16 @@ def _color_roles(sampled: list[Any]) -> tuple[str, ...]:
     return ("template", *(f"color_{number}" for number in range(1, min(count, limits.ROLES))))
 
 
-def _runs(trained: Bools, roles: Ints, offsets: Ints) -> tuple[Pieces, Ints]:
+def _runs(trained: Bools, roles: Ints, weights: NDArray[Any], offsets: Ints) -> tuple[Pieces, Ints]:
     """A piece for each run of like tokens within a sequence, and each piece's length.
 
     >>> trained = np.array([0, 1, 0, 1, 1, 1], bool)
-    >>> pieces, counts = _runs(trained, np.zeros(6, int), offsets=np.array([0, 4, 6]))
+    >>> pieces, counts = _runs(trained, np.zeros(6, int), np.ones(6), offsets=np.array([0, 4, 6]))
     >>> counts.tolist(), pieces.offsets.tolist(), ((pieces.flags & FINAL) > 0).tolist()
     ([1, 1, 1, 1, 2], [0, 4, 5], [False, False, False, True, True])
     """
     is_start = np.ones(len(trained), bool)
-    is_start[1:] = (trained[1:] != trained[:-1]) | (roles[1:] != roles[:-1])
+    is_start[1:] = (trained[1:] != trained[:-1]) | (roles[1:] != roles[:-1]) | (weights[1:] != weights[:-1])
     is_start[offsets[:-1]] = True
     starts = np.flatnonzero(is_start)
     piece_offsets, generated = np.searchsorted(starts, offsets), trained[starts]

@@ -23,6 +23,7 @@ from tokentint.render.chat.input.fields import PROMPT_FIELDS, VARIABLE_COLUMNS, 
 from tokentint.render.chat.input.json_fields import dump_json
 from tokentint.render.chat.input.messages import parse_messages
 from tokentint.render.chat.input.tools import parse_tools
+from tokentint.render.chat.input.train_flags import FLAG_KEYS
 from tokentint.wording import option
 
 _USER = Message("user")
@@ -78,7 +79,9 @@ class ShapeReader:
             shared = sum(id(node) in seen for node in path)
             seen.update(map(id, path))
             entries = [
-                {"role": node.get("role"), "content": node.get("text", node.get("content"))} for node in path
+                {"role": node.get("role"), "content": node.get("text", node.get("content"))}
+                | {key: node[key] for key in node if key in FLAG_KEYS}
+                for node in path
             ]
             messages, texts = self.parse(entries, column)
             messages[:shared] = as_prompt(messages[:shared])
