@@ -152,6 +152,14 @@ class DataLoader(torch.utils.data.DataLoader):
         epoch, step = self._steps.locate(self._pass, step)
         return self.loader.trained_tokens(step, epoch, all_ranks=all_ranks)
 
+    def trained_weight(self, step: int, *, all_ranks: bool = False) -> float:
+        """`trained_tokens`, with each counted by its loss weight.
+
+        loss = weighted_sum / loader.trained_weight(step, all_ranks=True)
+        """
+        epoch, step = self._steps.locate(self._pass, step)
+        return self.loader.trained_weight(step, epoch, all_ranks=all_ranks)
+
     @property
     def global_batch_size(self) -> int:
         """Rows in a step over all ranks. Under `max_tokens`, whole batches."""

@@ -192,10 +192,12 @@ class Collator:
         depths[is_real] = shared
         batch["position_ids"] = ranges(depths, np.diff(edges)).reshape(-1, width)
         batch["visible_until"] = forests.visible_until(edges, depths, width)
+        if forests.PAIR_IDX in columns.values:
+            batch[forests.PAIR_IDX] = columns.values[forests.PAIR_IDX]
         return {prefix + key: value for key, value in batch.items()} | {"use_cache": False}
 
     def _end_to_end(self, view: FlatView, sizes: Ints, filler: int, width: int) -> tuple[Batch, Ints, Bools]:
-        """The columns in rows, the edges of the sequences over all rows, and which of those are no padding."""
+        """The columns in rows, the sequences' edges over all rows, and which sequences are not padding."""
         first_examples = offsets_of(sizes)
         used = np.concatenate([row_sums(view.lengths, first_examples), np.zeros(filler, np.int64)])
         if used.max() > width:

@@ -11,6 +11,8 @@ from tokentint.plan.sharing.contexts import Contexts
 
 SIDE_IDX = Column("side_idx", "token", "int64", -1, like_labels=True)
 """At a target of the batch's pair n, 2n if it is in the chosen answer and 2n + 1 if in the rejected one."""
+PAIR_IDX = "pair_idx"
+"""The key that has, for each pair of a batch, its index in the data."""
 
 
 def sides_in_turn(pairs: Unpadded) -> FlatView:

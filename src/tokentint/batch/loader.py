@@ -2,20 +2,26 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tokentint.batch import checkpoint
 from tokentint.batch.collating import Batch, Collator
+from tokentint.batch.forests import PAIR_IDX
 from tokentint.batch.refusals import check_collator
 from tokentint.batch.unpadded import examples, read_columns
 from tokentint.config.batching import Fitting, LoaderSettings
 from tokentint.config.declaring import method_keywords_of, whole_number
-from tokentint.core.arrays import Ints
+from tokentint.core.arrays import Ints, offsets_of
 from tokentint.errors import SettingError
 from tokentint.plan import Mix, Pool, describe, ordering
+from tokentint.plan.costs import percent
 from tokentint.plan.pool import Shares
+from tokentint.plan.sharing.pairs import fit_together
+from tokentint.plan.sharing.planner import SharingPlanner
+from tokentint.plan.shuffling import Items
 from tokentint.store import Store
 from tokentint.store.internals import places_of
 from tokentint.wording import option, warn
@@ -50,15 +56,22 @@ class Loader:
         self.group_by_length = settings.group_by_length
         # An encoder's EOS takes the place of the answer's, which a prompt does not have.
         spare = settings.encoder_decoder and isinstance(data, Store | Mix) and data.layout.task == "prompt"
-        self.data, self.pool = data, Pool(data, Fitting.part_of(settings), spare=int(spare))
+        packs_pairs = settings.pack and isinstance(data, Store | Mix) and data.layout.task == "preference"
+        self._refit = partial(fit_together, width=settings.max_length or 0) if packs_pairs else None
+        self.data, self.pool = (
+            data,
+            Pool(data, Fitting.part_of(settings), spare=int(spare), refit=self._refit),
+        )
         self.shuffle = data.layout.task != "prompt" if settings.shuffle is None else settings.shuffle
         self.collate = Collator.of(settings, data.layout, data.tokenizer_info, self.max_length)
         """Makes a batch from a list of `examples`: a `collate_fn` for torch."""
         check_collator(self.collate, self.pool)
 
         self._plan: tuple[int, ordering.Rows] | None = None
+        self._sharing: SharingPlanner | None = None
         self._epoch = self._start = self._consumed = 0
         self._latest: tuple[int, int] | None = None
+        self._latest_items: tuple[Ints, Ints] | None = None
         if not len(self):
             raise SettingError(
                 f"drop_last leaves no step: a step takes {self._step_rows:,} rows, and an epoch has "
@@ -70,6 +83,19 @@ class Loader:
         """Steps in the whole of the current epoch. Every rank has the same number."""
         return self.steps(self._epoch)
 
+    def __repr__(self) -> str:
+        """The current epoch's size. For packed rows, also what they save or waste."""
+        rows, width = self.rows(), self.collate.pack_width
+        tokens = int(self.pool.lengths[rows.items].sum(dtype=np.int64))
+        text = f"{len(rows.items):,} examples with {tokens:,} tokens in {len(self):,} steps"
+        if width is not None:
+            positions = len(rows) * width
+            text += (
+                f": {len(rows):,} rows of {width:,} are {positions:,} positions, "
+                f"{percent(positions, tokens)} of the tokens"
+            )
+        return f"<Loader of {text}>"
+
     def __iter__(self) -> Iterator[Batch]:
         """One epoch: from its start, or from the checkpoint that was loaded in it."""
         epoch, steps = self._epoch, len(self)
@@ -79,6 +105,8 @@ class Loader:
             if self.world_size > 1:
                 in_all_ranks = self.trained_tokens(step, epoch, all_ranks=True)
             self._latest = in_this_rank, in_all_ranks
+            if self.pool.is_weighted:
+                self._latest_items = self._dealt(step, epoch, self.rank)[0], self._dealt(step, epoch, None)[0]
             # Moved before the batch is given, so that a checkpoint taken in the loop counts it.
             if step + 1 == steps:
                 self.set_epoch(epoch + 1)
@@ -132,7 +160,10 @@ class Loader:
         """This rank's batch in any step, by default of the current epoch. Does not move the loader."""
         items, sizes = self._in_batch_order(step, epoch, self.rank)
         filler = self._step_rows // self.world_size - len(sizes) if self.world_size > 1 else 0
-        return self.collate.collate(read_columns(self.pool, items), sizes, filler)
+        columns = read_columns(self.pool, items)
+        if self.collate.packs_pairs:
+            columns.values[PAIR_IDX] = self._indices_in_data(items)
+        return self.collate.collate(columns, sizes, filler)
 
     def places(self, step: int, epoch: int | None = None, *, all_ranks: bool = False) -> list[str]:
         """The file and line of each example in `batch(step, epoch)`, in its order. Filler rows have none.
@@ -165,6 +196,19 @@ class Loader:
             raise SettingError("The loader has given no batch yet. Name a step: trained_tokens(0).")
         return self._latest[all_ranks]
 
+    def trained_weight(
+        self, step: int | None = None, epoch: int | None = None, *, all_ranks: bool = False
+    ) -> float:
+        """`trained_tokens`, with each counted by its loss weight: the sum of `loss_weights`.
+
+        For example: `loss = weighted_sum / loader.trained_weight(all_ranks=True)`.
+        """
+        if step is not None:
+            return self.pool.trained_weight(self._dealt(step, epoch, None if all_ranks else self.rank)[0])
+        if self._latest_items is None:
+            return float(self.trained_tokens(all_ranks=all_ranks))
+        return self.pool.trained_weight(self._latest_items[all_ranks])
+
     def examples(self, items: Sequence[int] | Ints) -> list[dict[str, Any]]:
         """Fitted examples, unpadded, numbered in source order up to `len(loader.pool)`.
 
@@ -194,9 +238,13 @@ class Loader:
         epoch, consumed, whole_characters = checkpoint.read_state(state, self.pool.mix, self._order)
         if whole_characters != self.pool.whole_characters:
             self.pool = Pool(
-                self.data, self.pool.fitting, spare=self.pool.spare, whole_characters=whole_characters
+                self.data,
+                self.pool.fitting,
+                spare=self.pool.spare,
+                whole_characters=whole_characters,
+                refit=self._refit,
             )
-            self._plan = None
+            self._plan = self._sharing = None
         if consumed > len(self.rows(epoch)):
             raise SettingError(
                 f"The checkpoint is damaged: it is at row {consumed:,}, past its epoch's end.",
@@ -219,8 +267,6 @@ class Loader:
             "max_tokens": self.max_tokens
             and [self.max_tokens, collate.pad_to_multiple_of, collate.encoder_eos],
         }
-        if self._settings.share_prefixes:  # Other checkpoints stay as earlier releases wrote them.
-            as_applied["share_prefixes"] = True
         return self._settings.values("order") | as_applied
 
     @property
@@ -255,9 +301,7 @@ class Loader:
     def _arrange(self, seeds: ordering.Seeds) -> ordering.Rows:
         items, lengths, collate = self.pool.draw(seeds), self.pool.lengths, self.collate
         if collate.pack_width is not None:
-            return ordering.packed(
-                items, lengths.sum(axis=1).clip(max=collate.pack_width), collate.pack_width, seeds
-            )
+            return self._pack(items, collate.pack_width, seeds)
         if self.group_by_length:
             return ordering.grouped(items, lengths.max(axis=1), self._step_rows, seeds)
         if self.max_tokens is None:
@@ -270,6 +314,22 @@ class Loader:
                 f"Raise max_tokens, or lower {option('max_length')}."
             )
         return ordering.budgeted(items, widths, self.max_tokens, seeds)
+
+    def _pack(self, items: Items, width: int, seeds: ordering.Seeds) -> ordering.Rows:
+        if not self.collate.makes_forests:
+            return ordering.packed(items, self.pool.lengths[:, 0], width, seeds)
+        if self._sharing is None:
+            self._sharing = SharingPlanner(self.pool, width, across_examples=self._settings.share_prefixes)
+        return self._sharing.rows(items, seeds)
+
+    def _indices_in_data(self, items: Ints) -> Ints:
+        """Each item's example in its store. A mix's examples are numbered one store after another."""
+        indices, fits = np.empty(len(items), np.int64), self.pool.fits
+        examples_before = offsets_of(np.array([len(fitted.store) for fitted in fits]))
+        for fitted, first, before in zip(fits, self.pool.offsets, examples_before, strict=False):
+            is_from_store = (first <= items) & (items < first + len(fitted))
+            indices[is_from_store] = before + fitted.index[items[is_from_store] - first]
+        return indices
 
     def _in_dropped_step(self) -> int:
         rows = self.rows()

@@ -44,15 +44,21 @@ def packed(items: Items, lengths: Ints, width: int, seeds: Seeds) -> Rows:
     item_lengths = lengths[items]
     row, count = best_fit(np.bincount(item_lengths), width)
     items = items[sorted_by(width - item_lengths)]
-    if seeds is None:
-        earliest = np.full(count, np.iinfo(np.uint32).max, np.uint32)
-        np.minimum.at(earliest, row, items)
-        place = sorted_by(sorted_by(earliest))
-    else:
-        place = permutation(count, *seeds, "rows")
-    sizes = np.empty(count, np.int64)
-    sizes[place] = np.bincount(row, minlength=count)
-    return Rows(sorted_by(place[row], items), offsets_of(sizes))
+    return in_rows(items, places_of_rows(items, row, count, seeds)[row], count)
+
+
+def places_of_rows(items: Items, row: Ints, count: int, seeds: Seeds) -> Items:
+    """Where each of `count` rows comes in the epoch. Without a shuffle, they go by their earliest items."""
+    if seeds is not None:
+        return permutation(count, *seeds, "rows")
+    earliest = np.full(count, np.iinfo(np.uint32).max, np.uint32)
+    np.minimum.at(earliest, row, items)
+    return sorted_by(sorted_by(earliest))
+
+
+def in_rows(items: Items, row: Ints, count: int) -> Rows:
+    """Each item in its row, in rising order there."""
+    return Rows(sorted_by(row, items), offsets_of(np.bincount(row, minlength=count)))
 
 
 def grouped(items: Items, lengths: Ints, step_rows: int, seeds: Seeds) -> Rows:

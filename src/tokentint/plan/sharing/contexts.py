@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,8 @@ from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.columns import declared
 from tokentint.core.spans import Layout, Sequences
 from tokentint.core.trained import trained_per_span
+
+_TOKENS_AT_A_TIME = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Contexts:
         columns = [taken.ids, taken.colors]
         for name, values in taken.columns.items():
             column = declared(name)
-            if column.level != "example" and not column.like_labels:
+            if column.level != "example" and column.carried == "everywhere" and not column.like_labels:
                 columns.append(taken.per_token(values) if column.level == "span" else values)
         return cls.before(columns, taken.token_offsets, targets)
 
@@ -64,6 +67,13 @@ class Contexts:
         first = np.arange(0, len(self.starts), views)
         lengths = np.min([self.in_common(first, first + view) for view in range(1, views)], axis=0)
         return Contexts(self.columns, self.starts[first], lengths)
+
+
+def in_blocks(lengths: Ints) -> list[slice]:
+    """Runs of sequences with these lengths, each few enough to read at once."""
+    block = np.cumsum(lengths, dtype=np.int64) // _TOKENS_AT_A_TIME
+    starts = np.flatnonzero(np.diff(block, prepend=-1)).tolist()
+    return [slice(start, stop) for start, stop in pairwise([*starts, len(lengths)])]
 
 
 def _equal_lengths(values: NDArray[Any], first: Ints, second: Ints, limits: Ints) -> NDArray[np.int64]:
