@@ -1,8 +1,9 @@
 """Labels, colours and batches, derived from spans when they are read.
 
 The `loader` asks plan/ for a step's examples. `unpadded` gives their columns, and `collating` lays those out
-as a batch. `refusals` checks the loader's settings against the data, and `checkpoint` saves its place.
-`cloze` helps with slots, and `filler_labels` with one kind of empty batch.
+as a batch, with `forests` for rows that share context. `refusals` checks the loader's settings against the
+data, and `checkpoint` saves its place. `cloze` helps with slots, and `filler_labels` with
+one kind of empty batch.
 """
 
 from tokentint.batch.cloze import Accuracy, fill_slots

@@ -16,6 +16,7 @@ from tokentint.config.batching import Fitting, LoaderSettings
 from tokentint.config.declaring import method_keywords_of, whole_number
 from tokentint.core.arrays import Ints, offsets_of
 from tokentint.errors import SettingError
+from tokentint.paint.phrases import counted
 from tokentint.plan import Mix, Pool, describe, ordering
 from tokentint.plan.costs import percent
 from tokentint.plan.pool import Shares
@@ -87,11 +88,11 @@ class Loader:
         """The current epoch's size. For packed rows, also what they save or waste."""
         rows, width = self.rows(), self.collate.pack_width
         tokens = int(self.pool.lengths[rows.items].sum(dtype=np.int64))
-        text = f"{len(rows.items):,} examples with {tokens:,} tokens in {len(self):,} steps"
+        text = f"{counted(len(rows.items), 'example')} with {tokens:,} tokens in {counted(len(self), 'step')}"
         if width is not None:
             positions = len(rows) * width
             text += (
-                f": {len(rows):,} rows of {width:,} are {positions:,} positions, "
+                f": {positions:,} positions in {counted(len(rows), 'row')}, "
                 f"{percent(positions, tokens)} of the tokens"
             )
         return f"<Loader of {text}>"

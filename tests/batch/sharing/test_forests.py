@@ -100,7 +100,7 @@ def test_examples_with_a_common_prefix_fill_rows_together_and_differently_each_e
     assert len(first & second) <= 1
     prefixes = [row[0] % 4 for row in rows_of(loader)]
     assert np.count_nonzero(np.diff(prefixes)) > len(prefixes) / 2
-    assert f"{len(loader) * 1024:,} positions, 16% of the tokens" in repr(loader)
+    assert f"{len(loader) * 1024:,} positions in {len(loader)} rows, 16% of the tokens" in repr(loader)
 
 
 def test_families_that_each_take_over_half_a_row_are_split_to_fill_rows(make):

@@ -3,7 +3,8 @@
 A sequence's *context* is what it may share: its tokens up to, but without, the one before its first target.
 `contexts` compares those. `pairs` fits both sides of a pair into one row.
 
-Across examples, `prefix_order` sorts items so that those with a common prefix are neighbours, and `families`
-picks the prefixes that are worth it. `bundling` packs the items, with help from `emptying`, and the `planner`
-makes each epoch's rows from that. A plan counts no more than is shared: batch/forests.py may find more.
+Across examples, `prefix_order` sorts items so that those with a common prefix are neighbours, and
+`prefix_families` picks the prefixes that are worth it. `bundling` packs the items, with help from `emptying`,
+and the `planner` makes each epoch's rows from that. A plan never counts more than is shared, and
+batch/forests.py may find a little more.
 """

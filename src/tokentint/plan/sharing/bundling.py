@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tokentint.core.arrays import Bools, Ints, offsets_of
 from tokentint.plan.packing import best_fit
 from tokentint.plan.sharing.emptying import empty_rows
-from tokentint.plan.sharing.families import Family, find_families
+from tokentint.plan.sharing.prefix_families import PrefixFamily, find_families
 from tokentint.plan.shuffling import Items, sorted_by
 
 _LEAST_BRANCHES = 8
@@ -63,7 +63,7 @@ class _Packer:
         self.family = np.zeros(len(items), np.uint32)
         """For each item, the innermost family that packed it."""
 
-    def pack(self, families: list[Family]) -> Bundles:
+    def pack(self, families: list[PrefixFamily]) -> Bundles:
         for number, (start, stop, depth) in reversed(list(enumerate(families))):
             branches = 1 + np.count_nonzero(self.shared[start + 1 : stop] == depth)
             if number == 0 or branches >= _LEAST_BRANCHES:

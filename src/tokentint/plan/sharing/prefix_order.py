@@ -108,12 +108,14 @@ def in_layers(order: PrefixOrder, drawn: Items) -> tuple[Items, NDArray[np.int32
     copies = np.bincount(drawn, minlength=len(order.items))[order.items]
     places, common = np.arange(len(copies), dtype=np.uint32), order.common
     all_places, all_common, layers = [], [], 0
-    in_whole_layer = None
+    in_whole_layer: int | None = None
     for count in np.unique(copies[copies > 0]).tolist():
         kept = np.flatnonzero(copies >= count)
+        # Those that are left out of this layer no longer stand between their neighbours.
         between = np.minimum.reduceat(common[: kept[-1] + 1], kept[:-1] + 1)
         places, copies = places[kept], copies[kept]
-        in_layer_before, in_whole_layer = in_whole_layer, between.min(initial=order.context[places[0]])
+        in_layer_before, in_whole_layer = in_whole_layer, int(between.min(initial=order.context[places[0]]))
+        # A layer's first item follows the last of another, and shares what all of that layer have.
         common = np.append(in_whole_layer, between).astype(np.int32)
         all_places.append(np.tile(places, count - layers))
         all_common.append(np.tile(common, count - layers))

@@ -20,14 +20,14 @@ _LEAST_SHARE = 1 / 32
 _AT_A_TIME = 1 << 16
 
 
-class Family(NamedTuple):
+class PrefixFamily(NamedTuple):
     start: int
     stop: int
     depth: int
     """The length of its prefix."""
 
 
-def find_families(sizes: Ints, common: Ints, width: int) -> tuple[list[Family], NDArray[np.int32]]:
+def find_families(sizes: Ints, common: Ints, width: int) -> tuple[list[PrefixFamily], NDArray[np.int32]]:
     """The families that overflow a row, parents first, and what each item will share with the one before.
 
     All the items together always count as the first family. Here they have 3 tokens in common. The first
@@ -35,9 +35,9 @@ def find_families(sizes: Ints, common: Ints, width: int) -> tuple[list[Family], 
 
     >>> families, shared = find_families(np.array([30, 30, 30, 30]), np.array([0, 20, 3, 5]), width=64)
     >>> families, shared.tolist()
-    ([Family(start=0, stop=4, depth=3)], [3, 20, 3, 3])
+    ([PrefixFamily(start=0, stop=4, depth=3)], [3, 20, 3, 3])
     """
-    everything = Family(0, len(sizes), int(common[1:].min()) if len(sizes) > 1 else 0)
+    everything = PrefixFamily(0, len(sizes), int(common[1:].min()) if len(sizes) > 1 else 0)
     shared, tokens_before = np.full(len(sizes), everything.depth, np.int32), offsets_of(sizes)
     ancestors, candidates = [everything], array("q")
     for start, stop, depth in _rows_of(_runs_with_a_prefix(common, everything.depth + LEAST_GAIN)):
@@ -48,7 +48,7 @@ def find_families(sizes: Ints, common: Ints, width: int) -> tuple[list[Family], 
             continue
         tokens = int(tokens_before[stop] - tokens_before[start])
         if gain >= _LEAST_SHARE * (tokens / (stop - start) - depth):
-            ancestors.append(Family(start, stop, depth))
+            ancestors.append(PrefixFamily(start, stop, depth))
             shared[start + 1 : stop] = depth
             candidates.extend(ancestors[-1])
 
@@ -56,7 +56,7 @@ def find_families(sizes: Ints, common: Ints, width: int) -> tuple[list[Family], 
     starts, stops, _ = table.T
     positions_before = offsets_of(sizes - shared)
     overflows = positions_before[stops] - positions_before[starts] + shared[starts] > width
-    return [everything, *map(Family._make, table[overflows].tolist())], shared
+    return [everything, *map(PrefixFamily._make, table[overflows].tolist())], shared
 
 
 def _runs_with_a_prefix(common: Ints, least_depth: int) -> Ints:
