@@ -76,7 +76,8 @@ class WatchfulRenderer:
         self, records: Records, read: Callable[[Sequence[str]], Records]
     ) -> tuple[Rendered, list[str]]:
         """The examples and the unread columns. `read` gives other columns of the same records."""
-        unread = unread_in_chunk(records)
+        first_rows = records.unread()
+        unread = _in_order(first_rows)
         watched = [
             name
             for name in (*unread, *self._only_kept())
@@ -97,6 +98,7 @@ class WatchfulRenderer:
         rendered = self.renderer.render(records)
         if unread and any(problem.reason in _LACKING for problem in rendered.problems.values()):
             rendered = replace(rendered, problems=_with_columns_named(rendered.problems, read(unread)))
+        unread = _in_order(first_rows | rendered.unread)
         return replace(rendered, notes=rendered.notes | notes) if notes else rendered, unread
 
     def _only_kept(self) -> list[str]:
@@ -178,9 +180,8 @@ def _with_columns_named(problems: dict[int, Problem], unread: Records) -> dict[i
     return mended
 
 
-def unread_in_chunk(records: Records) -> list[str]:
+def _in_order(first_rows: dict[str, int]) -> list[str]:
     """In the order in which they first hold something, so that the size of chunks does not show."""
-    first_rows = records.unread()
     return sorted(filter(None, first_rows), key=first_rows.__getitem__)[:_MOST]
 
 
