@@ -19,14 +19,14 @@ _LARGEST_BUCKET = 8
 _EXTRA_BANDS = 3
 """A large bucket is split by the keys of up to so many other bands, which leaves the most alike together."""
 _PAIRS_AT_ONCE = 2**16
-_NO_PARTNER = np.iinfo(np.int64).max
+_PARTNERS_IN_CROWD = 8
 
 Keys = NDArray[np.uint32]
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Pairs of records by their numbers, in the order of the later one, and for each the most alike first."""
+    """Pairs of records by their numbers, in the order of the later one, and then of the earlier."""
 
     later: Ints
     earlier: Ints
@@ -40,36 +40,35 @@ def candidates_among(
     """`records` are some rows of `signatures`, in rising order. Each band has a key for every row."""
     is_crowded = np.zeros(len(signatures), bool)
     pairs = np.empty(0, np.int64)  # Each is one number, with the later record in the upper half.
-    # Two crowded records make no pair, or there could be hundreds for each. Each keeps its best partner,
-    # in the lower half of a number whose upper half says in how many bins they differ.
-    best = np.full(len(signatures), _NO_PARTNER)
+    # There could be hundreds of pairs for a crowded record, so it keeps only its best crowded partners.
+    # Each is the lower half of a number whose upper half is larger the more alike the two are.
+    best = np.zeros((_PARTNERS_IN_CROWD, len(signatures)), np.int64)
     recent: deque[Keys] = deque(maxlen=1 + _EXTRA_BANDS)
-    for band in bands:
+    for number, band in enumerate(bands):
         recent.appendleft(band)
-        members, keys, found = records, np.zeros(len(records), np.uint32), [pairs]
-        for other_band in recent:
-            members, keys, in_large = _by_bucket(members, keys * np.uint32(0x9E3779B1) + other_band[members])
-            is_crowded[members[in_large]] = True
-            for later, earlier in _pairs_within(members[~in_large], keys[~in_large]):
-                distance = differing_bins(signatures.take(later, axis=0), signatures.take(earlier, axis=0))
-                is_close = distance <= most_differing_bins(threshold)
-                in_crowd = is_crowded[later] & is_crowded[earlier]
-                found.append((later << 32 | earlier)[is_close & ~in_crowd])
-                np.minimum.at(
-                    best, later[is_close & in_crowd], (distance << 32 | earlier)[is_close & in_crowd]
-                )
-            members, keys = members[in_large], keys[in_large]
-        pairs = _distinct(np.concatenate(found))
-    with_partner = np.flatnonzero(best != _NO_PARTNER)
-    pairs = _distinct(np.append(pairs, with_partner << 32 | best[with_partner] & 0xFFFFFFFF))
+        kept = [pairs]
+        for later, earlier in _pairs_in_band(records, recent, is_crowded):
+            distance = differing_bins(signatures.take(later, axis=0), signatures.take(earlier, axis=0))
+            margin = most_differing_bins(threshold) + 1 - distance
+            in_crowd = is_crowded[later] & is_crowded[earlier]
+            kept.append((later << 32 | earlier)[(margin > 0) & ~in_crowd])
+            np.maximum.at(best[number % len(best)], later[in_crowd], (margin << 32 | earlier)[in_crowd])
+        pairs = _distinct(np.concatenate(kept))
+    for partners in best:
+        later = np.flatnonzero(partners)
+        pairs = _distinct(np.append(pairs, later << 32 | partners[later] & 0xFFFFFFFF))
+    return Candidates(pairs >> 32, pairs & 0xFFFFFFFF, is_crowded)
 
-    later, earlier = pairs >> 32, pairs & 0xFFFFFFFF
-    distance = np.empty(len(pairs), np.int64)
-    for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-        part = slice(start, start + _PAIRS_AT_ONCE)
-        distance[part] = differing_bins(signatures[later[part]], signatures[earlier[part]])
-    order = np.argsort(later << 8 | distance, kind="stable")
-    return Candidates(later[order], earlier[order], is_crowded)
+
+def _pairs_in_band(records: Ints, bands: Iterable[Keys], is_crowded: Bools) -> Iterator[tuple[Ints, Ints]]:
+    """The pairs in the first band's buckets. It marks the records of large ones, which the others split."""
+    members, keys = records, np.zeros(len(records), np.uint32)
+    for band in bands:
+        members, keys, in_large = _by_bucket(members, keys * np.uint32(0x9E3779B1) + band[members])
+        is_crowded[members[in_large]] = True
+        yield from _pairs_within(members[~in_large], keys[~in_large], _LARGEST_BUCKET - 1)
+        members, keys = members[in_large], keys[in_large]
+    yield from _pairs_within(members, keys, 1)
 
 
 def _by_bucket(members: Ints, keys: Keys) -> tuple[Ints, Keys, Bools]:
@@ -98,9 +97,9 @@ def _in_run(values: Ints, length: int) -> Bools:
     return in_run
 
 
-def _pairs_within(members: Ints, keys: Keys) -> Iterator[tuple[Ints, Ints]]:
-    """The later and the earlier member of every pair with one key, some at a time."""
-    for step in range(1, _LARGEST_BUCKET):
+def _pairs_within(members: Ints, keys: Keys, steps: int) -> Iterator[tuple[Ints, Ints]]:
+    """The later and the earlier member of each pair with one key, at most `steps` apart, some at a time."""
+    for step in range(1, steps + 1):
         places = np.flatnonzero(keys[step:] == keys[:-step])
         for start in range(0, len(places), _PAIRS_AT_ONCE):
             part = places[start : start + _PAIRS_AT_ONCE]

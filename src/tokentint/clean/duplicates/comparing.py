@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokentint.clean.duplicates.fingerprints import compared_text, ngrams_of
 from tokentint.clean.duplicates.spill import Spill
@@ -22,9 +23,12 @@ class NgramSets(NamedTuple):
     chosen: Words
     rejected: Words
     """Only for a preference pair, as is `chosen`."""
+    parities: Hashes
+    """A row of bits for each record. An n-gram of `whole` flips one, so those that two records share cancel."""
 
 
-_WHOLE, _CONVERSATION, _CHOSEN, _REJECTED = range(4)
+_WHOLE, _CONVERSATION, _CHOSEN, _REJECTED = _PARTS = range(4)
+_PARITY_BITS = 1024
 
 
 def ngram_sets_of(text: OwnText, system_counts: Bools) -> NgramSets:
@@ -36,7 +40,15 @@ def ngram_sets_of(text: OwnText, system_counts: Bools) -> NgramSets:
         is_compared_answer & (text.view == 1),
     )
     whole = _as_sets(ngrams_of(compared_text(text, system_counts)))
-    return NgramSets(whole, *(_as_sets(ngrams_of(text.only(part), or_whole=True)) for part in parts))
+    conversation, chosen, rejected = (_as_sets(ngrams_of(text.only(part), or_whole=True)) for part in parts)
+    return NgramSets(whole, conversation, chosen, rejected, _parities(whole))
+
+
+def _parities(sets: Words) -> Hashes:
+    flips = np.zeros((len(sets.counts), _PARITY_BITS), np.uint8)
+    first_bits = np.repeat(np.arange(len(flips)) * _PARITY_BITS, sets.counts)
+    np.add.at(flips.ravel(), first_bits + (sets.hashes.view(np.int64) & (_PARITY_BITS - 1)), np.uint8(1))
+    return np.packbits(flips & 1, axis=1).view(np.uint64)
 
 
 def _as_sets(ngrams: Words) -> Words:
@@ -52,28 +64,41 @@ def _as_sets(ngrams: Words) -> Words:
 class Comparer:
     """Keeps the sets of some records, which are numbered from 0 in the order in which they come."""
 
-    def __init__(self, blocks: Iterator[NgramSets], count: int) -> None:
-        self._spills = [Spill(np.uint64) for _ in NgramSets._fields]
-        self._offsets = np.zeros((len(self._spills), count + 1), np.int64)
+    def __init__(self, blocks: Iterator[NgramSets], count: int, threshold: float) -> None:
+        self.threshold = threshold
+        self._spills = [Spill(np.uint64) for _ in _PARTS]
+        self._offsets = np.zeros((len(_PARTS), count + 1), np.int64)
+        self._parities = np.empty((count, _PARITY_BITS // 64), np.uint64)
         done = 0
         for block in blocks:
-            end = done + len(block.whole.counts)
-            for spill, offsets, sets in zip(self._spills, self._offsets, block, strict=True):
-                offsets[done : end + 1] = spill.append(sets.hashes) + sets.offsets
-            done = end
+            end = done + len(block.parities)
+            for part, sets in enumerate(block[:4]):
+                self._offsets[part, done : end + 1] = self._spills[part].append(sets.hashes) + sets.offsets
+            self._parities[done:end], done = block.parities, end
         self.sizes: Ints = np.diff(self._offsets[_WHOLE])
+
+    def leeway(self, records: Ints | int, others: Ints) -> NDArray[np.float64]:
+        """How many n-grams each pair may differ in, less the fewest that it does. Below 0 it cannot match.
+
+        That is nearly exact for records that differ in up to a hundred, and says little beyond a thousand.
+        """
+        flipped = self._parities.take(others, axis=0)
+        flipped ^= self._parities[records]
+        fewest = np.bitwise_count(flipped).astype(np.float32) @ np.ones(flipped.shape[1], np.float32)
+        allowed = (self.sizes[records] + self.sizes[others]) * ((1 - self.threshold) / (1 + self.threshold))
+        return np.asarray(allowed - fewest + 1e-6)
 
     def ngrams(self, record: int, part: int = _WHOLE) -> Hashes:
         return self._spills[part].read(self._offsets.item(part, record), self._offsets.item(part, record + 1))
 
-    def similarity(self, record: int, ngrams: Hashes, other: int, threshold: float) -> float | None:
+    def similarity(self, record: int, ngrams: Hashes, other: int) -> float | None:
         """None unless the records are duplicates. `ngrams` are the first one's."""
         similarity = jaccard(ngrams, self.ngrams(other))
-        if similarity >= threshold and self._both_have(record, other, _CONVERSATION):
+        if similarity >= self.threshold and self._both_have(record, other, _CONVERSATION):
             # Two questions about one passage are not duplicates, however long the passage is.
             conversations = self.ngrams(record, _CONVERSATION), self.ngrams(other, _CONVERSATION)
             similarity = min(similarity, jaccard(*conversations))
-        return similarity if similarity >= threshold and not self._are_swapped(record, other) else None
+        return similarity if similarity >= self.threshold and not self._are_swapped(record, other) else None
 
     def _are_swapped(self, record: int, other: int) -> bool:
         """Whether one pair prefers what the other rejects. They have the same words, and opposite lessons."""

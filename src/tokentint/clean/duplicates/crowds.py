@@ -19,6 +19,8 @@ from tokentint.core.arrays import Ints
 
 _RECORDS_PER_NGRAM = 16
 """Those with the longest reach are remembered. The limit keeps the time linear, whatever the records are."""
+_REMEMBERED_ANYWAY = 2048
+"""Where slots have few values, even the rarest n-grams are in too many records. Then so many are all tried."""
 _MOST_COUNTERS = 2**25
 _MOST_ROWS = 2**21
 """With the counters, 400 MB. N-grams may share a counter or a row."""
@@ -45,6 +47,7 @@ class Crowd:
         rows = min(1 << int(total * (1 - threshold) + len(sizes)).bit_length(), _MOST_ROWS)
         # An entry has a reach in its upper half and a record in its lower half. An empty one reaches nothing.
         self._entries = np.zeros((rows, _RECORDS_PER_NGRAM), np.int64)
+        self._first_added, self._added = np.empty(_REMEMBERED_ANYWAY, np.int64), 0
 
     def rarest(self, ngrams: Hashes) -> RareNgrams:
         """Of a record's distinct n-grams, which are sorted, so that all records break ties in one way."""
@@ -60,10 +63,17 @@ class Crowd:
     def may_match(self, ngrams: RareNgrams) -> Ints:
         """The records that are within the reach of this one, and have it within theirs. Some are repeated."""
         entries = self._entries.take(ngrams.rows, axis=0)
-        rows, columns = (entries >= ngrams.size << 32).nonzero()
+        in_reach = entries >= ngrams.size << 32
+        rows, columns = in_reach.nonzero()
         records = entries[rows, columns] & 0xFFFFFFFF
-        return np.asarray(records[self._sizes[records] <= ngrams.reach[rows]])
+        records = records[self._sizes[records] <= ngrams.reach[rows]]
+        if len(records) and in_reach.all(axis=1).any():
+            return np.append(records, self._first_added[: self._added])
+        return np.asarray(records)
 
     def add(self, record: int, ngrams: RareNgrams) -> None:
+        if self._added < _REMEMBERED_ANYWAY:
+            self._first_added[self._added] = record
+            self._added += 1
         shortest = ngrams.rows, self._entries.take(ngrams.rows, axis=0).argmin(axis=1)
         self._entries[shortest] = np.maximum(self._entries[shortest], ngrams.reach << 32 | record)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tokentint.clean.duplicates.buckets import Candidates, Keys, candidates_among
 from tokentint.clean.duplicates.comparing import Comparer, ngram_sets_of
 from tokentint.clean.duplicates.fingerprints import Fingerprints, compared_text, ngrams_of
-from tokentint.clean.duplicates.greedy import near_duplicates
+from tokentint.clean.duplicates.greedy import GreedyPass
 from tokentint.clean.duplicates.sketches import SIGNATURE_WIDTH, Sketches, bands_for, sketches_of
 from tokentint.clean.duplicates.spill import Spill
 from tokentint.clean.own_text import OwnText
@@ -186,7 +186,7 @@ class _AllSketches:
         """The records that were compared, the record that stays in each one's place, and their similarity."""
         with_system, done = np.flatnonzero(is_original & reader.system_counts), 0
         sketch = functools.partial(_sketches_with_systems, self._threshold)
-        for sketches in reader.map(sketch, with_system, "reading system messages"):
+        for sketches in reader.map(sketch, with_system, "Reading system messages"):
             self.put(with_system[done : done + len(sketches.has_ngrams)], sketches)
             done += len(sketches.has_ngrams)
 
@@ -198,17 +198,19 @@ class _AllSketches:
         candidates = Candidates(
             renumbered[found.later], renumbered[found.earlier], found.is_crowded[compared]
         )
-        comparer = Comparer(reader.map(ngram_sets_of, compared, "reading similar records"), len(compared))
+        comparer = Comparer(
+            reader.map(ngram_sets_of, compared, "Reading similar records"), len(compared), self._threshold
+        )
 
         sizes = 8 * offsets_of(comparer.sizes)
 
         def progress(record: int) -> None:
             if reader.bar:
-                reader.bar.update("comparing similar records", int(sizes[record]), int(sizes[-1]))
+                reader.bar.update("Comparing similar records", int(sizes[record]), int(sizes[-1]))
 
-        signatures = self._signatures[compared]
-        stays, similarities = near_duplicates(candidates, comparer, signatures, self._threshold, progress)
-        return compared, compared[stays], similarities
+        greedy = GreedyPass(candidates, comparer, self._signatures[compared])
+        greedy.run(progress)
+        return compared, compared[greedy.stays], greedy.similarities
 
     def _bands(self) -> Iterator[Keys]:
         for band in range(len(bands_for(self._threshold))):

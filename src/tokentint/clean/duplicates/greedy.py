@@ -13,59 +13,70 @@ from tokentint.clean.words import Hashes
 from tokentint.core.arrays import Ints
 
 _TRIED_FROM_CROWD = 16
-"""Those with the most alike signatures. The limit keeps the time linear."""
-_COUNTED_AT_ONCE = 256
+"""Only the most promising are compared. The limit keeps the time linear."""
+_RANKED_BY_LEEWAY_UP_TO = 600
+"""Differing n-grams. Where records may differ in more, their signatures tell better which are most alike."""
+_PAIRS_AT_ONCE = 2**15
+_RECORDS_AT_ONCE = 256
 
 
-def near_duplicates(
-    candidates: Candidates,
-    comparer: Comparer,
-    signatures: Hashes,
-    threshold: float,
-    progress: Callable[[int], None],
-) -> tuple[Ints, NDArray[np.float64]]:
-    """For each record, the one that stays in its place, which may be itself, and their similarity."""
-    count = len(signatures)
-    stays, similarities = np.arange(count), np.ones(count)
-    first_pairs = np.searchsorted(candidates.later, np.arange(count + 1))
-    crowd = _crowd_of(np.flatnonzero(candidates.is_crowded), comparer, threshold)
+class GreedyPass:
+    """Its records are those of the comparer, by the same numbers."""
 
-    def is_removed(record: int, ngrams: Hashes, others: Iterable[int]) -> bool:
+    def __init__(self, candidates: Candidates, comparer: Comparer, signatures: Hashes) -> None:
+        self.stays: Ints = np.arange(len(signatures))
+        """For each record, the one that stays in its place, which may be itself."""
+        self.similarities: NDArray[np.float64] = np.ones(len(signatures))
+        self._comparer, self._signatures, self._is_crowded = comparer, signatures, candidates.is_crowded
+
+        may_match = np.empty(len(candidates.later), bool)
+        for start in range(0, len(may_match), _PAIRS_AT_ONCE):
+            part = slice(start, start + _PAIRS_AT_ONCE)
+            may_match[part] = comparer.leeway(candidates.later[part], candidates.earlier[part]) >= 0
+        self._partners = candidates.earlier[may_match]
+        self._first_partners = np.searchsorted(candidates.later[may_match], np.arange(len(signatures) + 1))
+
+        crowded = np.flatnonzero(self._is_crowded)
+        ngrams = (
+            np.concatenate([*map(comparer.ngrams, crowded[start : start + _RECORDS_AT_ONCE].tolist())])
+            for start in range(0, len(crowded), _RECORDS_AT_ONCE)
+        )
+        self._crowd = Crowd(ngrams, int(comparer.sizes[crowded].sum()), comparer.sizes, comparer.threshold)
+
+    def run(self, progress: Callable[[int], None]) -> None:
+        records = np.flatnonzero(self._is_crowded | (np.diff(self._first_partners) > 0))
+        for done, record in enumerate(records.data):
+            if done % _RECORDS_AT_ONCE == 0:
+                progress(record)
+            ngrams = self._comparer.ngrams(record)
+            partners = self._partners[self._first_partners[record] : self._first_partners[record + 1]]
+            # A partner that was removed is no match, but the record that stays in its place may be.
+            others = dict.fromkeys(self.stays[partners].tolist())
+            if not self._remove_if_matching(record, ngrams, others) and self._is_crowded[record]:
+                self._look_in_crowd(record, ngrams)
+
+    def _remove_if_matching(self, record: int, ngrams: Hashes, others: Iterable[int]) -> bool:
         for other in others:
-            if (similarity := comparer.similarity(record, ngrams, other, threshold)) is not None:
-                stays[record], similarities[record] = other, similarity
+            if (similarity := self._comparer.similarity(record, ngrams, other)) is not None:
+                self.stays[record], self.similarities[record] = other, similarity
                 return True
         return False
 
-    for done, record in enumerate(np.flatnonzero(candidates.is_crowded | (np.diff(first_pairs) > 0)).data):
-        if done % 1024 == 0:
-            progress(record)
-        ngrams = comparer.ngrams(record)
-        # A partner that was removed is no match, but the record that stays in its place may be.
-        partners = dict.fromkeys(
-            stays[candidates.earlier[first_pairs[record] : first_pairs[record + 1]]].tolist()
-        )
-        if not is_removed(record, ngrams, partners) and candidates.is_crowded[record]:
-            rarest = crowd.rarest(ngrams)
-            if not len(rarest.rows):
-                continue
-            others = _most_alike(crowd.may_match(rarest), record, signatures, threshold)
-            if not is_removed(record, ngrams, (other for other in others if other not in partners)):
-                crowd.add(record, rarest)
-    return stays, similarities
+    def _look_in_crowd(self, record: int, ngrams: Hashes) -> None:
+        rarest = self._crowd.rarest(ngrams)
+        if not len(rarest.rows):
+            return
+        others = self._crowd.may_match(rarest)
+        if not len(others) or not self._remove_if_matching(record, ngrams, self._most_alike(record, others)):
+            self._crowd.add(record, rarest)
 
-
-def _crowd_of(records: Ints, comparer: Comparer, threshold: float) -> Crowd:
-    ngrams = (
-        np.concatenate([*map(comparer.ngrams, records[start : start + _COUNTED_AT_ONCE].tolist())])
-        for start in range(0, len(records), _COUNTED_AT_ONCE)
-    )
-    return Crowd(ngrams, int(comparer.sizes[records].sum()), comparer.sizes, threshold)
-
-
-def _most_alike(others: Ints, record: int, signatures: Hashes, threshold: float) -> list[int]:
-    if not len(others):
-        return []
-    distance = differing_bins(signatures.take(others, axis=0), signatures[record])
-    ranked = (distance << 32 | others)[distance <= most_differing_bins(threshold)]
-    return [entry & 0xFFFFFFFF for entry in sorted(set(ranked.tolist()))[:_TRIED_FROM_CROWD]]
+    def _most_alike(self, record: int, others: Ints) -> list[int]:
+        threshold = self._comparer.threshold
+        if self._comparer.sizes[record] * (1 - threshold) <= _RANKED_BY_LEEWAY_UP_TO:
+            promise = self._comparer.leeway(record, others)
+        else:
+            distance = differing_bins(self._signatures.take(others, axis=0), self._signatures[record])
+            promise = most_differing_bins(threshold) - distance.astype(np.float64)
+        hopeful = np.flatnonzero(promise >= 0)
+        ranked = others[hopeful[np.argsort(-promise[hopeful], kind="stable")]]
+        return list(dict.fromkeys(ranked.tolist()))[:_TRIED_FROM_CROWD]

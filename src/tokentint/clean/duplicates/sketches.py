@@ -19,13 +19,12 @@ _BITS = 4
 """Kept of each bin, for estimates."""
 SIGNATURE_WIDTH = _BINS * _BITS // 64
 
-_MISSED = 0.003
+_MISSED = 0.0003
 """The share of pairs just at the threshold that would have no band in common, were bands independent."""
-_USUAL_BANDS = 44
+_USUAL_BANDS = 40
 
-_STEP = np.uint32(2**27)
-_EMPTY = np.uint32(2**31)
 _ROUNDS = 12
+"""Each doubles the filled bins, until few are empty."""
 
 
 @dataclass(frozen=True)
@@ -41,16 +40,11 @@ class Sketches:
 
 def sketches_of(ngrams: Words, threshold: float) -> Sketches:
     counts = ngrams.counts
-    least = np.full((_BINS, len(counts)), _EMPTY, np.uint32)
+    least = np.full((_BINS, len(counts)), 2**32 - 1, np.uint32)
     places = (ngrams.hashes >> np.uint64(57)).view(np.int64) * len(counts)
     places += np.repeat(np.arange(len(counts)), counts)
-    np.minimum.at(least.ravel(), places, ngrams.hashes.astype(np.uint32) & (_STEP - 1))
-    # A short record leaves bins empty. In each round every bin looks at another, the same for all records,
-    # and in the end it has the value that took the fewest steps to reach it.
-    for others in _shuffles(_ROUNDS, seed=1):
-        borrowed = least[others]
-        borrowed += _STEP
-        np.minimum(least, borrowed, out=least)
+    np.minimum.at(least.ravel(), places, ngrams.hashes.astype(np.uint32) >> 1)
+    _fill_empty_bins(least.view(np.int32))
     # Bins that hold the same n-gram must not agree by chance all at once.
     least *= _multipliers()
     least ^= least >> 15
@@ -62,14 +56,22 @@ def sketches_of(ngrams: Words, threshold: float) -> Sketches:
     return Sketches(counts > 0, keys, np.concatenate(planes, axis=1).view(np.uint64))
 
 
+def _fill_empty_bins(bins: NDArray[np.int32]) -> None:
+    """A short record leaves bins at -1. In each round they copy another bin, the same for all records."""
+    for others in _shuffles(_ROUNDS, seed=1):
+        copied = bins[others]
+        copied &= bins >> 31  # That is 0 for a filled bin. `np.where` takes several times as long.
+        np.maximum(bins, copied, out=bins)
+
+
 @functools.cache
 def bands_for(threshold: float) -> Ints:
     """The bins of each band. Wide bands let fewer unlike records meet, but more of them are needed.
 
     >>> [bands_for(threshold).shape for threshold in (0.5, 0.8, 0.95, 1.0)]
-    [(44, 3), (41, 9), (11, 16), (1, 16)]
+    [(61, 3), (35, 7), (11, 12), (1, 12)]
     """
-    for width in range(16, 2, -1):
+    for width in range(12, 2, -1):
         count = 1 if threshold == 1 else math.ceil(math.log(_MISSED) / math.log1p(-(threshold**width)))
         if count <= _USUAL_BANDS:
             break
@@ -87,14 +89,15 @@ def differing_bins(ours: Hashes, theirs: Hashes) -> NDArray[np.int64]:
     return np.add(counts[:, 0], counts[:, 1], dtype=np.int64)
 
 
+@functools.cache
 def most_differing_bins(threshold: float) -> int:
-    """Records that reach the threshold hardly ever differ in more: four standard deviations above the mean.
+    """Records that reach the threshold hardly ever differ in more: five standard deviations above the mean.
 
     >>> most_differing_bins(0.8), most_differing_bins(1.0)
-    (41, 0)
+    (46, 0)
     """
     chance = (1 - threshold) * (1 - 2**-_BITS)
-    return int(_BINS * chance + 4 * math.sqrt(_BINS * chance * (1 - chance)))
+    return int(_BINS * chance + 5 * math.sqrt(_BINS * chance * (1 - chance)))
 
 
 @functools.cache
