@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from tokentint.batch import Accuracy, Loader, fill_slots
     from tokentint.config.recipe import Field, Label, Recipe, Slot, View, load_recipe
     from tokentint.errors import TokentintError
-    from tokentint.plan import Mix, mix
+    from tokentint.mixture import mix
+    from tokentint.plan import Mix
     from tokentint.preparation import prepare
     from tokentint.store import Example, Store
     from tokentint.store import open_store as open
@@ -46,7 +47,8 @@ _HOMES = {
     "adapters": ("export",),
     "batch": ("Accuracy", "Loader", "fill_slots"),
     "errors": ("TokentintError",),
-    "plan": ("Mix", "mix"),
+    "mixture": ("mix",),
+    "plan": ("Mix",),
     "preparation": ("prepare",),
     "config.recipe": ("Field", "Label", "Recipe", "Slot", "View", "load_recipe"),
     "store": ("Example", "Store", "open"),

@@ -16,12 +16,13 @@ import json
 import re
 import shlex
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 # Unicode keeps these two code points for a program's own use, so no text needs them.
 _MARK = re.compile("\ufdd0(\\w+)(?:=([^\ufdd1]+))?\ufdd1")
 _flags: dict[str, str] = {}
+_keys: set[str] = set()
 
 
 def option(name: str, value: Any = None) -> str:
@@ -49,14 +50,44 @@ def as_flags(flags: Mapping[str, str]) -> Iterator[None]:
         _flags.clear()
 
 
+@contextlib.contextmanager
+def as_keys(names: Iterable[str]) -> Iterator[None]:
+    """In this block, these settings are spelt as a mixture file has them, even inside `as_flags`.
+
+    >>> with as_keys(["fields"]):
+    ...     spell(f"Pass {option('fields', {'output': 'answer'})}.")
+    'Pass fields = { output = "answer" }.'
+    """
+    added = set(names) - _keys
+    _keys.update(added)
+    try:
+        yield
+    finally:
+        _keys.difference_update(added)
+
+
+def in_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{toml_key(key)} = {in_toml(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(in_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str | bool) else str(value)
+
+
+def toml_key(key: str) -> str:
+    return key if re.fullmatch(r"[\w-]+", key, re.ASCII) else json.dumps(key, ensure_ascii=False)
+
+
 def _spell_mark(mark: re.Match[str]) -> str:
     name = mark[1]
     if mark[2] is None:
-        return _flags.get(name, name)
+        return name if name in _keys else _flags.get(name, name)
     try:
         value = json.loads(mark[2])
     except ValueError:  # A user's text that only looks like a mark.
         return mark[0]
+    if name in _keys:
+        return f"{name} = {in_toml(value)}"
     if name not in _flags:
         return f"{name}={_in_python(value)}"
     if value is True:

@@ -11,6 +11,7 @@ import tokentint
 from tokentint.cli.check_command import check
 from tokentint.cli.export_command import export
 from tokentint.cli.flags import FLAGS
+from tokentint.cli.mix_command import mix
 from tokentint.cli.notices import say
 from tokentint.cli.prepare_command import prepare, recipes
 from tokentint.cli.show_command import show
@@ -25,7 +26,7 @@ class _InOrderOfUse(click.Group):
         return list(self.commands)
 
 
-@click.group(cls=_InOrderOfUse, commands=[prepare, show, stats, export, check, verify, recipes])
+@click.group(cls=_InOrderOfUse, commands=[prepare, mix, show, stats, export, check, verify, recipes])
 @click.version_option(tokentint.__version__, message="tokentint %(version)s")
 def app() -> None:
     """Prepare fine-tuning data in which every token keeps its role."""
@@ -74,7 +75,7 @@ def _run(requests: dict[str, bool]) -> int:
     except click.Abort as error:
         if not isinstance(error.__context__, KeyboardInterrupt):  # click takes any EOFError for Ctrl-D.
             raise
-        if sys.argv[1:2] == ["prepare"]:
+        if sys.argv[1:2] in (["prepare"], ["mix"]):
             say("Stopped. The same command continues from the finished shards.")
         return 130
     except TokentintError as error:

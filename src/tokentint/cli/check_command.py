@@ -20,7 +20,7 @@ def check(tokenizer: str | None, model: str | None, **given: Any) -> None:
     It shows what the template does to a sample, and says whether packing is safe for the model.
     """
     from tokentint.paint.terminal import make_console
-    from tokentint.report.check import Line, check_tokenizer, print_check, print_lines
+    from tokentint.report.check import Line, check_tokenizer, model_lines, print_check, print_lines
     from tokentint.run.setup import tokenizer_for
 
     name = tokenizer or model
@@ -42,7 +42,6 @@ def check(tokenizer: str | None, model: str | None, **given: Any) -> None:
         from tokentint.adapters.packing_check import check_packing
 
         packing = check_packing(model)
-        verdict = f"{'safe' if packing.safe else 'not safe'}. {' '.join(packing.explanation.splitlines())}"
-        print_lines(console, (Line("Packing", verdict, not packing.safe),))
+        print_lines(console, model_lines(packing))
         if not packing.safe:
             sys.exit(1)

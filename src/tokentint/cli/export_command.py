@@ -1,7 +1,8 @@
 """`tokentint export`: a store as files that other programs read."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -9,6 +10,10 @@ from tokentint.cli import flags
 from tokentint.cli.notices import plain_warnings, say
 from tokentint.config.export_settings import ExportSettings
 from tokentint.errors import SettingError
+
+if TYPE_CHECKING:
+    from tokentint.mixture import Mixture
+    from tokentint.plan import Mix
 
 
 @click.command()
@@ -28,13 +33,13 @@ def export(
 ) -> None:
     """Write examples as JSON Lines, Parquet or Megatron files, or as text: OpenAI's messages.
 
-    STORE is the folder or URL that prepare printed. OUT is the file to write, the prefix of
-    Megatron's files, or - for standard output.
+    STORE is the folder or URL that prepare or mix printed. OUT is the file to write, the prefix of
+    Megatron's files, or - for standard output. A mixture's validation examples go beside OUT.
     """
     from tokentint.exports import exporting, megatron
     from tokentint.exports.output_files import STANDARD_OUTPUT
+    from tokentint.mixture import Mixture, open_data
     from tokentint.paint.phrases import counted
-    from tokentint.store import open_store
 
     to = exporting.format_of(out, to)
     if mark is not None and to == "megatron":
@@ -43,23 +48,39 @@ def export(
         raise SettingError(
             "--validation writes a second file, so it cannot go to standard output. Name a file."
         )
-    path = Path(out)
-    parts = {path: open_store(store)}
-    if validation is not None:
-        suffix = path.suffix if path.suffix.lower() in exporting.SUFFIXES else ""
-        beside = path.with_name(f"{path.name.removesuffix(suffix)}.validation{suffix}")
-        parts[path], parts[beside] = parts[path].split(validation, seed=seed)
-    if mark is not None:
-        parts[path] = parts[path].mark(mark, seed=seed)
-
     with plain_warnings():
-        if out == STANDARD_OUTPUT:
-            exports = [exporting.export(parts[path], out, to, **settings)]
+        data = open_data(store)
+        if isinstance(data, Mixture):
+            written = exporting.export(_mix_to_export(data, validation, mark, seed), out, to, **settings)
+            exports = [written, *filter(None, [written.validation])]
         else:
-            exports = exporting.export_together(parts, to, ExportSettings.from_table(settings))
+            path = Path(out)
+            parts = {path: data}
+            if validation is not None:
+                parts[path], parts[exporting.validation_path(path)] = data.split(validation, seed=seed)
+            if mark is not None:
+                parts[path] = parts[path].mark(mark, seed=seed)
+            if out == STANDARD_OUTPUT:
+                exports = [exporting.export(parts[path], out, to, **settings)]
+            else:
+                exports = exporting.export_together(parts, to, ExportSettings.from_table(settings))
     for done in exports:
         place = ", ".join(map(str, done.files)) or "standard output"
         tokens = f"{done.tokens:,} tokens, {done.trained_tokens:,} trained"
         say(f"Wrote {counted(done.examples, 'example')} ({tokens}) to {place}")
     if to == "megatron":
         say(megatron.NOTE)
+
+
+def _mix_to_export(mixture: "Mixture", validation: float | None, mark: float | None, seed: int) -> "Mix":
+    if validation is not None:
+        raise SettingError(
+            "A mixture has its own split, which keeps each prompt on one side.\n"
+            f"Leave out --validation, and write validation = {validation} in the mixture file."
+        )
+    mix = mixture.mix
+    if click.get_current_context().get_parameter_source("seed") != click.core.ParameterSource.DEFAULT:
+        mix = replace(mix, seed=seed)
+    if mark is not None:
+        mix = replace(mix, stores={name: each.mark(mark, seed=mix.seed) for name, each in mix.stores.items()})
+    return mix

@@ -26,6 +26,7 @@ _SORTED_BY = {
 @click.argument("indices", metavar="[INDEX]...", nargs=-1, type=int)
 @flags.value("--find", "REGEX", "Only examples whose text has this. Start with (?i) to ignore case.")
 @flags.value("--role", "ROLE", "Only examples that have this role. --find looks only there.")
+@flags.value("--source", "NAME", "Only examples from this source of a mixture.")
 @click.option("--sort", type=click.Choice(list(_SORTED_BY)), help="Show those with the most first.")
 @flags.switch("--reverse", "Show those with the least first or, without --sort, the last.")
 @flags.value("--top", "N", f"How many to show. Default: {_SHOWN}.", type=click.IntRange(min=0))
@@ -36,6 +37,7 @@ def show(
     indices: Sequence[int],
     find: str | None,
     role: str | None,
+    source: str | None,
     sort: Any,
     reverse: bool,
     top: int | None,
@@ -44,46 +46,59 @@ def show(
 ) -> None:
     """Show examples coloured by role, with trained tokens marked.
 
-    STORE is the folder or URL that prepare printed. Each INDEX is an example, counted from 0. Without one,
-    the first few are shown, or the first that match.
+    STORE is the folder or URL that prepare or mix printed. Each INDEX is an example, counted from 0. Without
+    one, the first few are shown, or the first that match, or the first of each source of a mixture.
     """
     import numpy as np
 
+    from tokentint.mixture import Mixture, open_data
     from tokentint.paint.picture import Folding, has_folds
     from tokentint.paint.terminal import make_console, print_pictures
-    from tokentint.report.searching import Search
-    from tokentint.report.showing import example_numbers, make_pictures
-    from tokentint.store import open_store
+    from tokentint.report.searching import Search, ranked
+    from tokentint.report.showing import Numbering
 
     if sort == "role" and role is None:
         raise SettingError("--sort role counts one role's tokens. Name it with --role.")
     if sort == "matches" and find is None:
         raise SettingError("--sort matches counts the matches of a pattern. Give it with --find.")
-    fitting, data = Fitting(**fit), open_store(store)
-    search, filters = Search(data, find, role), find is not None or role is not None
-    among = np.array(example_numbers(data, indices), np.int64) if indices else np.arange(len(data))
-    matching = search.ranked(among, sort, fitting, reverse=reverse) if filters or sort or reverse else among
-    chosen = matching[: (len(indices) or _SHOWN) if top is None else top].tolist()
+    fitting = Fitting(**fit)
+    with plain_warnings():
+        data = open_data(store)
+    numbering = Numbering(data)
+    searches = [Search(each, find, role) for each in numbering.stores]
+    filters, among = find is not None or role is not None, numbering.examples(indices, source)
+    is_search = bool(filters or sort or reverse)
+    matching = ranked(searches, among, sort, fitting, reverse=reverse) if is_search else among
+    chosen = matching[: (len(indices) or _SHOWN) if top is None else top]
+    one_of_each = isinstance(data, Mixture) and not (is_search or indices or source) and top is None
+    if one_of_each:
+        chosen = np.unique(numbering.firsts)[:-1]
 
     console, hints = make_console(), []
-    if chosen:
+    if len(chosen):
         with plain_warnings():
-            pictures = make_pictures(data, chosen, fitting, None if full else Folding())
+            pictures = numbering.pictures(chosen, fitting, None if full else Folding())
         if find is not None:
+            matches = [searches[at].first_match(index) for at, index in numbering.located(chosen)]
             pictures = [
-                replace(picture, facts=(("Found", search.first_match(number)), *picture.facts))
-                for picture, number in zip(pictures, chosen, strict=True)
+                replace(picture, facts=(("Found", match), *picture.facts))
+                for picture, match in zip(pictures, matches, strict=True)
             ]
-        print_pictures(console, pictures, data.roles)
+        print_pictures(console, pictures, numbering.roles)
         if has_folds(pictures):
             hints.append("Add --full to see every token.")
-    if filters or sort or reverse:
+    if is_search:
         hints.insert(0, _describe_search(len(among), len(matching), len(chosen), filters, sort, reverse))
-    elif not indices and 0 < len(chosen) < len(data):
-        others = f"Name others by number, up to {len(data) - 1}."
-        hints.insert(0, f"The first {len(chosen):,} of {len(data):,} examples. {others}")
+    elif one_of_each and len(chosen) < len(among):
+        others = f"Name others by number, up to {among[-1]}, or choose a source with --source."
+        hints.insert(0, f"The first example of each source, of {len(among):,} in all. {others}")
+    elif not indices and 0 < len(chosen) < len(among):
+        others = f"Name others by number, up to {among[-1]}."
+        hints.insert(0, f"The first {len(chosen):,} of {len(among):,} examples. {others}")
+    elif source and not len(among):
+        hints.append(f"{source} has no such example.")
     if text := " ".join(filter(None, hints)):
-        console.print("\n" + text if chosen else text, style="dim")
+        console.print("\n" + text if len(chosen) else text, style="dim")
 
 
 def _describe_search(total: int, matching: int, shown: int, filters: bool, sort: Any, reverse: bool) -> str:

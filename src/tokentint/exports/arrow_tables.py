@@ -12,6 +12,7 @@ from tokentint.batch.unpadded import read_for_export
 from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.columns import LABEL, RECORD, Column, declared
 from tokentint.exports.column_choice import PLACE, carried_on_request, places_of_items
+from tokentint.exports.of_mixtures import has_source_column, sources_of_items, with_source
 from tokentint.plan import Pool
 
 _PLAIN = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
@@ -20,8 +21,11 @@ _AS_JSON = {b"encoding": b"json"}
 """Marks a kept column that is nested or of mixed types. Each of its values is written as JSON text."""
 
 
-def schema_of(pool: Pool, items: Ints, *, labelled: bool, columns: Sequence[str] | None = None) -> pa.Schema:
-    """One for all runs of examples. Kept columns can hold anything, so every value has a say in theirs."""
+def schema_of(
+    pool: Pool, items: Ints, *more: tuple[Pool, Ints], labelled: bool, columns: Sequence[str] | None = None
+) -> pa.Schema:
+    """One for these items and any `more`. Kept columns can hold anything, so every value has a say."""
+    parts = [(pool, items), *more]
     unpadded = read_for_export(pool, items[:1], carried_on_request(pool, columns))
     fields = {RECORD.name: _arrow_type(RECORD)}  # It comes first.
     for prefix, view in unpadded.views.items():
@@ -34,8 +38,8 @@ def schema_of(pool: Pool, items: Ints, *, labelled: bool, columns: Sequence[str]
             del fields[LABEL.name]
 
     kinds: dict[str, set[type]] = defaultdict(set)
-    for block in pool.blocks(items):
-        for extra in pool.take(block, ids=False).extra or ():
+    for taken in (part.take(block, ids=False) for part, chosen in parts for block in part.blocks(chosen)):
+        for extra in taken.extra or ():
             for key, value in extra.items():
                 wide = type(value) is int and not -(2**63) <= value < 2**63
                 kinds[key].add(object if wide else type(value))
@@ -45,6 +49,8 @@ def schema_of(pool: Pool, items: Ints, *, labelled: bool, columns: Sequence[str]
             fields[key] = _PLAIN.get(types.pop(), _JSON)
         else:
             fields[key] = _JSON if types else pa.null()
+    if has_source_column(pool):
+        fields = with_source(fields, pa.string())
     if columns:
         fields.setdefault(PLACE, pa.string())
         fields = {name: fields.get(name, pa.null()) for name in columns}
@@ -57,6 +63,8 @@ def schema_of(pool: Pool, items: Ints, *, labelled: bool, columns: Sequence[str]
 def table_of(pool: Pool, items: Ints, schema: pa.Schema) -> pa.Table:
     unpadded = read_for_export(pool, items, carried_on_request(pool, schema.names))
     table: dict[str, Any] = dict(unpadded.values)
+    if has_source_column(pool):
+        table = with_source(table, sources_of_items(pool, items))
     if PLACE in schema.names and PLACE not in table:
         table[PLACE] = places_of_items(pool, items)
     for prefix, view in unpadded.views.items():

@@ -8,6 +8,7 @@ import numpy as np
 from tokentint.core.arrays import Ints
 from tokentint.core.columns import COLUMNS
 from tokentint.errors import SettingError
+from tokentint.exports.of_mixtures import KEPT_SOURCE, SOURCE, has_source_column
 from tokentint.plan import Pool
 from tokentint.store.internals import places_of
 from tokentint.wording import option
@@ -19,11 +20,14 @@ PLACE = "place"
 def check_columns(asked: Sequence[str], known: Iterable[str], pools: Sequence[Pool]) -> None:
     """Refuse a name that is neither `known` nor a kept column of some example."""
     names = dict.fromkeys(known)
+    renamed = {SOURCE: KEPT_SOURCE} if has_source_column(pools[0]) else {}
+    names |= dict.fromkeys(renamed)
     for pool in pools:
         for block in pool.blocks(np.arange(len(pool))):
             if names.keys() >= set(asked):
                 return
-            names |= dict.fromkeys(key for extra in pool.take(block, ids=False).extra or () for key in extra)
+            extras = pool.take(block, ids=False).extra or ()
+            names |= dict.fromkeys(renamed.get(key, key) for extra in extras for key in extra)
     for name in asked:
         if name not in names:
             near = difflib.get_close_matches(name, names, 1, 0.75)

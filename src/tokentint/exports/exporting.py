@@ -4,9 +4,9 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, get_args
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal, get_args
 
 import msgspec
 import numpy as np
@@ -18,15 +18,27 @@ from tokentint.config.declaring import keywords_of, one_of
 from tokentint.config.export_settings import ExportSettings
 from tokentint.core.arrays import Ints
 from tokentint.core.columns import COLUMNS
-from tokentint.errors import SettingError, StoreError
+from tokentint.errors import DataError, SettingError, StoreError
 from tokentint.exports import megatron
 from tokentint.exports.column_choice import PLACE, carried_on_request, check_columns, places_of_items
 from tokentint.exports.earlier_exports import is_jsonl_export, is_parquet_export
+from tokentint.exports.of_mixtures import (
+    KEPT_SOURCE,
+    SOURCE,
+    has_source_column,
+    items_to_export,
+    sources_of_items,
+    validation_of,
+    with_source,
+)
 from tokentint.exports.output_files import STANDARD_OUTPUT, standard_output, whole_or_absent
-from tokentint.exports.targets import check_is_not_source, check_target
+from tokentint.exports.targets import check_is_not_source, check_target, is_stream
 from tokentint.plan import Mix, Pool, describe
 from tokentint.store import Store
 from tokentint.wording import option, warn
+
+if TYPE_CHECKING:
+    import pyarrow
 
 Format = Literal["jsonl", "parquet", "megatron", "messages"]
 
@@ -48,6 +60,8 @@ class Export:
     """For messages, the lines. A chat that its template splits into several examples is one."""
     tokens: int
     trained_tokens: int
+    validation: "Export | None" = None
+    """What a mixture's held-out examples gave, in files beside these."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +81,8 @@ def export(given: _ExportArguments) -> Export:
     """Write the examples in source order, and warn of what fitting cut or dropped.
 
     `to` is by default what the suffix of `out` says. A mix gives each store its quota, one after
-    another. The other settings are `Loader`'s. A file gets its name only once it is whole.
+    another. One from a mixture file also has a `source` column, and writes its validation examples beside
+    `out`. The other settings are `Loader`'s. A file gets its name only once it is whole.
     An existing file is replaced only if it is an earlier export, or with `force`.
     `out="-"` is standard output. `to="messages"` writes text in OpenAI's shape, for which it reads
     the store's source again. For example::
@@ -76,16 +91,41 @@ def export(given: _ExportArguments) -> Export:
         print(written.examples, written.files)
     """
     to = format_of(given.out, given.to)
+    validation, out = validation_of(given.data), Path(given.out)
+    if validation is not None and (given.out == STANDARD_OUTPUT or is_stream(out)):
+        warn("The validation examples need a second file, so they are left out. Name a file.", stacklevel=3)
+        validation = None
     if given.out == STANDARD_OUTPUT:
         return _export_to_standard_output(given.data, to, given)
-    return export_together({Path(given.out): given.data}, to, given)[0]
+    if validation is None:
+        return export_together({out: given.data}, to, given)[0]
+    training, held_out = export_together({out: given.data, validation_path(out): validation}, to, given)
+    return replace(training, validation=held_out)
+
+
+def validation_path(out: Path) -> Path:
+    """
+    >>> validation_path(Path("tokens.parquet")).name, validation_path(Path("v1.2")).name
+    ('tokens.validation.parquet', 'v1.2.validation')
+    """
+    suffix = out.suffix if out.suffix.lower() in SUFFIXES else ""
+    return out.with_name(f"{out.name.removesuffix(suffix)}.validation{suffix}")
 
 
 def export_together(parts: Mapping[Path, Store | Mix], to: Format, settings: ExportSettings) -> list[Export]:
     """Several exports, such as training and validation data. If one cannot be made, none is."""
-    pools = [Pool(data, Fitting.part_of(settings)) for data in parts.values()]
+    pools: list[Pool] = []
+    for out, data in parts.items():
+        try:
+            pools.append(Pool(data, Fitting.part_of(settings)))
+        except DataError as error:
+            raise error.within(f"{out}: " if pools else "") from None
     targets = [Path(os.path.expanduser(out)) for out in parts]
-    path_sets = [megatron.paths(target) if to == "megatron" else (target,) for target in targets]
+    with_sources = has_source_column(pools[0])
+    path_sets = [
+        megatron.paths(target, with_sources=with_sources) if to == "megatron" else (target,)
+        for target in targets
+    ]
     for pool, paths in zip(pools, path_sets, strict=True):
         _check(pool, paths, to, settings)
 
@@ -135,6 +175,8 @@ def _check(pool: Pool, paths: Sequence[Path], to: Format, settings: ExportSettin
         if to == "megatron":
             return megatron.is_export(paths)
         columns = [*_first_example(pool), *(settings.columns or ())]
+        if has_source_column(pool):
+            columns += [SOURCE, KEPT_SOURCE]
         return is_jsonl_export(path, columns) or is_parquet_export(path, columns)
 
     for path in paths:
@@ -169,19 +211,29 @@ def _writer(
             known = [name for pool in pools for name in _first_example(pool, labelled=labelled, also=also)]
             check_columns(settings.columns, [*known, PLACE], pools)
         for pool in pools:
+            chosen = settings.columns if to != "messages" else None
+            if pool.is_weighted and chosen and not any(name.endswith("loss_weights") for name in chosen):
+                warn(f"The examples have loss_weights, which {option('columns')} leaves out.", stacklevel=6)
             if losses := describe(pool.fits):
                 warn(losses, stacklevel=6)
+        items_of = {pool: items_to_export(pool) for pool in pools}
+        if to == "parquet":
+            from tokentint.exports.arrow_tables import schema_of
+
+            first, *others = items_of.items()
+            schema = schema_of(*first, *others, labelled=labelled, columns=settings.columns)
 
         def write(pool: Pool, paths: tuple[Path, ...], files: Sequence[BinaryIO]) -> Export:
-            items = pool.draw(None)
+            items = items_of[pool]
             count = len(items)
             if to == "messages":
                 count = messages.write(pool, items, files[0])
             elif to == "megatron":
                 megatron.write(pool, items, files)
+            elif to == "parquet":
+                _write_parquet(pool, items, files[0], schema)
             else:
-                write_table = _write_jsonl if to == "jsonl" else _write_parquet
-                write_table(pool, items, files[0], labelled, settings.columns)
+                _write_jsonl(pool, items, files[0], labelled, settings.columns)
             tokens, trained = (int(each[items].sum(dtype=np.int64)) for each in (pool.lengths, pool.trained))
             return Export(to, paths, count, tokens, trained)
 
@@ -221,6 +273,8 @@ def _write_jsonl(
     encoder, also = msgspec.json.Encoder(), carried_on_request(pool, columns)
     for block in pool.blocks(items, 1 << 17):
         rows = examples(pool, block, labelled=labelled, also=also)
+        if has_source_column(pool):
+            rows = list(map(with_source, rows, sources_of_items(pool, block)))
         if columns:
             if PLACE in columns:
                 places = places_of_items(pool, block)
@@ -229,14 +283,11 @@ def _write_jsonl(
         file.write(encoder.encode_lines(rows))
 
 
-def _write_parquet(
-    pool: Pool, items: Ints, file: BinaryIO, labelled: bool, columns: Sequence[str] | None
-) -> None:
+def _write_parquet(pool: Pool, items: Ints, file: BinaryIO, schema: "pyarrow.Schema") -> None:
     import pyarrow.parquet as pq
 
-    from tokentint.exports.arrow_tables import schema_of, table_of
+    from tokentint.exports.arrow_tables import table_of
 
-    schema = schema_of(pool, items, labelled=labelled, columns=columns)
     with pq.ParquetWriter(file, schema, compression="zstd", write_statistics=False) as writer:
         for block in pool.blocks(items):
             writer.write_table(table_of(pool, block, schema))

@@ -11,31 +11,32 @@ from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.spans import Layout
 from tokentint.core.trained import token_trained
 from tokentint.errors import SettingError
+from tokentint.exports.of_mixtures import sources_of_items
 from tokentint.plan import Pool
+from tokentint.plan.weighting import token_weights
 from tokentint.wording import option
 
 NOTE = (
     "Megatron's format holds no loss mask, and its GPTDataset trains on every token. To train on fewer, "
-    "read the _loss_mask pair too: it has 1 at each trained token."
+    "read the _loss_mask pair too: it has 1, or the loss weight, at each trained token."
 )
 
-_TYPE_CODES = {"u1": 1, "<i4": 4, "<u2": 8}
+_TYPE_CODES = {"u1": 1, "<i4": 4, "<f4": 7, "<u2": 8}
 _HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\0\0"
 
 
-def paths(out: Path) -> tuple[Path, ...]:
-    """The six files, from a prefix or the name of one of them.
+def paths(out: Path, *, with_sources: bool = False) -> tuple[Path, ...]:
+    """The six files, from a prefix or the name of one of them. A mixture's sources are in a seventh.
 
     >>> [path.name for path in paths(Path("v1.2.bin"))][:4]
     ['v1.2.bin', 'v1.2.idx', 'v1.2_loss_mask.bin', 'v1.2_loss_mask.idx']
     """
     prefix = out.stem if out.suffix.lower() in (".bin", ".idx") else out.name
-    return tuple(
-        out.with_name(prefix + part + suffix)
-        for part in ("", "_loss_mask", "_colors")
-        for suffix in (".bin", ".idx")
-    )
+    endings = [part + suffix for part in ("", "_loss_mask", "_colors") for suffix in (".bin", ".idx")]
+    if with_sources:
+        endings.append("_source.txt")
+    return tuple(out.with_name(prefix + ending) for ending in endings)
 
 
 def check(layout: Layout) -> None:
@@ -49,12 +50,20 @@ def check(layout: Layout) -> None:
 
 def write(pool: Pool, items: Ints, files: Sequence[BinaryIO]) -> None:
     """`files` are those of `paths`. Each example is one document of one sequence."""
-    types = ("<u2" if pool.mix.tokenizer_info.vocab_size <= 1 << 16 else "<i4", "u1", "u1")
+    id_type = "<u2" if pool.mix.tokenizer_info.vocab_size <= 1 << 16 else "<i4"
+    types, roles = (id_type, "<f4" if pool.is_weighted else "u1", "u1"), pool.layout.roles
     for block in pool.blocks(items):
         taken = pool.take(block)
-        arrays = taken.ids, token_trained(taken, pool.layout.roles, pool.fitting.train_on), taken.colors
-        for file, array, type_ in zip(files[::2], arrays, types, strict=True):
+        mask = (
+            token_weights(taken, roles, pool.fitting)
+            if pool.is_weighted
+            else token_trained(taken, roles, pool.fitting.train_on)
+        )
+        arrays = taken.ids, mask, taken.colors
+        for file, array, type_ in zip(files[:6:2], arrays, types, strict=True):
             file.write(array.astype(type_).data)
+        for file in files[6:]:
+            file.write("".join(f"{name}\n" for name in sources_of_items(pool, block)).encode())
     for file, type_ in zip(files[1::2], types, strict=True):
         _write_index(file, pool.lengths[items, 0], type_)
 
@@ -68,11 +77,13 @@ def _write_index(file: BinaryIO, lengths: Ints, type_: str) -> None:
 
 
 def is_export(files: Sequence[Path]) -> bool:
-    """Whether all six of `paths` are there, and agree. One pair alone may be from Megatron's own tools."""
+    """Whether all of `paths` are there, and agree. One pair alone may be from Megatron's own tools."""
     if not all(file.is_file() for file in files):
         return False
-    ids, loss_mask, colors = map(_lengths, files[::2], files[1::2])
-    return ids is not None and ids == loss_mask == colors
+    ids, loss_mask, colors = map(_lengths, files[:6:2], files[1::2])
+    if ids is None or not ids == loss_mask == colors:
+        return False
+    return all(sources.read_bytes().count(b"\n") == len(ids) // 4 for sources in files[6:])
 
 
 def _lengths(tokens: Path, index: Path) -> bytes | None:

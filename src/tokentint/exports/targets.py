@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tokentint.errors import SettingError
+from tokentint.mixture.folder import ENTRIES, is_mixture
 from tokentint.store import Store
 from tokentint.store.format.disk import checksum
 from tokentint.store.format.manifest import BUILDS, MANIFEST, MARKER, TOKENIZER
@@ -62,6 +63,8 @@ def _is_part_of_a_store(path: Path, stores: Sequence[Store]) -> bool:
     for spelling in (Path(os.path.abspath(path)), Path(os.path.realpath(path))):
         for part in (spelling, *spelling.parents):
             if part.name in _STORE_ENTRIES and (part.parent in given or os.path.exists(part.parent / MARKER)):
+                return True
+            if part.name in ENTRIES and is_mixture(part.parent):
                 return True
     return False
 

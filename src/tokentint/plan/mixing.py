@@ -5,9 +5,11 @@ import numbers
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from pathlib import Path
 from typing import Literal
 
-from tokentint.config.declaring import one_of, whole_number
+from tokentint.config.declaring import invalid, one_of, whole_number
+from tokentint.core.columns import LARGEST_WEIGHT
 from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
 from tokentint.store import Store
@@ -31,6 +33,10 @@ class Mix:
     """For each store, what the loss of its tokens is multiplied by."""
     validation: dict[str, Store] = field(default_factory=dict)
     """What a mixture file held out of each source, ready for a trainer's `eval_dataset`."""
+    path: Path | None = None
+    """The folder, for a mix that comes from a mixture file."""
+    seed: int = 0
+    """The mixture file's. It chose the validation records, and chooses what an export samples."""
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -70,20 +76,14 @@ def mix(
     size: int | None = None,
     cap: int | None = None,
     temperature: float | None = None,
+    loss_weight: Sequence[float] | Mapping[str, float] | None = None,
 ) -> Mix:
-    """Mix stores for a `Loader`, whose `shares` then tells what each gives and how often it repeats.
-
-    `weights`, `size` (of an epoch) and `cap` are all counted `by` examples or tokens. Without weights a
-    store's share follows its own size, limited to `cap` and raised to the power 1 / `temperature`.
-    An epoch is by default as large as the stores together, each limited to `cap`. For example::
-
-        both = tokentint.mix({"tasks": tasks, "chats": chats}, weights=[3, 1], by="tokens")
-        print(tokentint.Loader(both).shares)
-    """
+    """`tokentint.mix` for stores that are already prepared."""
     named = dict(stores) if isinstance(stores, Mapping) else _numbered(stores)
     if not named or not all(isinstance(store, Store) for store in named.values()):
         raise SettingError(
-            "mix takes a list or dict of stores, as tokentint.prepare and tokentint.open give."
+            "mix takes a list or dict of stores, as tokentint.prepare and tokentint.open give, or the path "
+            "of a mixture file or its folder."
         )
     one_of("by", by, ("examples", "tokens"))
     if weights is not None and (cap is not None or temperature is not None):
@@ -98,6 +98,7 @@ def mix(
         None if size is None else whole_number("size", size, 1),
         None if cap is None else whole_number("cap", cap, 1),
         None if temperature is None else float(temperature),
+        None if loss_weight is None else _loss_weights(loss_weight, list(named)),
     )
 
 
@@ -129,6 +130,21 @@ def _weights(weights: Sequence[float] | Mapping[str, float], names: list[str]) -
     ):
         raise SettingError(f"The weights are {weights!r}. Give numbers from 0 up, at least one above 0.")
     return tuple(map(float, values))
+
+
+def _loss_weights(given: Sequence[float] | Mapping[str, float], names: list[str]) -> tuple[float, ...] | None:
+    """A dict may leave out the stores whose weight is 1. None if no store has another."""
+    if isinstance(given, Mapping) and given.keys() <= set(names):
+        values = [given.get(name, 1) for name in names]
+    elif isinstance(given, Sized) and not isinstance(given, Mapping) and len(given) == len(names):
+        values = list(given)
+    else:
+        raise invalid("loss_weight", given, f"a list or dict with a number for: {', '.join(map(str, names))}")
+    if not all(
+        isinstance(value, numbers.Real) and 0 <= value <= LARGEST_WEIGHT for value in values
+    ) or not any(values):
+        raise invalid("loss_weight", given, f"numbers from 0 to {LARGEST_WEIGHT:,}, at least one above 0")
+    return None if all(value == 1 for value in values) else tuple(map(float, values))
 
 
 def _joint_layout(stores: dict[str, Store]) -> Layout:

@@ -6,4 +6,6 @@ listing           the records behind those numbers
 text, page        the numbers for the terminal, and as one HTML page with `charts`
 check             what a tokenizer and its chat template do to data
 summary           the lines that `prepare` prints
+mixtures/         all that for a mixture
+pages/            the templates and the style sheet of the HTML page
 """

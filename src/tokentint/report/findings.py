@@ -1,15 +1,16 @@
 """What in a store's numbers a person should know before training, most serious first."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from tokentint.core.arrays import Ints
 from tokentint.paint.phrases import counted
 from tokentint.plan.costs import describe_preambles
 from tokentint.plan.costs import percent as percent
 from tokentint.plan.fitted import LABELLED_FALSE
-from tokentint.report.stats import Stats
+from tokentint.report.stats import Batching, Stats
+from tokentint.store.removals import RemovalReason
 from tokentint.wording import option, spell
 
 Level = Literal["problem", "warning", "tip"]
@@ -37,7 +38,16 @@ def _because(table: Mapping[str, int] | Mapping[str, Ints]) -> str:
 
 
 def find(stats: Stats) -> list[Finding]:
-    findings = _losses(stats) + _preparation(stats) + _training(stats)
+    tips = batching_tips(stats.batching, stats.batch_size, stats.pack_width, _model_limit(stats))
+    return most_serious_first(about_examples(stats) + tips)
+
+
+def about_examples(stats: Stats) -> list[Finding]:
+    """All but how to batch them, which in a mixture is not up to one source."""
+    return _records(stats) + _losses(stats) + _preparation(stats) + _training(stats)
+
+
+def most_serious_first(findings: list[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: ("problem", "warning", "tip").index(finding.level))
 
 
@@ -50,15 +60,27 @@ def _level(lost: int, total: int) -> Level:
     return "problem" if lost >= _MUCH_LOST * total else "warning"
 
 
-def _losses(stats: Stats) -> list[Finding]:
-    fitted, summary, stored = stats.fit, stats.store.summary, len(stats.store)
-    findings = []
-    if skipped := summary["skipped"]:
-        bad = skipped - summary["skipped_by_reason"].get("duplicate", 0)
-        text = f"{counted(skipped, 'record')} skipped ({percent(skipped, summary['records'])})."
+def _records(stats: Stats) -> list[Finding]:
+    """What the user asked to have removed is no problem, however much it is."""
+    summary, findings = stats.origin.summary, []
+    records, skipped = summary["records"], dict(summary["skipped_by_reason"])
+    # `dedupe` leaves out repeats as a store is built, and those count as skipped.
+    cleaning = [each for each in get_args(RemovalReason) if each != "duplicate" or not summary["duplicates"]]
+    removed = {reason: skipped.pop(reason) for reason in cleaning if reason in skipped}
+    if count := sum(skipped.values()):
+        text = f"{counted(count, 'record')} skipped ({percent(count, records)})."
         findings.append(
-            Finding(_level(bad, summary["records"]), text, _because(summary["skipped_by_reason"]))
+            Finding(_level(count - skipped.get("duplicate", 0), records), text, _because(skipped))
         )
+    if count := sum(removed.values()):
+        text = f"{counted(count, 'record')} removed by cleaning ({percent(count, records)})."
+        findings.append(Finding("warning", text, _because(removed)))
+    return findings
+
+
+def _losses(stats: Stats) -> list[Finding]:
+    fitted, stored = stats.fit, len(stats.store)
+    findings = []
     if dropped := fitted.examples_dropped:
         text = f"{counted(dropped, 'example')} dropped ({percent(dropped, stored)})."
         level = _level(dropped, stored)
@@ -119,7 +141,7 @@ def _length_advice(stats: Stats) -> str:
 
 
 def _preparation(stats: Stats) -> list[Finding]:
-    summary = stats.store.summary
+    summary = stats.origin.summary
     findings = [Finding("warning", message) for message in summary["warnings"]]
     findings += [
         Finding("warning", f"{counted(n, 'record')}: {note}.") for note, n in summary["notes"].items()
@@ -135,16 +157,20 @@ def _training(stats: Stats) -> list[Finding]:
         text = f"Only {percent(stats.trained_tokens, stats.tokens)} of the tokens are trained."
         advice = "That suits short answers. If yours are long, look at the examples."
         findings.append(Finding("tip", text, advice))
-    if stats.batching:
-        limit = _model_limit(stats)
-        too_wide = limit and (stats.pack_width or 0) > limit
-        ways = [way for way in stats.batching if not (too_wide and way.name == "packed")]
-        padded, best = ways[0], min(ways, key=lambda way: way.padding)
-        saved = (padded.padding - best.padding) / max(padded.tokens + padded.padding, 1)
-        if saved >= _WORTH_SAVING:
-            packing = f"pack=True, max_length={stats.pack_width}"  # A loader's: no command makes batches.
-            setting = packing if best.name == "packed" else "group_by_length=True"
-            text = f"Plain batches of {stats.batch_size} are {percent(padded.padding_share)} padding."
-            advice = f"With {setting} the model reads {percent(saved)} fewer positions."
-            findings.append(Finding("tip", text, advice))
     return findings
+
+
+def batching_tips(
+    batching: Sequence[Batching], batch_size: int, pack_width: int | None, model_limit: int | None
+) -> list[Finding]:
+    too_wide = model_limit and (pack_width or 0) > model_limit
+    if not (ways := [way for way in batching if not (too_wide and way.name == "packed")]):
+        return []
+    padded, best = ways[0], min(ways, key=lambda way: way.padding)
+    saved = (padded.padding - best.padding) / max(padded.tokens + padded.padding, 1)
+    if saved < _WORTH_SAVING:
+        return []
+    packing = f"pack=True, max_length={pack_width}"  # A loader's: no command makes batches.
+    setting = packing if best.name == "packed" else "group_by_length=True"
+    text = f"Plain batches of {batch_size} are {percent(padded.padding_share)} padding."
+    return [Finding("tip", text, f"With {setting} the model reads {percent(saved)} fewer positions.")]

@@ -1,10 +1,12 @@
 """The report as one HTML page. It has no script and loads nothing, and its policy forbids both."""
 
 import base64
+import functools
 import hashlib
 import os
 import re
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -22,9 +24,10 @@ from tokentint.paint.phrases import counted, one_line
 from tokentint.paint.picture import Folding
 from tokentint.report import charts
 from tokentint.report.findings import Finding, find, percent
-from tokentint.report.showing import make_pictures
-from tokentint.report.stats import Stats
+from tokentint.report.showing import SourceInMixture, make_pictures
+from tokentint.report.stats import EpochNumbers, Stats
 from tokentint.report.text import batching_name, describe_fitting
+from tokentint.store import Store
 from tokentint.store.store import SkippedRecord
 
 _SKIPS_FOR_EACH_REASON = 10
@@ -49,14 +52,20 @@ class _Change:
 
 
 def write_page(stats: Stats, path: str | os.PathLike[str], *, force: bool = False) -> None:
+    write_report(lambda: render_page(stats), [stats.store], path, force)
+
+
+def write_report(
+    render: Callable[[], str], stores: Sequence[Store], path: str | os.PathLike[str], force: bool
+) -> None:
     """An existing file is replaced only if it is an earlier report, or with `force`."""
     if path == STANDARD_OUTPUT:
         name, output = "standard output", standard_output()
     else:
         target = Path(os.path.expanduser(path))
-        check_target(target, [stats.store], "report", _is_report, force)
+        check_target(target, stores, "report", _is_report, force)
         name, output = str(path), whole_or_absent([target])
-    page = render_page(stats)
+    page = render()
     try:
         with output as [file]:
             file.write(page.encode())
@@ -76,11 +85,67 @@ def _is_report(path: Path) -> bool:
 
 
 def render_page(stats: Stats) -> str:
-    store, findings, limit = stats.store, find(stats), stats.fit.fitting.max_length
-    style = _resource("page.css") + web.stylesheet(store.roles)
+    store, facts = stats.store, stats.store.summary
+    return framed(
+        store_sections(stats, store.roles),
+        find(stats),
+        store.roles,
+        title=title_of(facts["sources"]),
+        kind="Recipe",
+        content=facts["recipe"],
+        facts=facts,
+        fitting=describe_fitting(stats.fit),
+        identity=f"store {store.key[:12]}",
+    )
+
+
+def framed(body: Markup, findings: list[Finding], roles: Sequence[str], **values: object) -> str:
+    """The whole page: its heading, the findings, and then `body`."""
+    style = _resource("page.css") + web.stylesheet(roles)
+    page = filled(
+        "page.html",
+        version=tokentint.__version__,
+        style=Markup(style),
+        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
+        findings=findings,
+        verdict=_verdict(findings),
+        body=body,
+        **values,
+    )
+    return str(page)
+
+
+def store_sections(stats: Stats, roles: Sequence[str], part: SourceInMixture | None = None) -> Markup:
+    """`roles` are the page's, which in a mixture are more than the store's."""
+    limit = stats.fit.fitting.max_length
     scale = charts.Scale.over(stats.stored.percentile(0), stats.stored.percentile(100))
-    longest_role = max((role.lengths.percentile(100) for role in stats.roles), default=2)
+    classes = dict(zip(roles, web.role_classes(roles), strict=True))
+    return filled(
+        "store.html",
+        facts=stats.origin.summary,
+        stats=stats,
+        fit=stats.fit,
+        limit=limit,
+        is_alone=part is None,
+        held_out=part.held_out if part else 0,
+        colors=[classes[role] for role in stats.store.roles],
+        scale=scale,
+        histogram=charts.histogram(stats.stored, scale, limit),
+        skips=_skips(stats),
+        changes=_changes(stats, part.first_example if part else 0),
+        samples=_samples(stats, roles, part),
+    )
+
+
+def filled(template: str, **values: object) -> Markup:
+    """One of the templates in `pages/`."""
+    return Markup(_environment().get_template(template).render(values))
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_resource),
         autoescape=True,
         finalize=_as_text,
         undefined=jinja2.StrictUndefined,
@@ -88,32 +153,20 @@ def render_page(stats: Stats) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"n": "{:,}".format, "percent": percent, "counted": counted}
-    return environment.from_string(_resource("page.html")).render(
-        version=tokentint.__version__,
-        style=Markup(style),
-        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
-        title=_title(store.summary["sources"]),
-        facts=store.summary,
-        stats=stats,
-        fit=stats.fit,
-        limit=limit,
-        fitting=describe_fitting(stats.fit),
-        findings=findings,
-        verdict=_verdict(findings),
-        colors=web.role_classes(store.roles),
-        stack=charts.stack,
-        scale=scale,
-        role_scale=charts.Scale.over(1, longest_role),
-        histogram=charts.histogram(stats.stored, scale, limit),
-        batching_name=batching_name,
-        skips=_skips(stats),
-        changes=_changes(stats),
-        samples=_samples(stats),
-    )
+    environment.globals |= {
+        "stack": charts.stack,
+        "batching_name": batching_name,
+        "scale_for_roles": _scale_for_roles,
+    }
+    return environment
+
+
+def _scale_for_roles(stats: EpochNumbers) -> charts.Scale:
+    return charts.Scale.over(1, max((role.lengths.percentile(100) for role in stats.roles), default=2))
 
 
 def _resource(name: str) -> str:
-    return files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return files(__package__).joinpath("pages", name).read_text(encoding="utf-8")
 
 
 def _as_text(value: object) -> object:
@@ -123,7 +176,7 @@ def _as_text(value: object) -> object:
     )
 
 
-def _title(sources: list[str]) -> str:
+def title_of(sources: list[str]) -> str:
     names = [source.replace("\\", "/").rstrip("/").rpartition("/")[2] for source in sources]
     return " and ".join(names) if len(names) <= 2 else f"{names[0]} and {len(names) - 1:,} more files"
 
@@ -139,10 +192,10 @@ def _verdict(findings: list[Finding]) -> Finding:
 
 def _skips(stats: Stats) -> dict[str, list[SkippedRecord]]:
     """The first few for each reason, so that a common reason does not hide a rare one."""
-    counts = stats.store.summary["skipped_by_reason"]
+    counts = stats.origin.summary["skipped_by_reason"]
     by_reason: dict[str, list[SkippedRecord]] = {reason: [] for reason in counts}
     wanted = sum(min(count, _SKIPS_FOR_EACH_REASON) for count in counts.values())
-    for skip in stats.store.skipped():
+    for skip in stats.origin.skipped():
         if len(by_reason[skip.reason]) < _SKIPS_FOR_EACH_REASON:
             by_reason[skip.reason].append(skip)
             wanted -= 1
@@ -151,19 +204,19 @@ def _skips(stats: Stats) -> dict[str, list[SkippedRecord]]:
     return by_reason
 
 
-def _changes(stats: Stats) -> list[_Change]:
+def _changes(stats: Stats, first_example: int) -> list[_Change]:
     changes = [
-        _Change(kind, reason, len(examples), examples[:_NUMBERS_LISTED].tolist())
+        _Change(kind, reason, len(examples), (examples[:_NUMBERS_LISTED] + first_example).tolist())
         for kind, table in (("dropped", stats.fit.dropped), ("cut", stats.fit.cut))
         for reason, examples in table.items()
     ]
-    notes = stats.store.notes().items()
+    notes = stats.origin.notes().items()
     return changes + [
         _Change("warning", note, len(records), records[:_NUMBERS_LISTED]) for note, records in notes
     ]
 
 
-def _samples(stats: Stats) -> list[tuple[str, Markup]]:
+def _samples(stats: Stats, roles: Sequence[str], part: SourceInMixture | None) -> list[tuple[str, Markup]]:
     """Examples that between them show the usual case and the edges."""
     store, fitted = stats.store, stats.fit
     lengths = store.lengths.max(axis=1)
@@ -178,8 +231,8 @@ def _samples(stats: Stats) -> list[tuple[str, Markup]]:
     captions: dict[int, list[str]] = {}
     for caption, number in wanted:
         captions.setdefault(int(number), []).append(caption)
-    pictures = make_pictures(store, list(captions), fitted.fitting, _FOLDING)
+    pictures = make_pictures(store, list(captions), fitted.fitting, _FOLDING, part)
     return [
-        (" · ".join(words), Markup(web.picture_html(picture, store.roles)))
+        (" · ".join(words), Markup(web.picture_html(picture, roles)))
         for words, picture in zip(captions.values(), pictures, strict=True)
     ]

@@ -1,7 +1,7 @@
 """Finding examples by their text or role, and ranking them. It looks at whole examples, a block at a time."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,32 +31,19 @@ class Search:
     pattern: str | None = None
     role: str | None = None
 
-    def __post_init__(self) -> None:
-        if self.role is not None and self.role not in self.store.roles:
-            raise SettingError(
-                f'There is no role "{self.role}". The roles are: {", ".join(self.store.roles)}.',
-                code="unknown_role",
-                name=self.role,
-            )
-
-    def ranked(self, among: Ints, sort: SortKey | None, fitting: Fitting, *, reverse: bool = False) -> Ints:
-        """Those of `among` that match, the largest first. Equal ones stay in their order."""
-        if sort in ("trained", "trained-share"):
-            fit(self.store[:0], fitting)  # It refuses a role to train on that the store lacks.
-        matching, sizes = [among[:0]], list[np.ndarray]()
+    def measure(self, among: Ints, sort: SortKey | None, fitting: Fitting) -> tuple[Bools, np.ndarray]:
+        """For each of `among`, whether it matches, and what `sort` measures of it."""
+        if not len(among) or self.role not in (None, *self.store.roles):
+            return np.zeros(len(among), bool), np.zeros(len(among))
+        matching, sizes = [], []
         running = np.cumsum(self.store.lengths.sum(axis=1)[among])
         for block in np.split(among, np.flatnonzero(np.diff(running // _BLOCK_TOKENS)) + 1):
             taken = self.store.take(block, ids=self.pattern is not None)
             counts = self._match_counts(taken, count_all=sort == "matches")
-            matching.append(block[counts > 0])
-            if sort is not None:
-                sizes.append((counts if sort == "matches" else self._sizes(taken, sort, fitting))[counts > 0])
+            matching.append(counts > 0)
+            sizes.append(counts if sort is None or sort == "matches" else self._sizes(taken, sort, fitting))
             self.store.release()
-        examples = np.concatenate(matching)
-        if sort is None:
-            return examples[::-1] if reverse else examples
-        size = np.concatenate(sizes)
-        return examples[np.argsort(size if reverse else -size, kind="stable")]
+        return np.concatenate(matching), np.concatenate(sizes)
 
     def first_match(self, example: int) -> str:
         """The match between « and », with some text around it. A folded example may not show it."""
@@ -149,3 +136,31 @@ class Search:
         """
         size = self.store.tokenizer_info.vocab_size
         return np.empty(size, object), np.full(size, -1, np.int32)
+
+
+def ranked(
+    searches: Sequence[Search], among: Ints, sort: SortKey | None, fitting: Fitting, *, reverse: bool = False
+) -> Ints:
+    """Those of `among` that match, the largest first. Equal ones stay in their order.
+
+    There is a search for each store of a mixture, and examples are numbered one store after another.
+    """
+    roles, role = (
+        list(dict.fromkeys(role for each in searches for role in each.store.roles)),
+        searches[0].role,
+    )
+    if role is not None and role not in roles:
+        raise SettingError(
+            f'There is no role "{role}". The roles are: {", ".join(roles)}.', code="unknown_role", name=role
+        )
+    if sort in ("trained", "trained-share"):
+        fit(searches[0].store[:0], fitting, roles=roles)  # It refuses a role to train on that no store has.
+    is_match, sizes, first = np.zeros(len(among), bool), np.zeros(len(among)), 0
+    for search in searches:
+        in_store = (first <= among) & (among < first + len(search.store))
+        is_match[in_store], sizes[in_store] = search.measure(among[in_store] - first, sort, fitting)
+        first += len(search.store)
+    examples, sizes = among[is_match], sizes[is_match]
+    if sort is None:
+        return examples[::-1] if reverse else examples
+    return examples[np.argsort(sizes if reverse else -sizes, kind="stable")]

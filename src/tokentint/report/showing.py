@@ -1,15 +1,17 @@
 """Chosen examples as they will be trained, with each cut in its place. Only those examples are fitted."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tokentint.config.batching import Fitting
-from tokentint.core.arrays import Bools, Ints, ranges
+from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
 from tokentint.core.spans import Sequences
 from tokentint.core.trained import token_trained
 from tokentint.errors import DataError, SettingError
+from tokentint.mixture import Mixture
 from tokentint.paint.phrases import counted
 from tokentint.paint.picture import Folding, Panel, Picture, describe_example, make_rows
 from tokentint.plan import Fit, fit
@@ -22,38 +24,106 @@ from tokentint.wording import option, spell
 _MOST_WINDOWS = 4
 
 
-def example_numbers(store: Store, indices: Sequence[int]) -> list[int]:
-    """A negative index counts from the end."""
+@dataclass(frozen=True)
+class SourceInMixture:
+    """Where a store stands in a mixture, whose training examples are numbered one source after another."""
+
+    name: str
+    first_example: int
+    roles: tuple[str, ...]
+    """The mixture's. Pictures take their colours from these."""
+    held_out: int
+
+
+def sources_in(mixture: Mixture) -> list[SourceInMixture]:
+    sources = mixture.sources.values()
+    firsts = itertools.accumulate((len(source.training) for source in sources), initial=0)
+    return [
+        SourceInMixture(source.name, first, mixture.mix.roles, source.held_out)
+        for source, first in zip(sources, firsts, strict=False)
+    ]
+
+
+class Numbering:
+    """A store's examples, or a mixture's training examples, under the numbers that `show` takes."""
+
+    def __init__(self, data: Store | Mixture) -> None:
+        self._path = data.path
+        self._parts = sources_in(data) if isinstance(data, Mixture) else []
+        self.stores = list(data.mix.stores.values()) if isinstance(data, Mixture) else [data]
+        self.roles = data.mix.roles if isinstance(data, Mixture) else data.roles
+        self.firsts = offsets_of(np.array([len(store) for store in self.stores], np.int64))
+        """The number of each store's first example, and then the count of all."""
+
+    def examples(self, indices: Sequence[int], source: str | None) -> Ints:
+        """Those that are named, or else all. With `source`, only those from it."""
+        count = int(self.firsts[-1])
+        numbers = (
+            np.array(example_numbers(indices, count, self._path), np.int64) if indices else np.arange(count)
+        )
+        if source is None:
+            return numbers
+        names = [part.name for part in self._parts]
+        if source not in names:
+            advice = f"Its sources are: {', '.join(names)}." if names else "It is a store, and no mixture."
+            raise SettingError(f'{self._path} has no source "{source}". {advice}')
+        start, stop = self.firsts[names.index(source) :][:2]
+        return numbers.compress((start <= numbers) & (numbers < stop))
+
+    def located(self, numbers: Ints) -> list[tuple[int, int]]:
+        """For each example, its store's place in `stores`, and its index in that store."""
+        stores = np.searchsorted(self.firsts, numbers, "right") - 1
+        return list(zip(stores.tolist(), (numbers - self.firsts[stores]).tolist(), strict=True))
+
+    def pictures(self, numbers: Ints, fitting: Fitting, folding: Folding | None) -> list[Picture]:
+        pictures = []
+        for at, run in itertools.groupby(self.located(numbers), key=lambda pair: pair[0]):
+            part = self._parts[at] if self._parts else None
+            pictures += make_pictures(self.stores[at], [index for _, index in run], fitting, folding, part)
+        return pictures
+
+
+def example_numbers(indices: Sequence[int], count: int, path: object) -> list[int]:
+    """A negative index counts from the end of the `count` examples at `path`."""
     for index in indices:
-        if not -len(store) <= index < len(store):
+        if not -count <= index < count:
             raise SettingError(
-                f"There is no example {index}: {store.path} has {len(store):,}.\n"
-                f"Give an index from 0 to {len(store) - 1}."
+                f"There is no example {index}: {path} has {count:,}.\nGive an index from 0 to {count - 1}."
             )
-    return [index % len(store) for index in indices]
+    return [index % count for index in indices]
 
 
 def make_pictures(
-    store: Store, indices: Sequence[int], fitting: Fitting, folding: Folding | None
+    store: Store,
+    indices: Sequence[int],
+    fitting: Fitting,
+    folding: Folding | None,
+    part: SourceInMixture | None = None,
 ) -> list[Picture]:
-    numbers = example_numbers(store, indices)
+    """`indices` are the store's own, also where it is `part` of a mixture."""
+    numbers = example_numbers(indices, len(store), store.path)
+    roles, first = (part.roles, part.first_example) if part else (store.roles, 0)
     # The error is raised below, where the example's number in the whole store is known.
     strict = fitting.overflow == "error"
-    fitted = fit(store[np.array(numbers, np.int64)], replace(fitting, overflow="drop") if strict else fitting)
+    chosen = store[np.array(numbers, np.int64)]
+    fitted = fit(chosen, replace(fitting, overflow="drop") if strict else fitting, roles=roles)
     if strict and TOO_LONG in fitted.dropped:
         place = int(fitted.dropped[TOO_LONG][0])
         longest = np.diff(fitted.store.take([place], ids=False).token_offsets).max()
         raise DataError(
-            f"Example {numbers[place]} has {longest:,} tokens, and the maximum length is "
+            f"Example {first + numbers[place]} has {longest:,} tokens, and the maximum length is "
             f"{fitted.fitting.max_length:,}.\nRaise {option('max_length')}, "
             f"or pass {option('overflow', 'cut')} or drop.",
             code="example_too_long",
-            example=numbers[place],
+            example=first + numbers[place],
         )
-    return [_picture(store, fitted, place, number, folding) for place, number in enumerate(numbers)]
+    return [_picture(store, fitted, place, number, folding, part) for place, number in enumerate(numbers)]
 
 
-def _picture(store: Store, fitted: Fit, place: int, number: int, folding: Folding | None) -> Picture:
+def _picture(
+    store: Store, fitted: Fit, place: int, number: int, folding: Folding | None, part: SourceInMixture | None
+) -> Picture:
+    color_of_role = np.array([(part.roles if part else store.roles).index(role) for role in store.roles])
     whole, layout = store.take([number]), store.layout
     items = np.flatnonzero(fitted.index == place)
     kept, trained = np.ones(len(whole.ids), bool), np.zeros(len(whole.ids), bool)
@@ -62,7 +132,7 @@ def _picture(store: Store, fitted: Fit, place: int, number: int, folding: Foldin
         kept[:] = False
         kept[positions] = True
         trained[positions[token_trained(fitted.take(items), layout.roles, fitted.fitting.train_on)]] = True
-    colors, chunks = whole.colors, () if fitted.starts is None else fitted.starts[items]
+    colors, chunks = color_of_role[whole.colors], () if fitted.starts is None else fitted.starts[items]
 
     panels = []
     for view, start, stop in zip(layout.views, whole.token_offsets, whole.token_offsets[1:], strict=False):
@@ -78,10 +148,15 @@ def _picture(store: Store, fitted: Fit, place: int, number: int, folding: Foldin
         )
         panels.append(Panel(f"{view.name}: {_sizes(kept[tokens], trained[tokens])}", rows))
     title = f"Example {number}, record {whole.record[0]}"
+    if part is not None:
+        title = f"Example {part.first_example + number}, source {part.name}, record {whole.record[0]}"
     if len(panels) == 1:
         title, panels = f"{title}: {_sizes(kept, trained)}", [replace(panels[0], title="")]
     if fitted.windows is not None and len(items) > 1:
-        title, panels = f"{title}, in {len(items):,} windows", _window_panels(fitted, items, folding)
+        title, panels = (
+            f"{title}, in {len(items):,} windows",
+            _window_panels(fitted, items, folding, color_of_role),
+        )
 
     facts = [
         ("Dropped", spell(_why(fitted, name, whole)))
@@ -95,7 +170,7 @@ def _picture(store: Store, fitted: Fit, place: int, number: int, folding: Foldin
     return Picture(f"{title} ({places_of(store, [number])[0]})", tuple(panels), tuple(facts))
 
 
-def _window_panels(fitted: Fit, items: Ints, folding: Folding | None) -> list[Panel]:
+def _window_panels(fitted: Fit, items: Ints, folding: Folding | None, color_of_role: Ints) -> list[Panel]:
     """A panel for each window, with only its own tokens. Of many, `folding` leaves the first and the last."""
     numbers, panels = list(range(len(items))), []
     if folding is not None and len(items) > _MOST_WINDOWS:
@@ -103,7 +178,8 @@ def _window_panels(fitted: Fit, items: Ints, folding: Folding | None) -> list[Pa
     for number in numbers:
         window = fitted.take(items[number : number + 1])
         trained = token_trained(window, fitted.layout.roles, fitted.fitting.train_on)
-        rows = make_rows(window.ids, window.colors, trained, fitted.store.tokenizer.token_bytes, folding)
+        colors = color_of_role[window.colors]
+        rows = make_rows(window.ids, colors, trained, fitted.store.tokenizer.token_bytes, folding)
         sizes = _sizes(np.ones_like(trained), trained)
         panels.append(Panel(f"window {number + 1:,} of {len(items):,}: {sizes}", rows))
     return panels

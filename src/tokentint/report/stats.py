@@ -1,5 +1,6 @@
 """A store in numbers, under a fitting. All of it comes from spans and lengths, a block at a time."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -8,11 +9,12 @@ import numpy as np
 from tokentint.config.batching import Fitting, Overflow
 from tokentint.config.declaring import whole_number
 from tokentint.core.arrays import Ints
+from tokentint.core.spans import Layout
 from tokentint.core.trained import trained_per_span
-from tokentint.plan import Fit, fit
+from tokentint.plan import Fit, Pool, fit
 from tokentint.plan.ordering import grouped
 from tokentint.plan.packing import best_fit
-from tokentint.plan.shuffling import permutation
+from tokentint.plan.shuffling import Items, permutation
 from tokentint.store import Store
 
 _BLOCK = 1 << 14
@@ -71,6 +73,13 @@ class RoleStats:
     lengths: Spread
     """Its tokens in each sequence that has any."""
 
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "tokens": self.lengths.total,
+            "trained_tokens": self.trained,
+            "lengths": self.lengths.as_json(),
+        }
+
 
 @dataclass(frozen=True)
 class Batching:
@@ -99,12 +108,11 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Stats:
-    fit: Fit
-    stored: Spread
-    """The uncut length of each example: that of its longest view."""
+class EpochNumbers:
+    """What is measured alike for a store and for a mixture."""
+
     lengths: Spread
-    """The same for the fitted examples."""
+    """The length of each fitted example: that of its longest view."""
     roles: tuple[RoleStats, ...]
     batch_size: int
     pack_width: int | None
@@ -112,12 +120,6 @@ class Stats:
     batching: tuple[Batching, ...]
     choices: tuple[Choice, ...]
     labels: dict[str, int]
-    lost_with_windows: int | None
-    """The trained tokens that overflow="window" would lose, where it may do better."""
-
-    @property
-    def store(self) -> Store:
-        return self.fit.store
 
     @property
     def tokens(self) -> int:
@@ -128,14 +130,41 @@ class Stats:
         return sum(role.trained for role in self.roles)
 
     def as_json(self) -> dict[str, Any]:
+        return {
+            "lengths": self.lengths.as_json(),
+            "by_role": {role.name: role.as_json() for role in self.roles},
+            "labels": self.labels,
+            "batch_size": self.batch_size,
+            "pack_width": self.pack_width,
+            "batching": {way.name: {"steps": way.steps, "padding": way.padding} for way in self.batching},
+            "max_lengths": [asdict(choice) for choice in self.choices],
+        }
+
+
+@dataclass(frozen=True)
+class Stats(EpochNumbers):
+    fit: Fit
+    stored: Spread
+    """The uncut length of each example."""
+    lost_with_windows: int | None
+    """The trained tokens that overflow="window" would lose, where it may do better."""
+    origin: Store
+    """It counts and lists the records: `store`, or for a mixture's source, that before its split."""
+
+    @property
+    def store(self) -> Store:
+        return self.fit.store
+
+    def as_json(self) -> dict[str, Any]:
         """`Store.summary`, with `examples`, `tokens` and `trained_tokens` as fitted, and much besides."""
-        summary, fitted = self.store.summary, self.fit
+        summary, fitted = self.origin.summary, self.fit
+        stored = self.store.summary
         counts = {"examples": len(fitted), "tokens": self.tokens, "trained_tokens": self.trained_tokens}
         return {
             **summary,
             **counts,
             "kept": summary["records"] - summary["skipped"],
-            "stored": {key: summary[key] for key in counts} | {"lengths": self.stored.as_json()},
+            "stored": {key: stored[key] for key in counts} | {"lengths": self.stored.as_json()},
             **asdict(fitted.fitting),
             "cut": fitted.examples_cut,
             "cut_by_reason": {reason: len(examples) for reason, examples in fitted.cut.items()},
@@ -147,46 +176,49 @@ class Stats:
             "tokens_repeated": fitted.tokens_repeated,
             "trained_tokens_lost": fitted.trained_lost,
             "preambles_too_long": len(fitted.long_preambles),
-            "lengths": self.lengths.as_json(),
-            "by_role": {
-                role.name: {
-                    "tokens": role.lengths.total,
-                    "trained_tokens": role.trained,
-                    "lengths": role.lengths.as_json(),
-                }
-                for role in self.roles
-            },
-            "labels": self.labels,
-            "batch_size": self.batch_size,
-            "pack_width": self.pack_width,
-            "batching": {way.name: {"steps": way.steps, "padding": way.padding} for way in self.batching},
-            "max_lengths": [asdict(choice) for choice in self.choices],
+            **super().as_json(),
         }
 
 
 def measure(store: Store, fitting: Fitting, batch_size: int = 8) -> Stats:
     batch_size = whole_number("batch_size", batch_size, 1)
     fitted = fit(store, fitting)
+    max_lengths = lengths_to_try(Spread.of(store.lengths.max(axis=1)), fitted)
+    return measure_fit(fitted, batch_size, max_lengths, store, store.roles)
+
+
+def measure_fit(
+    fitted: Fit, batch_size: int, max_lengths: Sequence[int], origin: Store, known_roles: Sequence[str]
+) -> Stats:
+    """`known_roles` are those that the fitting may name: in a mixture, those of all sources."""
+    store = fitted.store
     stored, lengths = Spread.of(store.lengths.max(axis=1)), Spread.of(fitted.lengths.max(axis=1))
-    roles, labels = _tally(fitted)
-    width = None
-    if len(store.layout.views) == 1 and store.layout.task in ("generate", "text"):
-        width = fitted.fitting.max_length or _power_of_two(lengths.percentile(100))
-    batching = _batching(fitted, min(batch_size, max(len(fitted), 1)), width) if len(fitted) else ()
-    choices = tuple(_choice(fitted, length) for length in _lengths_to_try(stored, fitted))
+    items: Items = np.arange(len(fitted), dtype=np.uint32)
+    roles, labels = tally_roles(fitted, items)
+    width = pack_width(store.layout, fitted.fitting, lengths)
+    if store.layout.task != "prompt":
+        items = permutation(len(fitted), *_SEEDS)
+    batching = ways_to_batch(fitted, items, batch_size, width)
+    choices = tuple(_choice(fitted, length, known_roles) for length in max_lengths)
     lost = None
     if fitted.windows_would_help:
-        lost = fit(store, replace(fitted.fitting, overflow="window")).trained_lost
-    return Stats(fitted, stored, lengths, roles, batch_size, width, batching, choices, labels, lost)
+        lost = fit(store, replace(fitted.fitting, overflow="window"), roles=known_roles).trained_lost
+    return Stats(lengths, roles, batch_size, width, batching, choices, labels, fitted, stored, lost, origin)
 
 
-def _tally(fitted: Fit) -> tuple[tuple[RoleStats, ...], dict[str, int]]:
+def pack_width(layout: Layout, fitting: Fitting, lengths: Spread) -> int | None:
+    if len(layout.views) == 1 and layout.task in ("generate", "text"):
+        return fitting.max_length or _power_of_two(lengths.percentile(100))
+    return None
+
+
+def tally_roles(fitted: Fit | Pool, items: Ints) -> tuple[tuple[RoleStats, ...], dict[str, int]]:
     """The figures of each role that occurs, and the number of examples with each label."""
     layout, count = fitted.layout, len(fitted.layout.roles)
     spreads = [Spread.of(np.zeros(0, np.int64))] * count
     trained, labels = np.zeros(count, np.int64), np.zeros(len(layout.label_names) + 1, np.int64)
-    for first in range(0, len(fitted), _BLOCK):
-        batch = fitted.take(np.arange(first, min(first + _BLOCK, len(fitted))), ids=False)
+    for first in range(0, len(items), _BLOCK):
+        batch = fitted.take(items[first : first + _BLOCK], ids=False)
         role, length, sizes = batch.spans["role"], batch.spans["length"], np.diff(batch.span_offsets)
         # The tokens of each role in each sequence: a row for each role, a column for each sequence.
         cell = role.astype(np.int64) * len(sizes) + np.repeat(np.arange(len(sizes)), sizes)
@@ -205,9 +237,15 @@ def _tally(fitted: Fit) -> tuple[tuple[RoleStats, ...], dict[str, int]]:
     return tuple(RoleStats(*role) for role in roles if role[3].count), by_name
 
 
-def _batching(fitted: Fit, batch_size: int, width: int | None) -> tuple[Batching, ...]:
-    longest, tokens = fitted.lengths.max(axis=1), int(fitted.lengths.sum(dtype=np.int64))
-    starts, views = np.arange(0, len(fitted), batch_size), len(fitted.layout.views)
+def ways_to_batch(
+    fitted: Fit | Pool, items: Items, batch_size: int, width: int | None
+) -> tuple[Batching, ...]:
+    """`items` are an epoch's, in the loader's order."""
+    if not len(items):
+        return ()
+    longest, tokens = fitted.lengths.max(axis=1), int(fitted.lengths[items].sum(dtype=np.int64))
+    batch_size = min(batch_size, len(items))
+    starts, views = np.arange(0, len(items), batch_size), len(fitted.layout.views)
 
     def padded(name: str, items: Ints) -> Batching:
         # The views of a batch are padded to one width.
@@ -215,10 +253,9 @@ def _batching(fitted: Fit, batch_size: int, width: int | None) -> tuple[Batching
         return Batching(name, len(starts), tokens, int(widths @ np.diff(starts, append=len(items))) - tokens)
 
     seeds = None if fitted.layout.task == "prompt" else _SEEDS
-    items = permutation(len(fitted), *seeds) if seeds else np.arange(len(fitted), dtype=np.uint32)
     ways = [padded("padded", items), padded("grouped", grouped(items, longest, batch_size, seeds).items)]
     if width:
-        _, rows = best_fit(np.bincount(longest), width)
+        _, rows = best_fit(np.bincount(longest[items]), width)
         ways.append(Batching("packed", -(-rows // batch_size), tokens, rows * width - tokens))
     return tuple(ways)
 
@@ -227,7 +264,7 @@ def _power_of_two(least: int) -> int:
     return 1 << max(least - 1, 1).bit_length()
 
 
-def _lengths_to_try(stored: Spread, fitted: Fit) -> list[int]:
+def lengths_to_try(stored: Spread, fitted: Fit) -> list[int]:
     """Powers of two from below the median towards the longest, with the chosen length and the model's."""
     longest, most = _power_of_two(stored.percentile(100)), fitted.store.tokenizer_info.max_length
     first = max(_power_of_two(min(stored.percentile(50), most or _LONG)) // 2, 2)
@@ -236,11 +273,12 @@ def _lengths_to_try(stored: Spread, fitted: Fit) -> list[int]:
     return sorted(lengths.union(filter(None, (model, fitted.fitting.max_length))))
 
 
-def _choice(fitted: Fit, length: int) -> Choice:
+def _choice(fitted: Fit, length: int, known_roles: Sequence[str]) -> Choice:
     store, fitting = fitted.store, fitted.fitting
     if length != fitting.max_length:
         overflow: Overflow = "cut" if fitting.overflow == "error" else fitting.overflow
-        fitted = fit(store, replace(fitting, max_length=length, overflow=overflow, beyond_model=True))
+        fitting = replace(fitting, max_length=length, overflow=overflow, beyond_model=True)
+        fitted = fit(store, fitting, roles=known_roles)
     cut, dropped = fitted.examples_cut, fitted.examples_dropped
     tokens, trained = (int(counts.sum(dtype=np.int64)) for counts in (fitted.lengths, fitted.trained))
     return Choice(length, len(store) - cut - dropped, cut, dropped, tokens, trained)

@@ -1,6 +1,6 @@
 """A store's numbers as lines of text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.table import Column, Table
 from rich.text import Text
@@ -9,8 +9,8 @@ from tokentint.paint.palette import role_colors
 from tokentint.paint.phrases import counted, one_line
 from tokentint.paint.terminal import role_style
 from tokentint.plan import Fit
-from tokentint.report.findings import find, percent, reasons
-from tokentint.report.stats import Spread, Stats
+from tokentint.report.findings import Finding, find, percent, reasons
+from tokentint.report.stats import EpochNumbers, Spread, Stats
 
 BATCHING = {"padded": "Padded", "grouped": "Grouped by length", "packed": "Packed"}
 _PERCENTILES = (0, 50, 90, 99, 100)
@@ -37,21 +37,31 @@ def stats_lines(stats: Stats) -> Iterator[Text | Table]:
     yield Text(one_line(stats.store.summary["path"]), "bold")
     for name, value in _overview(stats):
         yield Text(f"  {name:11}{one_line(value)}")
-    for table in (_role_table(stats), _length_table(stats), _batching_table(stats)):
-        if table.row_count:
-            yield from (Text(), table)
-    if findings := find(stats):
-        yield Text()
-    for finding in findings:
-        style = {"problem": "bold red", "warning": "bold yellow", "tip": "bold"}[finding.level]
-        sentences = one_line(f"{finding.text} {finding.advice}".strip())
-        yield Text.assemble((f"{finding.level.capitalize()}:", style), " ", sentences)
+    yield from number_tables(stats, stats.store.roles, stats.fit.fitting.max_length)
+    yield from finding_lines(find(stats))
     summary = stats.store.summary
     if summary["skipped"] or summary["notes"] or stats.fit.cut or stats.fit.dropped:
         yield Text("Add --skipped to list the records.", "dim")
 
 
-def batching_name(stats: Stats, name: str) -> str:
+def number_tables(
+    stats: EpochNumbers, roles: Sequence[str], max_length: int | None
+) -> Iterator[Text | Table]:
+    for table in (_role_table(stats, roles), _length_table(stats, max_length), _batching_table(stats)):
+        if table.row_count:
+            yield from (Text(), table)
+
+
+def finding_lines(findings: Sequence[Finding]) -> Iterator[Text]:
+    if findings:
+        yield Text()
+    for finding in findings:
+        style = {"problem": "bold red", "warning": "bold yellow", "tip": "bold"}[finding.level]
+        sentences = one_line(f"{finding.text} {finding.advice}".strip())
+        yield Text.assemble((f"{finding.level.capitalize()}:", style), " ", sentences)
+
+
+def batching_name(stats: EpochNumbers, name: str) -> str:
     return BATCHING[name] + (f" in rows of {stats.pack_width:,}" if name == "packed" else "")
 
 
@@ -80,13 +90,13 @@ def _overview(stats: Stats) -> Iterator[tuple[str, str]]:
         yield "Labels", ", ".join(f"{name}: {count:,} kept" for name, count in stats.labels.items())
 
 
-def _role_table(stats: Stats) -> Table:
+def _role_table(stats: EpochNumbers, roles: Sequence[str]) -> Table:
     def add_row(name: Text, tokens: int, trained: int, lengths: Spread) -> None:
         spread = [f"{lengths.percentile(mark):,}" for mark in _PERCENTILES]
         table.add_row(name, f"{tokens:,}", percent(tokens, stats.tokens), f"{trained:,}", *spread)
 
     table = _table("Role", "tokens", "share", "trained", "min", "median", "p90", "p99", "max")
-    colors = role_colors(stats.store.roles)
+    colors = role_colors(roles)
     for role in stats.roles:
         name = Text.assemble((one_line(role.name, 24), role_style(colors[role.color])))
         add_row(name, role.lengths.total, role.trained, role.lengths)
@@ -95,16 +105,16 @@ def _role_table(stats: Stats) -> Table:
     return table
 
 
-def _length_table(stats: Stats) -> Table:
+def _length_table(stats: EpochNumbers, max_length: int | None) -> Table:
     table = _table("Max length", "whole", "cut", "dropped", "tokens", "trained")
     for choice in stats.choices:
-        mark = " (chosen)" if choice.max_length == stats.fit.fitting.max_length else ""
+        mark = " (chosen)" if choice.max_length == max_length else ""
         counts = choice.whole, choice.cut, choice.dropped, choice.tokens, choice.trained_tokens
         table.add_row(f"{choice.max_length:,}{mark}", *(f"{count:,}" for count in counts))
     return table
 
 
-def _batching_table(stats: Stats) -> Table:
+def _batching_table(stats: EpochNumbers) -> Table:
     table = _table(f"Batches of {stats.batch_size}", "steps", "padding", "share")
     for way in stats.batching:
         name = batching_name(stats, way.name)

@@ -95,6 +95,8 @@ class ChatRows:
             needs_weight = message.use == "muted" or (message.use == "prompt" and number >= in_prompt)
             if message.role == "assistant" and needs_weight:
                 written[-1]["weight"] = 0
+            elif message.weight != 1:
+                written[-1]["weight"] = message.weight
         if self._adds_ids:
             add_call_ids(written)
         return written

@@ -19,6 +19,7 @@ from tokentint.exports.as_text.chat_rows import ChatRows
 from tokentint.exports.as_text.recipe_rows import RecipeRows
 from tokentint.exports.as_text.rereading import Reopened, reopen
 from tokentint.exports.column_choice import PLACE, check_columns
+from tokentint.exports.of_mixtures import has_source_column, times_seen_before, with_source
 from tokentint.plan import Fit, Pool
 from tokentint.render.recipes.template import TemplateRenderer
 from tokentint.store import Store
@@ -38,6 +39,8 @@ class MessageWriter(contextlib.ExitStack):
         fits = [fit for pool in pools for fit in pool.fits if len(fit)]
         for fit in fits:
             _check_fitting(fit)
+        for pool in pools:
+            _check_source_weights(pool)
         with contextlib.ExitStack() as stack:
             for store in (fit.store for fit in fits):
                 if (key := manifest_of(store).key) not in self._opened:
@@ -57,17 +60,21 @@ class MessageWriter(contextlib.ExitStack):
         starts, sizes = np.zeros(len(items), np.int64), np.zeros(len(items), np.int64)
         count, encoder = 0, msgspec.json.Encoder()
         with tempfile.TemporaryFile() as waiting:
-            for fit, first, last in zip(pool.fits, pool.offsets, pool.offsets[1:], strict=False):
-                slots = np.flatnonzero((items >= first) & (items < last))
-                for place, rows in self._rows(fit, items[slots].astype(np.int64) - first):
+            sources = zip(pool.mix.stores, pool.fits, pool.source_weights, pool.offsets, strict=False)
+            for name, fit, weight, first in sources:
+                source = name if has_source_column(pool) else None
+                slots = np.flatnonzero((items >= first) & (items < first + len(fit)))
+                for place, rows in self._rows(fit, items[slots].astype(np.int64) - first, source):
+                    if weight != 1:
+                        rows = [_with_answers_weighted(row, weight) for row in rows]
                     starts[slots[place]] = waiting.tell()
                     sizes[slots[place]] = waiting.write(encoder.encode_lines(rows))
                     count += len(rows)
             _copy_in_order(waiting, starts, sizes, file)
         return count
 
-    def _rows(self, fit: Fit, items: Ints) -> Iterator[tuple[int, list[Json]]]:
-        """Rows, with the place in `items` of their first example."""
+    def _rows(self, fit: Fit, items: Ints, source: str | None) -> Iterator[tuple[int, list[Json]]]:
+        """Rows, with the place in `items` of their first example. `source` is its name in a mixture."""
         if not len(items):
             return
         store, examples = fit.store, fit.index[items].astype(np.int64)
@@ -75,7 +82,7 @@ class MessageWriter(contextlib.ExitStack):
         shards, store_rows = whole_table(store)
         built_rows, record_of = store_rows[examples], shards.records()
         # A mix or a selection may repeat an example. Each repeat of a record is written by itself.
-        repeats = _times_seen_before(built_rows)
+        repeats = times_seen_before(built_rows)
         order = np.lexsort((built_rows, repeats, record_of[built_rows]))
         shard_starts = np.searchsorted(record_of[built_rows[order]], shards.first_record)
 
@@ -89,6 +96,8 @@ class MessageWriter(contextlib.ExitStack):
                 raise _read_otherwise(chunk.name)
             maker.read(records)
             beside = self._beside(store, examples[places])
+            if source is not None:
+                beside = [with_source(extra, source) for extra in beside]
             numbers, rows = record_of[built_rows[places]], built_rows[places].tolist()
             firsts, lasts = (np.searchsorted(record_of, numbers, side).tolist() for side in ("left", "right"))
             is_new = (np.diff(numbers, prepend=-1) != 0) | (np.diff(repeats[places], prepend=-1) != 0)
@@ -130,7 +139,38 @@ class MessageWriter(contextlib.ExitStack):
         return row if self._columns is None else {key: row[key] for key in self._columns if key in row}
 
 
+def _with_answers_weighted(row: Json, source_weight: float) -> Json:
+    """
+    >>> _with_answers_weighted({"messages": [{"role": "user"}, {"role": "assistant", "weight": 0.5}]}, 3)
+    {'messages': [{'role': 'user'}, {'role': 'assistant', 'weight': 1.5}]}
+    """
+
+    def weighted(message: Json) -> Json:
+        if message["role"] != "assistant":
+            return message
+        return message | {"weight": message.get("weight", 1) * source_weight}
+
+    keys = [key for key in ("messages", "chosen", "rejected") if isinstance(row.get(key), list)]
+    return row | {key: [*map(weighted, row[key])] for key in keys}
+
+
+def _check_source_weights(pool: Pool) -> None:
+    for name, fit, weight in zip(pool.mix.stores, pool.fits, pool.source_weights, strict=True):
+        if weight != 1 and fit.layout.task == "text":
+            raise SettingError(
+                f"{name} has a loss_weight, and is plain text, which has no message to hold one.\n"
+                f"Leave it out, or pass {option('to', 'jsonl')} or parquet for tokens with weights.",
+                code="no_text_form",
+            )
+
+
 def _check_fitting(fit: Fit) -> None:
+    if fit.fitting.loss_weights:
+        raise SettingError(
+            f"Messages can hold a weight for each answer, and none for a role.\nLeave out "
+            f"{option('loss_weights')}, or pass {option('to', 'jsonl')} or parquet for tokens with weights.",
+            code="no_text_form",
+        )
     if fit.fitting.train_on not in (None, "last"):
         raise SettingError(
             f"Messages can say which answers are trained, and no more, so {option('train_on')} can only be "
@@ -165,17 +205,6 @@ def _read_otherwise(name: str) -> DataError:
         code="source_changed",
         source=name,
     )
-
-
-def _times_seen_before(values: Ints) -> Ints:
-    """
-    >>> _times_seen_before(np.array([7, 2, 7, 7, 2])).tolist()
-    [0, 0, 1, 2, 1]
-    """
-    order = np.argsort(values, kind="stable")
-    times = np.empty(len(values), np.int64)
-    times[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
-    return times
 
 
 def _copy_in_order(waiting: IO[bytes], starts: Ints, sizes: Ints, file: BinaryIO) -> None:

@@ -14,6 +14,7 @@ from tokentint.config.export_settings import ExportSettings
 from tokentint.config.preparing import PrepareSettings
 from tokentint.config.recipe import CHAT_RECIPES, Recipe
 from tokentint.errors import DataError, StoreError
+from tokentint.mixture.folder import is_mixture
 from tokentint.render.base import Renderer
 from tokentint.run.inputs import read_settings
 from tokentint.run.setup import make_job
@@ -40,10 +41,12 @@ class Reopened:
 def reopen(store: Store, asked: ExportSettings) -> Iterator[Reopened]:
     inputs = _inputs_of(store)
     transform = asked.transform or live_inputs(store).transform
+    is_in_mixture = is_mixture(store.path.parent.parent)
     if inputs.transformed and transform is None:
         raise StoreError(
             f"{store.path} was prepared with a transform, and tokentint runs no code that a store names.\n"
-            f"Pass the same function again, as in {option('transform', 'FILE.py:NAME')}.",
+            f"Pass the same function again, as in {option('transform', 'FILE.py:NAME')}"
+            + (", or export the mixture file in place of its folder." if is_in_mixture else "."),
             code="source_needed",
             path=str(store.path),
         )
@@ -116,9 +119,11 @@ def _same_source(store: Store, inputs: StoreInputs, given: Any, settings: Prepar
             code="source_changed",
             source=names[0],
         )
+    advice = f"Say where {name} is now with {option('source', 'PATH')}."
+    if is_mixture(store.path.parent.parent):
+        advice = f"Name the folder of the mixture file with {option('source', 'FOLDER')}."
     raise DataError(
-        f"Messages are read from the source that {store.path} was prepared from. {faults[0]}\n"
-        f"Say where {name} is now with {option('source', 'PATH')}.",
+        f"Messages are read from the source that {store.path} was prepared from. {faults[0]}\n{advice}",
         code="source_not_found",
         source=names[0],
     )
@@ -128,7 +133,13 @@ def _candidates(store: Store, inputs: StoreInputs, given: Any) -> list[Any]:
     """Where the source may be. A project may have moved, with its store and its data."""
     candidates = [each for each in (given, live_inputs(store).source) if each is not None]
     if inputs.sources is not None:
-        folders = (inputs.folder, os.getcwd(), str(store.path.parent))
+        holder = store.path.parent
+        if is_mixture(holder.parent):
+            holder = holder.parent.parent
+        folders = [inputs.folder, os.getcwd(), str(holder)]
+        if holder != store.path.parent and isinstance(given, str | os.PathLike) and os.path.isdir(given):
+            # A mixture has several sources, so `source` names the folder from which their paths start.
+            candidates, folders = [], [os.path.abspath(given), *folders]
         places = [[_within(folder, source) for source in inputs.sources] for folder in folders]
         candidates += map(list, dict.fromkeys(map(tuple, places)))
     return candidates

@@ -1,0 +1,107 @@
+"""What `mix` prints."""
+
+import shlex
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import astuple
+from typing import TYPE_CHECKING, Any
+
+from tokentint.core.escapes import printable
+from tokentint.paint.phrases import counted, one_line
+from tokentint.plan.costs import describe, percent
+from tokentint.report.mixtures.funnels import MixtureEpoch
+from tokentint.wording import spell
+
+if TYPE_CHECKING:
+    from tokentint.mixture.building import MixtureRun
+
+
+def run_warnings(run: "MixtureRun", epoch: MixtureEpoch) -> list[str]:
+    repeated = (each for each in epoch.funnels if each.warning_of_repeats)
+    return run.warnings + [f"{each.name}: {each.warning_of_repeats}" for each in repeated]
+
+
+def run_as_json(run: "MixtureRun", epoch: MixtureEpoch) -> dict[str, Any]:
+    facts = epoch.as_json()
+    for name, source in facts["sources"].items():
+        source["reused"] = name not in run.tokenized
+    return facts | {"reused": _is_reused(run), "cleaned": run.cleaned, "warnings": run_warnings(run, epoch)}
+
+
+def _is_reused(run: "MixtureRun") -> bool:
+    return not (run.changed or run.tokenized or run.cleaned)
+
+
+def describe_mixing(run: "MixtureRun", epoch: MixtureEpoch, seconds: float) -> str:
+    info, path = run.mixture.mix.tokenizer_info, shlex.quote(str(run.mixture.path))
+    rows = list(overview_rows(epoch))
+    if not _is_reused(run) and len(run.tokenized) < len(epoch.funnels):
+        cleaned = "applied the cleaning rules" if run.cleaned else "cleaned nothing"
+        rows.insert(0, ("This run", f"tokenized {', '.join(run.tokenized) or 'nothing'}, and {cleaned}"))
+    losses = epoch.refusal or describe([each.fit for each in epoch.funnels])
+    rows.append(("Left out", " ".join(losses.splitlines())))
+    if run.tokens_were_added:
+        resize = f"resize_token_embeddings({info.vocab_size})"
+        rows.append(("Model", f"tokens were added: if it embeds fewer, {resize}"))
+    rows.append(("Next", f"tokentint show {path}"))
+    if epoch.removed:
+        rows.append(("", f"tokentint stats {path} --skipped"))
+    heading = f"{'Reused' if _is_reused(run) else 'Mixed'} {run.mixture.path} in {seconds:.1f} s"
+    lines = [f"  {name:11}{spell(value)}" for name, value in rows if value]
+    return printable("\n".join([heading, "", *source_tables(epoch), "", *lines]))
+
+
+def overview_rows(epoch: MixtureEpoch) -> Iterator[tuple[str, str]]:
+    yield "Tokenizer", epoch.mixture.mix.tokenizer_info.name
+    for test_set in epoch.test_sets:
+        prompts = counted(test_set["items"], "prompt")
+        yield "Test set", f"{test_set['name']}: {prompts}, from {test_set['prompt']}"
+
+
+def source_tables(epoch: MixtureEpoch) -> Iterator[str]:
+    """Where each source's records went, and then what it gives to an epoch."""
+    yield from _aligned(_records_table(epoch), 2)
+    yield ""
+    yield from _aligned(_epoch_table(epoch), 1)
+
+
+def _records_table(epoch: MixtureEpoch) -> list[list[Any]]:
+    removed, counts = epoch.removed, ("kept", "validation", "training")
+    table: list[list[Any]] = [["Records", "recipe", "read", *removed, *counts]]
+    for each in epoch.funnels:
+        by_reason = (-each.removed.get(reason, 0) for reason in removed)
+        table.append(
+            [each.name, each.recipe, each.records, *by_reason, each.kept, each.validation, each.training]
+        )
+    by_reason = (-count for count in removed.values())
+    return [*table, ["all", "", epoch.total("records"), *by_reason, *map(epoch.total, counts)]]
+
+
+def _epoch_table(epoch: MixtureEpoch) -> list[list[Any]]:
+    mix = epoch.mixture.mix
+    table: list[list[Any]] = [["An epoch", f"share of {mix.by}", "examples", "tokens", "trained", "repeats"]]
+    for each in epoch.funnels:
+        table.append([each.name, percent(each.share), *astuple(each.epoch), f"{each.repeats:.2f}"])
+    table.append(["all", "", *astuple(epoch.amount), ""])
+    if mix.loss_weight is None:
+        return table
+    column = ["loss weight", *(f"{weight:g}" for weight in mix.loss_weight), ""]
+    return [[*row, cell] for row, cell in zip(table, column, strict=True)]
+
+
+def _aligned(table: list[list[Any]], text_columns: int) -> Iterator[str]:
+    """Without the cost of importing rich. The first columns are set left, and the numbers right.
+
+    >>> list(_aligned([["name", "n"], ["新闻", 1200]], 1))
+    ['  name      n', '  新闻  1,200']
+    """
+    rows = [[f"{cell:,}" if isinstance(cell, int) else one_line(cell) for cell in row] for row in table]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        pads = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = [cell + pads[at] if at < text_columns else pads[at] + cell for at, cell in enumerate(row)]
+        yield f"  {'  '.join(cells)}".rstrip()
+
+
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
