@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tokentint.adapters.checkpoint_settings import SavesStopTokens
-from tokentint.adapters.losses.evaluation import TARGET_ROLES, EvaluationCollator, LossSums
+from tokentint.adapters.losses.evaluation import BatchesWithRoles, EvaluationCollator, LossSums
 from tokentint.adapters.losses.per_token import TokenLosses, recorded_outputs, token_losses
 from tokentint.adapters.losses.unweighted import cannot_weight
 from tokentint.batch.collating import Batch
@@ -25,8 +25,7 @@ class TokenLoss(SavesStopTokens):
     _share_of_unit_weight: float | None = None
     """What a token of weight 1 counts for in the update under way."""
     _eval_sums: LossSums | None = None
-    _target_roles: "torch.Tensor | None" = None
-    """Those of the batch that is being evaluated."""
+    _eval_batches: BatchesWithRoles | None = None
     _weights_unused = False
 
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any) -> Any:
@@ -62,7 +61,7 @@ class TokenLoss(SavesStopTokens):
 
         labels, weight = inputs["labels"], _summed_weight(inputs)
         is_target, sums = labels != IGNORE, None if model.training else self._eval_sums
-        roles = None if sums is None else self._target_roles
+        roles = None if sums is None else self._roles_of(labels)
         for_model = {
             key: value for key, value in inputs.items() if not is_weighted or key != LOSS_WEIGHTS.name
         }
@@ -89,6 +88,11 @@ class TokenLoss(SavesStopTokens):
         if model.training and share is not None:
             loss = loss * (weight * share)
         return (loss, outputs) if return_outputs else loss
+
+    def _roles_of(self, labels: torch.Tensor) -> "torch.Tensor | None":
+        """None also where a subclass evaluates something else than the batch that it was given."""
+        roles = None if self._eval_batches is None else self._eval_batches.target_roles
+        return roles if roles is not None and roles.shape == labels.shape else None
 
     def _mean_loss(self, model: Any, inputs: Batch, return_outputs: bool) -> tuple[torch.Tensor, Any]:
         result = super().compute_loss(model, inputs, return_outputs, None)
@@ -138,19 +142,14 @@ class TokenLoss(SavesStopTokens):
             # accelerate fills the last step with examples from the start, which must not count twice.
             real = state.remainder - self.args.process_index * self.args.eval_batch_size
             inputs["labels"][max(real, 0) :] = IGNORE
-        inputs = dict(inputs)
         generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
         if generates and _has_weights(inputs):
-            del inputs[LOSS_WEIGHTS.name]
+            inputs = {key: value for key, value in inputs.items() if key != LOSS_WEIGHTS.name}
             warn(
                 "With predict_with_generate, transformers finds the evaluation loss, without weights.",
                 stacklevel=2,
             )
-        self._target_roles = inputs.pop(TARGET_ROLES, None)
-        try:
-            return super().prediction_step(model, inputs, prediction_loss_only, *more, **options)
-        finally:
-            self._target_roles = None
+        return super().prediction_step(model, inputs, prediction_loss_only, *more, **options)
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         """Gives the loss as a mean over trained tokens, where Trainer's own is a mean of batches' means.
@@ -158,12 +157,15 @@ class TokenLoss(SavesStopTokens):
         Adds each role's, such as `eval_loss_reasoning`.
         """
         collator = getattr(dataloader, "collate_fn", None)
-        roles = collator.collate.layout.roles if isinstance(collator, EvaluationCollator) else ()
+        roles: tuple[str, ...] = ()
+        if isinstance(collator, EvaluationCollator):
+            roles = collator.collate.layout.roles
+            dataloader = self._eval_batches = BatchesWithRoles(dataloader, collator)
         self._eval_sums = sums = LossSums(roles, self.args.device)
         try:
             output = super().evaluation_loop(dataloader, *arguments, **options)
         finally:
-            self._eval_sums = None
+            self._eval_sums = self._eval_batches = None
         prefix = options.get("metric_key_prefix", "eval")
         for name, mean in sums.means(lambda table: self.accelerator.reduce(table, "sum")).items():
             output.metrics[f"{prefix}_{name}"] = mean

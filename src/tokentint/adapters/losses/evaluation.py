@@ -15,8 +15,8 @@ from tokentint.core.columns import COLORS, IGNORE, LABELS
 from tokentint.plan import Mix
 from tokentint.store import Store
 
-TARGET_ROLES = "tokentint_target_roles"
-"""The key, in an evaluation batch, of each label's role number. It never reaches the model."""
+_TARGET_ROLES = "target_roles"
+"""The key under which each label's role number gets from the collator, perhaps in a worker, to the loop."""
 
 
 @contextlib.contextmanager
@@ -42,23 +42,48 @@ def evaluation_dataset(
         return Dataset(data, **for_evaluation)
 
 
-@dataclass(frozen=True)
+@dataclass
 class EvaluationCollator:
     """For padded batches. `keep` chooses the keys that the model takes."""
 
     collate: Collator
     keep: Callable[[Batch], Batch]
+    adds_roles: bool = False
 
     def __call__(self, examples: list[dict[str, Any]]) -> Batch:
         whole = self.collate(examples)
         batch = self.keep(whole)
-        if LABELS.name not in whole or LABELS.name not in batch:
+        if not self.adds_roles or LABELS.name not in whole or LABELS.name not in batch:
             return batch
         # Taken from the examples, since the colours of an encoder-decoder batch are its encoder's.
         roles = np.concatenate([each[COLORS.name][each[LABELS.name] != IGNORE] for each in examples])
         table = torch.zeros_like(batch[LABELS.name])
         table[batch[LABELS.name] != IGNORE] = torch.from_numpy(roles)
-        return batch | {TARGET_ROLES: table}
+        return batch | {_TARGET_ROLES: table}
+
+
+class BatchesWithRoles:
+    """Stands for an evaluation's data loader. Roles are kept beside the batch, so no model is given them."""
+
+    def __init__(self, dataloader: Any, collator: EvaluationCollator) -> None:
+        self._dataloader, self._collator = dataloader, collator
+        self.target_roles: torch.Tensor | None = None
+        """The role number of each label of the batch that came last."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dataloader, name)
+
+    def __len__(self) -> int:
+        return len(self._dataloader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._collator.adds_roles = True
+        try:
+            for batch in self._dataloader:
+                self.target_roles = batch.pop(_TARGET_ROLES, None)
+                yield batch
+        finally:
+            self._collator.adds_roles = False
 
 
 class LossSums:
