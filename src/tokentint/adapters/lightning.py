@@ -4,9 +4,15 @@ import warnings
 from typing import Any
 
 import lightning
+import torch
 
+from tokentint.adapters.losses.evaluation import evaluation_settings
+from tokentint.adapters.losses.per_token import cross_entropies
+from tokentint.adapters.losses.unweighted import cannot_weight
 from tokentint.adapters.torch import DataLoader
 from tokentint.adapters.trainer_settings import naming
+from tokentint.batch.collating import Batch
+from tokentint.core.columns import IGNORE, LOSS_WEIGHTS
 from tokentint.errors import SettingError
 from tokentint.plan import Mix
 from tokentint.store import Store
@@ -64,13 +70,43 @@ class DataModule(lightning.LightningDataModule):
             def training_step(self, batch, batch_idx):
                 return self.model(**batch).loss * self.trainer.datamodule.loss_weight(batch_idx)
         """
+        share = self._share_of_unit_weight(batch_idx, "loss_weight")
+        assert self._training is not None
+        if self._training.loader.pool.is_weighted:
+            raise cannot_weight(
+                "a model's own mean loss ignores them",
+                "In training_step, return datamodule.loss(logits, batch, batch_idx) instead.",
+            )
+        return self._training.trained_tokens(batch_idx) * share
+
+    def loss(self, logits: torch.Tensor, batch: Batch, batch_idx: int) -> torch.Tensor:
+        """A training batch's cross-entropy, with its loss weights if it has any, scaled as by `loss_weight`.
+
+        def training_step(self, batch, batch_idx):
+            logits = self.model(batch["input_ids"], batch["attention_mask"]).logits
+            return self.trainer.datamodule.loss(logits, batch, batch_idx)
+        """
+        share = self._share_of_unit_weight(batch_idx, "loss")
+        assert self._training is not None
+        collator, labels = self._training.loader.collate, batch["labels"]
+        is_target = labels != collator.ignore_index
+        targets = labels.masked_fill(~is_target, IGNORE)
+        if not (collator.settings.shift or collator.settings.encoder_decoder):
+            targets = torch.nn.functional.pad(targets[:, 1:], (0, 1), value=IGNORE)
+        losses = cross_entropies(logits, targets)
+        if self._training.loader.pool.is_weighted:
+            losses = losses * batch[LOSS_WEIGHTS.name][is_target]
+        return losses.sum() * share
+
+    def _share_of_unit_weight(self, batch_idx: int, method: str) -> float:
+        """What a token of weight 1 counts for in this batch's update, before Lightning's averaging."""
         if self._training is None or self.trainer is None:
-            raise SettingError("No training is under way. Call loss_weight in training_step.")
+            raise SettingError(f"No training is under way. Call {method} in training_step.")
         loader, window = self._training, self.trainer.accumulate_grad_batches
         first = batch_idx - batch_idx % window
         steps = range(first, min(first + window, self.trainer.num_training_batches))
-        total = sum(loader.trained_tokens(step, all_ranks=True) for step in steps)
-        return float(loader.trained_tokens(batch_idx) * window * loader.loader.world_size / max(total, 1))
+        total = sum(loader.trained_weight(step, all_ranks=True) for step in steps)
+        return float(window * loader.loader.world_size / (total or 1))
 
     def _check_evaluation_sets(self) -> None:
         """Lightning asks for these only after an epoch, or after all training."""
@@ -82,7 +118,10 @@ class DataModule(lightning.LightningDataModule):
 
     def _evaluation_loader(self, part: str) -> DataLoader:
         with naming(f"The {part} set"):
-            return self._loader(part, shuffle=False, drop_last=False)
+            data = self._parts[part]
+            assert data is not None
+            with evaluation_settings(data, self._settings, self._parts["train"]) as settings:
+                return self._loader(part, **settings | {"shuffle": False, "drop_last": False})
 
     def _loader(self, part: str, **changes: Any) -> DataLoader:
         # Model-parallel strategies give the same batches to the ranks that share a model.

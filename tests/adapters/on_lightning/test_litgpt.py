@@ -9,6 +9,7 @@ import pytest
 
 import tokentint as tt
 from tests.support import DATA, SMOLLM2, needs_shared, write_jsonl
+from tests.weights.plain import reasoned_store
 from tokentint.errors import DataError, SettingError
 
 litgpt = pytest.importorskip("litgpt", reason="litgpt is tested in its own environment: make test-litgpt")
@@ -203,3 +204,9 @@ def test_a_validation_set_that_fitting_empties_is_named(gpt2):
     assert len(module.train_dataloader()) == 1
     with pytest.raises(DataError, match="The validation set: No example is left"):
         module.val_dataloader()
+
+
+def test_loss_weights_are_refused(tmp_path):
+    chats = reasoned_store(tmp_path / "store", 2)
+    with pytest.raises(SettingError, match="litgpt would ignore them"):
+        DataModule(chats, chats, prompt_style="default").train_dataloader()
