@@ -19,6 +19,9 @@ from tokentint.wording import option
 
 Batch = dict[str, Any]
 
+_LONGEST_PADDING = 256
+"""A forest's padding is split into sequences this short, since attention costs the square of a length."""
+
 
 @dataclass(frozen=True)
 class Collator:
@@ -209,6 +212,8 @@ class Collator:
         example_starts = tokens_before[:-1] + np.repeat(padding_before_row, sizes)
         # Padding is split too where it is longer than any example may be: the model has no such positions.
         longest = self.max_length or width
+        if self.makes_forests:
+            longest = min(longest, _LONGEST_PADDING)
         parts = -(-(width - used) // longest)
         padding_starts = np.repeat(row_starts + used, parts) + ranges(np.zeros_like(parts), parts) * longest
         starts = np.concatenate([example_starts, padding_starts])

@@ -10,7 +10,7 @@ from torch.nn.attention import varlen as torch_varlen
 from torch.utils.checkpoint import checkpoint
 
 from tests.adapters.attention.forests import random_forest
-from tokentint.adapters.attention import by_branch, registered, varlen
+from tokentint.adapters.attention import by_branch, registered, two_parts, varlen
 from tokentint.adapters.attention.branches import Branches
 from tokentint.errors import SettingError
 
@@ -81,10 +81,19 @@ def compare(seed, window, dtype=torch.float32, run=lambda attend, *states: atten
 
 @pytest.mark.parametrize("window", [None, 1, 2, 7])
 @pytest.mark.parametrize("block", [3, 256])
-def test_branch_by_branch(window, block, monkeypatch):
+@pytest.mark.parametrize("has_cpu_kernel", [True, False])
+def test_branch_by_branch(window, block, has_cpu_kernel, monkeypatch):
+    if not has_cpu_kernel:
+        monkeypatch.setattr(two_parts, "_FORWARD", None)
     monkeypatch.setattr(by_branch, "_BLOCK", block)
     for seed in range(5):
         compare(seed, window)
+
+
+def test_a_cpu_needs_no_mask_without_a_window(monkeypatch):
+    monkeypatch.delattr(by_branch.BranchGroup, "mask")
+    compare(0, None)
+    compare(0, None, torch.bfloat16, atol=0.05, rtol=0.05)
 
 
 def test_keys_too_many_to_keep_are_gathered_in_groups(monkeypatch):

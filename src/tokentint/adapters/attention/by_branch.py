@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from tokentint.adapters.attention.branches import Branches
+from tokentint.adapters.attention.two_parts import TwoPartAttention, can_attend_in_two_parts
 from tokentint.core.arrays import offsets_of
 
 _BLOCK = 256
@@ -99,6 +100,8 @@ def _attend(
     ancestors, window = key.shape[2] - query.shape[2], group.window or key.shape[2]
     if not ancestors and query.shape[2] <= window:
         return [scaled_dot_product_attention(query, key, value, is_causal=True, **options)]
+    if key.shape[2] <= window and not dropout and can_attend_in_two_parts(query, key, value):
+        return [TwoPartAttention.apply(query, key, value, scale)]
     outputs, end = [], ancestors
     for block in query.split(_BLOCK, dim=2):
         start, end = max(end - window + 1, 0), end + block.shape[2]
