@@ -1,8 +1,15 @@
 """Opening S3 and other fsspec file systems."""
 
+import contextlib
+import functools
 import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
+
+PROBE_SECONDS = 20
 
 _CONTENT_KEYS = ("ETag", "etag", "generation", "md5Hash", "blob_id")
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")
@@ -28,6 +35,47 @@ def open_filesystem(url: str, *, anonymous: bool = False) -> tuple[Any, str]:
             settings[protocol] |= {"session": session, "skip_instance_cache": True}
     system, path = fsspec.core.url_to_fs(url, **settings)
     return system, path
+
+
+def _has_own_endpoint() -> bool:
+    """Whether `s3://` here means a server other than Amazon's."""
+    return any(os.environ.get(name) for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"))
+
+
+@dataclass(frozen=True)
+class Address:
+    """A URL that may be sent to other processes. Each opens it with its own settings and credentials."""
+
+    url: str
+    anonymous: bool = False
+    own_endpoint: bool = field(default_factory=_has_own_endpoint)
+
+    def open(self) -> tuple[Any, str]:
+        """`open_filesystem`, without a new session for each request."""
+        if self.own_endpoint and not _has_own_endpoint() and set(_protocols(self.url)).intersection(_S3):
+            raise OSError("this process lacks AWS_ENDPOINT_URL, and would ask another server")
+        variables = tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_")))
+        return _opened(self.url, self.anonymous, (os.getpid(), variables))
+
+
+@functools.lru_cache(maxsize=16)
+def _opened(url: str, anonymous: bool, _context: object) -> tuple[Any, str]:
+    """A session serves neither a forked process nor other credentials, so both are part of the key."""
+    return open_filesystem(url, anonymous=anonymous)
+
+
+def holds_in_time(test: Callable[[], bool]) -> bool:
+    """False also if `test` raises or is slow: a client may try a server that it cannot reach for minutes."""
+    answers: list[bool] = []
+
+    def run() -> None:
+        with contextlib.suppress(Exception):
+            answers.append(test())
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(PROBE_SECONDS)
+    return any(answers)
 
 
 def _session_without_metadata(profile: str | None) -> Any:

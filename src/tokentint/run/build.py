@@ -2,10 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +13,10 @@ from tokentint.core.progress import Bar
 from tokentint.core.spans import Layout
 from tokentint.errors import DataError
 from tokentint.render.recipes.values import class_number
-from tokentint.run.executor import Executor, start_executor
-from tokentint.run.job import Job, Outcome, ShardTask, WrongFastIdsError
+from tokentint.run.job import Job, WrongFastIdsError
+from tokentint.run.making import ShardMaking
 from tokentint.run.unread import unread_in_store
-from tokentint.sources import Chunk, Source
+from tokentint.sources import Source
 from tokentint.store import writing
 from tokentint.store.format import disk
 from tokentint.store.format.manifest import (
@@ -30,9 +26,9 @@ from tokentint.store.format.manifest import (
     StoreInputs,
     TokenizerInfo,
     build_folder,
-    shard_name,
 )
 from tokentint.store.format.shard import Shard
+from tokentint.store.table import Shards
 from tokentint.wording import option
 
 RULES = 2
@@ -49,6 +45,12 @@ _KNOWN_TO_FORMAT_1 = {
     "variables",
 }
 """The settings that affected content when stores were of format 1."""
+
+_OF_THE_WHOLE = ("limit", "fraction", "dedupe")
+"""The settings that choose among chunks or examples, and change no shard."""
+
+_taken_over: dict[str, int] = {}
+"""By a build's key. It is kept out of the manifest, which is the same however the shards were come by."""
 
 _FAST_ENCODER_FAULT = "fast-encoder-was-wrong.txt"
 """In a build's folder, it says how the fast encoder was caught. No later run of that build uses it."""
@@ -99,6 +101,20 @@ class Build:
         return _digest(FORMAT, RULES, source, self.job.renderer.key, self.job.tokenizer.fingerprint, values)
 
     @property
+    def job_key(self) -> str:
+        """Covers all that decides a shard's bytes besides its chunk, and so what the samples decided too."""
+        job, settings = self.job, self.job.settings
+        values = {
+            name: repr(value)
+            for name, value in settings.values("content").items()
+            if name not in _OF_THE_WHOLE
+        }
+        # Notes and messages name the recipe, and their advice depends on whether a template was given.
+        wording = job.renderer.name, bool(settings.chat_template)
+        renderer = job.renderer.key, repr(job.renderer.layout), sorted(job.data_tokens), wording
+        return _digest(FORMAT, RULES, renderer, job.tokenizer.fingerprint, values, job.fast)
+
+    @property
     def first_key(self) -> str | None:
         """The key of these inputs under the first rules. Checkpoints of format 1 know data by it."""
         if self.job.settings.values("content").keys() - _KNOWN_TO_FORMAT_1:
@@ -110,15 +126,6 @@ def _digest(*inputs: Any) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(inputs, order="deterministic"))
 
 
-@dataclass(frozen=True)
-class _FinishedShard:
-    source: str
-    size: int
-    shard: Shard
-    outcome: Outcome | None
-    """None for a shard that an earlier run finished."""
-
-
 def build_store(store: Path, build: Build, bar: Bar, *, publish: bool = True) -> Manifest:
     """Make the missing shards, then publish. The caller has claimed the store."""
     folder = writing.start_build(store, build.key)
@@ -128,11 +135,9 @@ def build_store(store: Path, build: Build, bar: Bar, *, publish: bool = True) ->
         try:
             manifest = _fill(folder, build, bar)
         except WrongFastIdsError as error:
-            # Only samples are compared, so any shard may be wrong. The chunk that gave the encoder away
-            # has no shard, so after a crash here it gives it away again.
-            for shard in folder.glob("*.shard"):
-                shard.unlink()
-            disk.sync(folder)
+            # Only samples are compared, so any shard may be wrong. None serves the careful job below, whose
+            # shards have other origins. The chunk that gave the encoder away has no shard, so after a crash
+            # here, or in a later build that has this chunk, it gives it away again.
             disk.write_atomically(fault_file, [str(error).encode()])
     if manifest is None:
         careful = dataclasses.replace(build, job=dataclasses.replace(build.job, fast=False))
@@ -144,34 +149,27 @@ def build_store(store: Path, build: Build, bar: Bar, *, publish: bool = True) ->
     return manifest
 
 
+def shards_taken_over(manifest: Manifest) -> int:
+    """How many of a store's shards this process found ready, when it last built them."""
+    return _taken_over.get(manifest.cleaned_from.key if manifest.cleaned_from else manifest.key, 0)
+
+
 def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
     """Make the files that the build's folder lacks, and describe them all."""
     source, job = build.source, build.job
     sources = {name: number for number, name in enumerate(dict.fromkeys(source.names))}
-    entries, outcomes, bytes_done = [], [], 0
+    entries: list[ShardEntry] = []
     first_problem = None
-    chunks, size = source.chunks(build.limit), source.size
-    if build.limit is not None:
-        # A small limit leaves only a few chunks of a large source, and those need no workers.
-        first = list(itertools.islice(chunks, 4))
-        chunks = itertools.chain(first, chunks)
-        if len(first) < 4:
-            size = sum(chunk.size for chunk in first)
-    with contextlib.closing(start_executor(job, size)) as executor:
-        bar.update("Preparing", 0, source.size)  # Its thread must not start before a fork.
-        for finished in _shards(chunks, folder, executor):
-            shard = finished.shard
-            if shard.header.tally.skipped and first_problem is None:
+    making = ShardMaking(folder, source, job, build.limit, build.job_key)
+    with contextlib.closing(making.shards(bar)) as shards:
+        for name, entry in shards:
+            entries.append(msgspec.structs.replace(entry, source=sources[name]))
+            if entry.tally.skipped and first_problem is None:
+                shard = Shards(folder, entries, job.renderer.layout).shard(len(entries) - 1)
                 if build.stops_at_bad_row:
-                    raise _bad_row(finished.source, shard)
-                first_problem = _first_problem(finished.source, shard)
-            entries.append(
-                ShardEntry(sources[finished.source], shard.size, shard.checksum, shard.header.tally)
-            )
-            if finished.outcome:
-                outcomes.append(finished.outcome)
-            bytes_done += finished.size
-            bar.update("Preparing", bytes_done, max(bytes_done, source.size))
+                    raise _bad_row(name, shard)
+                first_problem = _first_problem(name, shard)
+    outcomes, _taken_over[build.key] = making.engines, making.taken_over
     source.check_unchanged()
 
     totals = writing.add_up(entries)
@@ -199,7 +197,7 @@ def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
         key=build.key,
         first_key=build.first_key,
         recipe=renderer.name,
-        settings=build.described,
+        settings=build.described | {"messages": build.job.settings.messages},
         layout=layout,
         tokenizer=_tokenizer_info(job),
         engine=" and ".join(dict.fromkeys(outcome.engine for outcome in outcomes)) or "an earlier run",
@@ -214,47 +212,11 @@ def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
     )
 
 
-def _shards(chunks: Iterable[Chunk], folder: Path, executor: Executor) -> Iterator[_FinishedShard]:
-    """Each chunk's shard in order, with a bounded number being made ahead. At the end, all are synced.
-
-    Until then a power cut may damage one, which its checksum tells the next run. They are synced here and not
-    in the workers, where waiting for the disk took 5% of the time in a profile.
-    """
-    syncs: list[Future[None]] = []
-    pending: deque[tuple[str, int, Path, Callable[[], Outcome] | None]] = deque()
-
-    def oldest() -> _FinishedShard:
-        name, size, path, wait = pending.popleft()
-        outcome = wait() if wait else None
-        syncs.append(syncing.submit(disk.sync, path))
-        return _FinishedShard(name, size, Shard.read_checked(path), outcome)
-
-    with ThreadPoolExecutor(4) as syncing:
-        for number, chunk in enumerate(chunks):
-            task = ShardTask(chunk, f"{folder.name}/{number}", folder / shard_name(number))
-            pending.append(
-                (chunk.name, chunk.size, task.path, None if _is_done(task) else executor.submit(task))
-            )
-            if len(pending) >= executor.window:
-                yield oldest()
-        while pending:
-            yield oldest()
-    for sync in syncs:
-        sync.result()
-
-
-def _is_done(task: ShardTask) -> bool:
-    try:
-        return Shard.read_checked(task.path).header.origin == task.origin
-    except (OSError, ValueError):
-        return False
-
-
 def stop_at_bad_row(store: Path, manifest: Manifest) -> None:
     """A store made with `on_error="skip"` has the same key, and must not hide its bad rows from "stop"."""
     for number, entry in enumerate(manifest.shards):
         if entry.tally.skipped:
-            shard = Shard.read_checked(build_folder(store, manifest.key) / shard_name(number))
+            shard = Shards(build_folder(store, manifest.key), manifest.shards, manifest.layout).shard(number)
             raise _bad_row(manifest.sources[entry.source], shard)
 
 

@@ -1,29 +1,41 @@
-"""The same tasks on Ray. Chunks and shards travel with them, so the workers need no shared disk."""
+"""The same tasks on Ray.
+
+A worker fetches its chunk and puts its shard in place itself where it can. Otherwise the chunk travels with
+the task, or the shard with its answer, so the nodes need share nothing.
+"""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import pickle
+import sys
 import uuid
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from tokentint.errors import SettingError, StoreError, TokentintError
+from tokentint.errors import DataError, SettingError, StoreError, TokentintError
 from tokentint.run.head_start import ONE_THREAD
 from tokentint.run.job import Job, Outcome, ShardTask
 from tokentint.run.local_ray import private_ray
-from tokentint.sources import Chunk
 from tokentint.store.format.disk import write_atomically
 from tokentint.wording import option
 
+Result = TypeVar("Result")
+
 _RETRIES = 5
+_SECONDS_TO_STOP = 60
 _loaded: dict[str, Job] = {}
 
 
-def _make_shard(
-    run: str, job: list[Any], chunk: Chunk, origin: str
-) -> tuple[bytes, Outcome] | TokentintError:
-    """Runs on a Ray worker, which keeps the job between tasks.
+class _Answer(NamedTuple):
+    outcome: Outcome
+    shards: dict[str, bytes]
+    """Those that the worker could not put in place."""
+
+
+def _make_shard(run: str, job: list[Any], task: ShardTask) -> _Answer | TokentintError | None:
+    """Runs on a Ray worker, which keeps the job between tasks. None asks for each chunk to be sent.
 
     `job` is a list of one reference, since Ray would fetch a bare reference for every task.
     """
@@ -33,11 +45,22 @@ def _make_shard(
         os.environ.update(ONE_THREAD)
         _loaded.clear()
         _loaded[run] = pickle.loads(ray.get(job[0]))
+    shared = task.shared if task.shared and task.shared.is_reachable() else None
+    if shared is None and len(task.orders) > 1:
+        return None
+    shards: dict[str, bytes] = {}
     try:
-        parts, outcome = _loaded[run].shard(chunk, origin)
-    except TokentintError as error:
+        outcome = _loaded[run].make(task, shared.write if shared else shards.__setitem__)
+    except (TokentintError, OSError) as error:
+        # This node may not see the file, or may have no room. Where the fault is real, it shows again.
+        if isinstance(error, DataError) and any(order.chunk.extract for order in task.orders):
+            return None
+        if isinstance(error, StoreError | OSError) and shared:
+            return None
+        if isinstance(error, OSError):
+            raise
         return error
-    return b"".join(parts), outcome
+    return _Answer(dataclasses.replace(outcome, is_uploaded=bool(shared and shared.remote)), shards)
 
 
 class Cluster:
@@ -46,19 +69,19 @@ class Cluster:
     def __init__(self, job: Job, workers: int | None) -> None:
         with contextlib.ExitStack() as stack:
             self._ray = ray = _connect(workers, stack)
-            self.window = workers or 2 * max(1, int(ray.cluster_resources().get("CPU", 1)))
+            self.window = _window(ray, workers)
             self._run, self._job = uuid.uuid4().hex, [ray.put(pickle.dumps(job))]
             self._remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_make_shard)
             self._pending: set[Any] = set()
             self._stack = stack.pop_all()
 
     def submit(self, task: ShardTask) -> Callable[[], Outcome]:
-        reference = self._remote.remote(self._run, self._job, task.chunk.detached(), task.origin)
+        reference = self._remote.remote(self._run, self._job, task)
         self._pending.add(reference)
 
         def wait() -> Outcome:
             try:
-                answer: tuple[bytes, Outcome] | TokentintError = self._ray.get(reference)
+                answer: _Answer | TokentintError | None = self._ray.get(reference)
             except self._ray.exceptions.RayError as error:
                 raise StoreError(
                     f"A task failed on Ray: {error}\nEvery node needs the same release of tokentint. "
@@ -67,17 +90,86 @@ class Cluster:
                     status=None,
                 ) from None
             self._pending.remove(reference)
+            if answer is None:
+                return self._through_this_process(task)
             if isinstance(answer, TokentintError):
                 raise answer
-            write_atomically(task.path, [answer[0]])
-            return answer[1]
+            for name, data in answer.shards.items():
+                write_atomically(task.folder / name, [data], synced=False)
+            return answer.outcome
 
         return wait
+
+    def _through_this_process(self, task: ShardTask) -> Outcome:
+        outcomes: list[Outcome] = []
+        for first in range(0, len(task.orders), self.window):
+            waits = [
+                self.submit(
+                    ShardTask((dataclasses.replace(order, chunk=order.chunk.detached()),), task.folder)
+                )
+                for order in task.orders[first : first + self.window]
+            ]
+            outcomes += [wait() for wait in waits]
+        return Outcome([each.entries[0] for each in outcomes], [each.engines[0] for each in outcomes])
 
     def close(self) -> None:
         with self._stack:
             for reference in self._pending:
                 self._ray.cancel(reference)
+            # A task that went on could put its shard over one that is made after this.
+            if self._pending:
+                pending = list(self._pending)
+                self._ray.wait(pending, num_returns=len(pending), timeout=_SECONDS_TO_STOP, fetch_local=False)
+
+
+def _attempt(task: Callable[[], Result]) -> Result | None:
+    try:
+        return task()
+    except Exception:
+        return None
+
+
+class ClusterHelpers:
+    """`Helpers` on Ray. They join it when first needed, and stay until `stack` closes."""
+
+    reach_remote_files = True
+
+    def __init__(self, workers: int | None, stack: contextlib.ExitStack) -> None:
+        self._workers, self._stack = workers, stack
+
+    def are_worth_it(self, size: int) -> bool:
+        """Starting a Ray of our own takes seconds, which a store that can be reused should not cost."""
+        is_running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        return is_running or (os.environ.get("RAY_ADDRESS") or "local") != "local" or size >= 2**33
+
+    def pause(self) -> None:
+        pass
+
+    def run(self, tasks: Sequence[Callable[[], Result]]) -> list[Result | None]:
+        if not tasks:
+            return []
+        ray = _connect(self._workers, self._stack)
+        remote, window = ray.remote(num_cpus=1, max_retries=_RETRIES)(_attempt), _window(ray, self._workers)
+        results: list[Result | None] = [None] * len(tasks)
+        running: dict[Any, int] = {}
+
+        def finish_one() -> None:
+            (reference,), _ = ray.wait(list(running))
+            number = running.pop(reference)
+            with contextlib.suppress(ray.exceptions.RayError):
+                results[number] = ray.get(reference)
+
+        for number, task in enumerate(tasks):
+            running[remote.remote(task)] = number
+            if len(running) >= window:
+                finish_one()
+        while running:
+            finish_one()
+        return results
+
+
+def _window(ray: Any, workers: int | None) -> int:
+    return workers or 2 * max(1, int(ray.cluster_resources().get("CPU", 1)))
 
 
 def _connect(workers: int | None, stack: contextlib.ExitStack) -> Any:

@@ -4,15 +4,18 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from tokentint.config.preparing import ChatSettings, PrepareSettings, ReadSettings, RecipeSettings
+from tokentint.core.progress import Progress
 from tokentint.render.recipes.template import TemplateRenderer
+from tokentint.run.helpers import helpers_for
 from tokentint.run.job import Job
-from tokentint.sources import Source
+from tokentint.sources import Source, open_source
 from tokentint.sources.chunks.chunk import chunk_bytes
 from tokentint.store.format.manifest import StoreInputs
 
@@ -23,6 +26,16 @@ _NOT_NOTED = ("chat_template", "changes", "transform")
 def read_settings(settings: PrepareSettings) -> PrepareSettings:
     """A fraction is of all the records, so the readers may not stop at the limit."""
     return settings if settings.fraction is None else replace(settings, limit=None)
+
+
+@contextlib.contextmanager
+def open_for_build(given: Any, settings: PrepareSettings, progress: Progress) -> Iterator[Source]:
+    """The source, hashed by other processes where that pays."""
+    with (
+        helpers_for(settings) as helpers,
+        open_source(given, read_settings(settings), progress, helpers=helpers) as source,
+    ):
+        yield source
 
 
 def note_inputs(given: Any, source: Source, job: Job) -> StoreInputs:

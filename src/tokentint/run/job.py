@@ -1,6 +1,7 @@
 """The work on one chunk: read, render, tokenize, and lay the result out as a shard."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,10 +17,13 @@ from tokentint.core.spans import SPAN, Sequences, ends_kept
 from tokentint.errors import TokentintError
 from tokentint.render.base import Rendered, Renderer
 from tokentint.run.remarks import problems_by_record, remarks_on, with_siblings
+from tokentint.run.shards.shared_folder import SharedFolder
 from tokentint.run.unread import WatchfulRenderer
 from tokentint.sources import Chunk
 from tokentint.store.format.disk import write_atomically
+from tokentint.store.format.manifest import ShardEntry
 from tokentint.store.format.shard import encode_shard
+from tokentint.store.writing import entry_of
 from tokentint.tokenize import Encoder, Tokenizer
 from tokentint.tokenize.encoding.encoder import Encoded
 
@@ -29,19 +33,39 @@ class WrongFastIdsError(TokentintError):
 
 
 @dataclass(frozen=True)
-class ShardTask:
+class ShardOrder:
     chunk: Chunk
     origin: str
-    path: Path
-    """Where its shard goes."""
+    name: str
+    """Of its shard's file."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ShardTask:
+    """One chunk, or several that follow each other in a stream which must be decoded from its start."""
+
+    orders: tuple[ShardOrder, ...]
+    folder: Path
+    """Where the shards go."""
+    shared: SharedFolder | None = None
+    """Where a worker on another machine may put them itself."""
+
+
+@dataclass(frozen=True)
+class EngineUsed:
     """How a chunk was encoded. It stays out of the shard, whose bytes depend on the input alone."""
 
     engine: str
     fallback: str | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    entries: list[ShardEntry]
+    """One for each order, or only up to the first that has a row at which the run stops."""
+    engines: list[EngineUsed]
+    is_uploaded: bool = False
+    """The shards went straight to a remote store, and are not in the task's folder."""
 
 
 @dataclass(frozen=True)
@@ -71,18 +95,29 @@ class Job:
         return CharacterEdges(self.tokenizer.vocab_size, self.tokenizer.token_bytes)
 
     def run(self, task: ShardTask) -> Outcome:
-        parts, outcome = self.shard(task.chunk, task.origin)
-        write_atomically(task.path, parts, synced=False)  # The build syncs it, while this worker goes on.
-        return outcome
+        # The build syncs each file, while this worker goes on.
+        return self.make(task, lambda name, data: write_atomically(task.folder / name, [data], synced=False))
 
-    def shard(self, chunk: Chunk, origin: str) -> tuple[list[bytes | memoryview], Outcome]:
+    def make(self, task: ShardTask, write: Callable[[str, bytes], None]) -> Outcome:
+        entries, engines = [], []
+        for order in task.orders:
+            parts, engine = self.shard(order.chunk, order.origin)
+            write(order.name, data := b"".join(parts))
+            entries.append(entry_of(data, check=False))
+            engines.append(engine)
+            if entries[-1].tally.skipped and self.settings.on_error == "stop":
+                break
+        return Outcome(entries, engines)
+
+    def shard(self, chunk: Chunk, origin: str) -> tuple[list[bytes | memoryview], EngineUsed]:
+        chunk = chunk.detached()  # It may be parsed several times, and is fetched once.
         records = chunk.read(self.renderer.columns)
         watchful = WatchfulRenderer(self.renderer, self.settings, bool(self.tokenizer.facts.chat_templates))
         rendered, unread = watchful.render(records, chunk.read)
         problems = problems_by_record(records, rendered.problems)
         if len(spoilt := with_siblings(records, problems)) > len(rendered.problems):
             rendered, _ = watchful.render(records.with_problems(spoilt), chunk.read)
-        batch, labels, notes, outcome = self.tokenize(rendered)
+        batch, labels, notes, engine = self.tokenize(rendered)
         if np.count_nonzero(np.diff(batch.record, prepend=-1)) + len(rendered.problems) != records.count:
             raise AssertionError(f"The {self.renderer.name} renderer lost a record, or counted one twice.")
         if records.origins is not None:
@@ -97,9 +132,9 @@ class Job:
             unread=unread,
             positions=positions_at(records.positions(), rendered.record),
         )
-        return parts, outcome
+        return parts, engine
 
-    def tokenize(self, rendered: Rendered) -> tuple[Sequences, list[str], dict[str, list[int]], Outcome]:
+    def tokenize(self, rendered: Rendered) -> tuple[Sequences, list[str], dict[str, list[int]], EngineUsed]:
         """The examples, the names of their label numbers, and the rows under each warning."""
         pieces, layout = rendered.pieces, self.renderer.layout
         if rendered.tokenized is None:
@@ -143,7 +178,7 @@ class Job:
             extra=rendered.extra,
             columns=columns,
         )
-        return batch, labels, notes, Outcome(encoded.engine, encoded.fallback)
+        return batch, labels, notes, EngineUsed(encoded.engine, encoded.fallback)
 
     def _apply_caps(self, ids: Ints, counts: Ints, over: Ints, caps: Ints, flags: Ints) -> tuple[Ints, Ints]:
         """Cut the pieces `over` to their caps, keeping the part that fitting would keep, else the head."""

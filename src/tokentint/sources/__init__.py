@@ -5,6 +5,7 @@
 1. `find` turns what the user typed into local files, downloading them if need be.
 2. `formats.detect` picks each file's reader, from `formats` or `tables`.
 3. The reader hashes the file, and gives a `SourcePart`, which can list its `Chunk`s. Both are in `chunks`.
+   For large sources scanning.py has other processes do steps 2 and 3.
 4. `reshaping` runs the user's transform, and joins rows that reply to each other.
 5. Later a worker calls `Chunk.read`, and only then are the records parsed.
 

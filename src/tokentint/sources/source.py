@@ -10,10 +10,8 @@ from typing import Any, Self
 
 from tokentint.config.preparing import BuildSettings, ReadSettings, RecipeSettings
 from tokentint.core.progress import Progress
-from tokentint.core.records import MISSING
 from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import (
-    SAMPLE_ROWS,
     Chunk,
     Head,
     SampleRows,
@@ -23,17 +21,22 @@ from tokentint.sources.chunks.chunk import (
 )
 from tokentint.sources.chunks.class_labels import with_classes
 from tokentint.sources.chunks.column_names import is_collection
+from tokentint.sources.chunks.cursor import CURSOR
+from tokentint.sources.chunks.raw_file import RawFile, size_of
+from tokentint.sources.chunks.sampling import samples_of
 from tokentint.sources.explaining import listed, quoted
 from tokentint.sources.find.locate import locate
 from tokentint.sources.formats.detect import open_file
 from tokentint.sources.reshaping.linked_rows import with_linked_rows_joined
+from tokentint.sources.scanning import Helpers, NamedFile, scan_elsewhere
 from tokentint.sources.splits import same_split, split_of
 from tokentint.wording import option
 
 _DIGEST_PREFIX = 1
 """Part of every old store's key, so it never changes. If bytes come to be read otherwise, raise `RULES`."""
 
-_SAMPLE_FIELDS = 500
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
 
 
 class Source:
@@ -45,8 +48,14 @@ class Source:
         warnings: list[str],
         stack: contextlib.ExitStack,
         samples: list[SampleRows] | None = None,
+        helpers: Helpers | None = None,
     ) -> None:
         self._parts, self._stack, self._samples = parts, stack, samples
+        self._counts: dict[int, int] = {}
+        self.helpers = helpers
+        """The processes that were offered for hashing it."""
+        self.out_of_reach: set[str] = set()
+        """The names of the files that those were given, and could not read."""
         self.names = [part.name for part in parts]
         self.size = sum(part.size for part in parts)
         """The sum of its chunks' sizes."""
@@ -59,7 +68,7 @@ class Source:
 
     def samples(self) -> list[SampleRows]:
         """The first few readable records of each file."""
-        return self._samples or [*map(_samples, self._parts)]
+        return self._samples or [*map(samples_of, self._parts)]
 
     def chunks(self, limit: int | None = None) -> Iterator[Chunk]:
         """The chunks in order, or those that hold exactly the first `limit` records."""
@@ -67,8 +76,12 @@ class Source:
         if limit is None:
             yield from chunks
             return
-        while limit > 0 and (chunk := next(chunks, None)):
-            count = chunk.count()
+        for number in itertools.count():
+            if limit <= 0 or (chunk := next(chunks, None)) is None:
+                return
+            if number not in self._counts:
+                self._counts[number] = chunk.count()
+            count = self._counts[number]
             yield chunk if count <= limit else Head(chunk.name, chunk.size, b"", chunk, limit)
             limit -= count
 
@@ -83,6 +96,7 @@ class Source:
             part.check()
 
     def close(self) -> None:
+        CURSOR.close()
         self._stack.close()
 
     def __enter__(self) -> Self:
@@ -90,36 +104,6 @@ class Source:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _samples(part: SourcePart) -> list[dict[str, Any]]:
-    for chunk in itertools.islice(part.chunks(), 100):
-        if samples := _dicts(chunk.opening()) or _dicts(chunk):
-            return samples
-    return []
-
-
-def _dicts(chunk: Chunk) -> list[dict[str, Any]]:
-    """A chunk's first readable records.
-
-    A field that cannot be read is null. Its name still picks the recipe, and the run then says what is wrong.
-    """
-    bare = chunk.read(())
-    rows = list(itertools.islice((row for row in range(bare.count) if row not in bare.problems), SAMPLE_ROWS))
-    names = {row: bare.names(row)[:_SAMPLE_FIELDS] for row in rows}
-    every = list(dict.fromkeys(itertools.chain(*names.values())))
-    columns: dict[str, list[Any]] = {}
-    with contextlib.suppress(DataError):
-        records = chunk.parse(every)
-        columns = records.columns if records.problems.keys().isdisjoint(rows) else {}
-    for name in [name for name in every[:100] if name not in columns]:
-        with contextlib.suppress(DataError):
-            columns |= chunk.parse([name]).columns
-
-    def value(name: str, row: int) -> Any:
-        return None if columns[name][row] is MISSING else columns[name][row]
-
-    return [{name: value(name, row) for name in names[row] if name in columns} for row in rows if names[row]]
 
 
 def _listed_sources(sources: Any) -> list[Any]:
@@ -135,32 +119,54 @@ def _listed_sources(sources: Any) -> list[Any]:
 
 
 def open_source(
-    sources: Any, options: ReadSettings | None = None, progress: Progress | None = None
+    sources: Any,
+    options: ReadSettings | None = None,
+    progress: Progress | None = None,
+    *,
+    helpers: Helpers | None = None,
+    as_format_2: bool = False,
 ) -> Source:
     """Find, download and hash `sources`.
 
     They are a path, glob, URL, hub name or `flan:`, or a list of those; any iterable of dicts; or a data
-    set or table in memory.
+    set or table in memory. `helpers` do the hashing where they can. `as_format_2` gives the chunks that a
+    store of that format was made from.
 
     >>> with open_source([{"Text ": "moss", "tag": None}, {"text": "fern"}]) as source:
     ...     [chunk.read(["text"]).columns for chunk in source.chunks()]
     [{'text': ['moss', 'fern']}]
     """
     options, size = options or ReadSettings(), chunk_bytes()
-    parts: list[SourcePart] = []
     warnings: list[str] = []
+    # A transform, and the search for a limit, read the records in this process.
+    is_read_here = options.transform is not None or options.limit is not None
+    in_place = helpers is not None and helpers.reach_remote_files and not is_read_here
     with contextlib.ExitStack() as stack:
+        stack.callback(CURSOR.close)
+        listed_parts: list[SourcePart | NamedFile] = []
+        has_split: list[bool] = []
         for source in _listed_sources(sources):
             if not isinstance(source, str | os.PathLike):
                 from tokentint.sources.formats.in_memory import open_in_memory
 
-                parts.append(open_in_memory(source, options, size, stack))
+                listed_parts.append(open_in_memory(source, options, size, stack))
+                has_split.append(False)
                 continue
-            located = locate(os.fsdecode(source), options, progress)
+            located = locate(os.fsdecode(source), options, progress, in_place=in_place)
             warnings += located.warnings
-            for name, path in located.files.items():
-                part = open_file(os.path.abspath(path), name, options, size, stack)
-                parts.append(replace(part, has_split=True) if located.has_splits else part)
+            listed_parts += [NamedFile(name, os.path.abspath(path)) for name, path in located.files.items()]
+            listed_parts += [NamedFile(name, file) for name, file in located.remote.items()]
+            has_split += [located.has_splits] * (len(listed_parts) - len(has_split))
+
+        scanned = _scanned_by(helpers, listed_parts, options, size)
+        parts: list[SourcePart] = []
+        for at, each in enumerate(listed_parts):
+            part = each if isinstance(each, SourcePart) else scanned.get(at)
+            if part is None:
+                assert isinstance(each, NamedFile)
+                path = _on_this_machine(each.file, options, progress)
+                part = open_file(path, each.name, options, size, stack, as_format_2=as_format_2)
+            parts.append(replace(part, has_split=True) if has_split[at] else part)
         if options.split is not None:
             parts = _in_split(parts, options.split, warnings)
         if options.transform is not None:
@@ -168,7 +174,34 @@ def open_source(
         parts, samples = with_classes(parts), None
         if isinstance(options, RecipeSettings):
             parts, samples = _with_conversations(parts, options, size, stack)
-        return Source(parts, warnings, stack.pop_all(), samples)
+        source = Source(parts, warnings, stack.pop_all(), samples, helpers)
+        source.out_of_reach = {listed_parts[at].name for at, part in scanned.items() if part is None}
+        return source
+
+
+def _scanned_by(
+    helpers: Helpers | None, listed_parts: list[SourcePart | NamedFile], options: ReadSettings, size: int
+) -> dict[int, SourcePart | None]:
+    """By their places in the list, the files that `helpers` were given. A pipe is not among them."""
+    files = {
+        at: each
+        for at, each in enumerate(listed_parts)
+        if isinstance(each, NamedFile) and (not isinstance(each.file, str) or os.path.isfile(each.file))
+    }
+    # Decompressing takes far longer than hashing.
+    work = sum(size_of(each.file) * (16 if each.name.endswith(_COMPRESSED) else 1) for each in files.values())
+    any_remote = any(not isinstance(each.file, str) for each in files.values())
+    if helpers is None or not files or not (any_remote or helpers.are_worth_it(work)):
+        return {}
+    return dict(zip(files, scan_elsewhere(list(files.values()), options, size, helpers), strict=True))
+
+
+def _on_this_machine(file: RawFile, options: ReadSettings, progress: Progress | None) -> str:
+    if isinstance(file, str):
+        return file
+    from tokentint.sources.find.object_storage import copy_of
+
+    return copy_of(file, options, progress)
 
 
 def _transformed(
@@ -190,10 +223,10 @@ def _with_conversations(
     parts: list[SourcePart], settings: RecipeSettings, size: int, stack: contextlib.ExitStack
 ) -> tuple[list[SourcePart], list[SampleRows]]:
     """The parts once any linked rows are joined, and a sample of each."""
-    samples = [*map(_samples, parts)]
+    samples = [*map(samples_of, parts)]
     joined = with_linked_rows_joined(parts, samples, settings, size, stack)
     return joined, [
-        sample if after is before else _samples(after)
+        sample if after is before else samples_of(after)
         for before, after, sample in zip(parts, joined, samples, strict=True)
     ]
 

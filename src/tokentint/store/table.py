@@ -1,7 +1,9 @@
 """All shards of a build as one table of examples."""
 
+import contextlib
 import functools
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,12 @@ from numpy.typing import NDArray
 
 from tokentint.core.arrays import Ints, offsets_of, row_sums
 from tokentint.core.columns import COLUMNS, Column
+from tokentint.core.filesystems import Address
 from tokentint.core.spans import SPAN, Layout, Sequences
 from tokentint.errors import StoreError
 from tokentint.store.checking import damaged
 from tokentint.store.format.disk import Lease
+from tokentint.store.format.fetching import Fetcher, address_of
 from tokentint.store.format.manifest import ShardEntry, shard_name
 from tokentint.store.format.shard import Shard, check_file, section_of
 
@@ -30,8 +34,15 @@ _open_in_this_process: "weakref.WeakSet[Shards]" = weakref.WeakSet()
 class Shards:
     """Checks and maps each shard when it is first read. Holds a lease, so a rebuild leaves its files."""
 
-    def __init__(self, folder: Path, entries: list[ShardEntry], layout: Layout) -> None:
+    def __init__(
+        self, folder: Path, entries: list[ShardEntry], layout: Layout, address: Address | None = None
+    ) -> None:
         self.folder, self.entries, self.layout = folder, entries, layout
+        self._address = address or address_of(folder)
+        self._fetcher = Fetcher(self._address, folder, entries) if self._address else None
+        """For the copy of a remote store, which has only the shards that have been needed."""
+        if self._fetcher:
+            folder.mkdir(parents=True, exist_ok=True)  # This may be a process on another machine.
         self._lease = Lease(folder)
         self._mapped: dict[int, Shard] = {}
         self._checked: set[int] = set()
@@ -42,7 +53,7 @@ class Shards:
         self._columns = [column for column in COLUMNS if column.name in stored]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shards, (self.folder, self.entries, self.layout), {"_checked": self._checked}
+        return Shards, (self.folder, self.entries, self.layout, self._address), {"_checked": self._checked}
 
     def __len__(self) -> int:
         return int(self.first_example[-1])
@@ -59,6 +70,42 @@ class Shards:
 
     def _map(self, number: int) -> Shard:
         path = self.folder / shard_name(number)
+        if self._fetcher is None:
+            return self._map_file(number, path)
+        if not path.exists() and self.entries[number].outline:
+            return self._fetcher.outline(number, lambda: self._map_fetched(number, path))
+        return self._map_fetched(number, path)
+
+    def _map_fetched(self, number: int, path: Path) -> Shard:
+        assert self._fetcher is not None
+        if path.exists():
+            with contextlib.suppress(StoreError):
+                return self._map_file(number, path)
+            path.unlink(missing_ok=True)  # Only the copy is known to be damaged.
+        self._fetcher.fetch([number], ids=True)
+        self._checked.add(number)
+        return self._map_file(number, path)
+
+    def _fetch(self, numbers: Iterable[int], *, ids: bool) -> None:
+        """Have a remote store's shards, or their outlines, come side by side and not one by one."""
+        if self._fetcher:
+            wanted = [number for number in numbers if number not in self._checked]
+            self._fetcher.fetch(wanted, ids=ids)
+            if ids:
+                for number in wanted:
+                    self._mapped.pop(number, None)
+                    self.shard(number)
+
+    def ids_at(self, number: int, places: Ints) -> Ints:
+        """Some of a shard's ids. Where they are few, a remote shard is not fetched for them."""
+        shard = self.shard(number)
+        if self._fetcher and "ids" not in shard.sections:
+            ids = self._fetcher.few_ids(number, shard, places)
+            if ids is not None:
+                return ids
+        return np.frombuffer(shard.sections["ids"], f"<u{shard.header.id_bytes}")[places]
+
+    def _map_file(self, number: int, path: Path) -> Shard:
         try:
             if number not in self._checked:
                 check_file(path)
@@ -85,6 +132,7 @@ class Shards:
 
     @functools.cached_property
     def lengths(self) -> NDArray[np.int32]:
+        self._fetch(range(len(self.entries)), ids=False)
         lengths = np.empty((len(self), len(self.layout.views)), np.int32)
         for number, start in enumerate(self.first_example[:-1]):
             offsets = np.frombuffer(self.shard(number).sections["token_offsets"], "<i8")
@@ -95,6 +143,7 @@ class Shards:
 
     def records(self) -> NDArray[np.int64]:
         """Each example's row in the source."""
+        self._fetch(range(len(self.entries)), ids=False)
         return np.concatenate(
             [
                 np.frombuffer(self.shard(number).sections["record"], "<u4") + first
@@ -105,6 +154,8 @@ class Shards:
     def take(self, rows: Ints, *, ids: bool = True) -> Sequences:
         """The examples in the order given. Neighbours are copied as one run."""
         numbers = np.searchsorted(self.first_example, rows, "right") - 1
+        if self._fetcher:
+            self._fetch(np.unique(numbers).tolist(), ids=ids)
         # Rows 4, 5, 6, 2 of one shard are two runs: from 4 up to 7, and from 2 up to 3.
         starts_run = np.ones(len(rows), bool)
         starts_run[1:] = (rows[1:] != rows[:-1] + 1) | (numbers[1:] != numbers[:-1])
@@ -205,11 +256,9 @@ class UnreadIds:
         sequences = (rows - shards.first_example[numbers]) * len(shards.layout.views)
         ids, order = np.empty(len(places), np.int64), np.argsort(numbers, kind="stable")
         for here in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else ():
-            shard = shards.shard(int(numbers[here[0]]))
-            starts = np.frombuffer(shard.sections["token_offsets"], "<i8")[sequences[here]]
-            ids[here] = np.frombuffer(shard.sections["ids"], f"<u{shard.header.id_bytes}")[
-                starts + within[here]
-            ]
+            number = int(numbers[here[0]])
+            starts = np.frombuffer(shards.shard(number).sections["token_offsets"], "<i8")[sequences[here]]
+            ids[here] = shards.ids_at(number, starts + within[here])
         return ids
 
 

@@ -11,12 +11,14 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import xxhash
 
 from tokentint.core.spans import Layout
 from tokentint.core.trained import trained_total
 from tokentint.errors import StoreError
 from tokentint.store.checking import damage
 from tokentint.store.format import disk
+from tokentint.store.format.fetching import address_of
 from tokentint.store.format.manifest import (
     BUILDS,
     DUPLICATES,
@@ -32,6 +34,7 @@ from tokentint.store.format.manifest import (
     read_manifest,
     refuse_newer,
 )
+from tokentint.store.format.shard import Shard
 from tokentint.store.passes.duplicates import blocks, repeats
 from tokentint.store.table import Shards
 from tokentint.wording import option
@@ -43,7 +46,12 @@ def finished_build(store: Path, key: str) -> Manifest | None:
         manifest = read_manifest(store)
     except StoreError:
         return None
-    return manifest if manifest.key == key and not damage(store, manifest) else None
+    if manifest.key != key:
+        return None
+    folder, problems = build_folder(store, key), damage(store, manifest)
+    if address_of(folder):  # The copy of a remote store has only the shards that have been needed.
+        problems = {name: "" for name in problems if name in manifest.files or (folder / name).exists()}
+    return None if problems else manifest
 
 
 def refuse_foreign(store: object, names: list[str], manifest: bytes) -> None:
@@ -130,6 +138,18 @@ def save_tokenizer(folder: Path, save: Callable[[Path], None]) -> dict[str, str]
     shutil.rmtree(staging)
     disk.sync(folder / TOKENIZER)
     return files
+
+
+def entry_of(data: bytes, *, check: bool = True) -> ShardEntry:
+    """A shard's line in the manifest, but for its source. Raises ValueError for one that is damaged."""
+    shard = Shard.parse_checked(data) if check else Shard.parse(data)
+    start, stop = shard.ids_at
+    outline = xxhash.xxh3_128(data[:start])
+    outline.update(memoryview(data)[stop:])
+    header = shard.header
+    return ShardEntry(
+        0, shard.size, shard.checksum, header.tally, header.origin, shard.ids_at, outline.hexdigest()
+    )
 
 
 def add_up(entries: list[ShardEntry]) -> Totals:

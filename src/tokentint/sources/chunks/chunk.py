@@ -3,8 +3,8 @@
 import abc
 import bisect
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
 import xxhash
@@ -12,6 +12,7 @@ import xxhash
 from tokentint.core.records import ClassNames, Records
 from tokentint.errors import SettingError
 from tokentint.sources.chunks.paths import read_with_paths
+from tokentint.sources.chunks.raw_file import RawFile, read_range
 from tokentint.sources.explaining import changed, unreadable
 
 CHUNK_BYTES = 4 * 2**20
@@ -34,20 +35,37 @@ def repr_for_digest(name: str, value: object) -> str:
     return f"{name}({', '.join(f'{key}={item!r}' for key, item in vars(value).items())})"
 
 
-@dataclass(frozen=True)
-class FileRange:
-    """Bytes that a worker reads for itself, and knows to be those that were hashed."""
+class Extract(abc.ABC):
+    """Bytes that a worker fetches for itself, and knows to be those that were hashed."""
 
-    path: str
+    @abc.abstractmethod
+    def load(self, name: str) -> bytes: ...
+
+    @property
+    @abc.abstractmethod
+    def identity(self) -> object:
+        """Equal only for equal bytes, wherever they lie. It has a stable `repr`."""
+
+    @property
+    def stream(self) -> Hashable:
+        """What must be decoded from its start to reach these bytes, or None if one can seek to them."""
+        return None
+
+
+@dataclass(frozen=True)
+class FileRange(Extract):
+    file: RawFile
     start: int
     size: int
     checksum: int
 
+    @property
+    def identity(self) -> object:
+        return self.size, self.checksum
+
     def load(self, name: str) -> bytes:
         try:
-            with open(self.path, "rb") as file:
-                file.seek(self.start)
-                data = file.read(self.size)
+            data = read_range(self.file, self.start, self.size)
         except FileNotFoundError:
             raise changed(name) from None
         except OSError as error:
@@ -65,7 +83,21 @@ class Chunk(abc.ABC):
     """The source, as messages name it."""
     size: int
     """Its share of `Source.size`."""
-    data: bytes | FileRange
+    data: bytes | Extract
+
+    @property
+    def identity(self) -> str:
+        """Covers its bytes, its first line or row, and all that decides how it is read: no name or path."""
+        data = self.data
+        content = (len(data), xxhash.xxh3_64_intdigest(data)) if isinstance(data, bytes) else data.identity
+        values = [getattr(self, each.name) for each in fields(self)[len(fields(Chunk)) :]]
+        facts = [value.identity if isinstance(value, Chunk) else value for value in values]
+        return digest_of(type(self).__name__, content, facts)
+
+    @property
+    def extract(self) -> Extract | None:
+        """Where its bytes are to be fetched, if it does not hold them."""
+        return None if isinstance(self.data, bytes) else self.data
 
     @abc.abstractmethod
     def parse(self, columns: Sequence[str]) -> Records:
@@ -101,6 +133,10 @@ class Head(Chunk):
     whole: Chunk
     records: int
 
+    @property
+    def extract(self) -> Extract | None:
+        return self.whole.extract
+
     def parse(self, columns: Sequence[str]) -> Records:
         records = self.whole.parse(columns)
         rows = self.records if records.origins is None else bisect.bisect_left(records.origins, self.records)
@@ -132,6 +168,10 @@ class SourcePart:
     has_split: bool = False
     """It holds named splits, and is the one that was asked for."""
     class_names: ClassNames = field(default_factory=dict)
+    is_portable: bool = False
+    """Its chunks only say where their bytes lie, so it can be sent to another process."""
+    samples: SampleRows | None = None
+    """Its first records, where another process has read them already."""
 
 
 def chunk_bytes() -> int:

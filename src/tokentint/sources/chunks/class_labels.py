@@ -7,7 +7,7 @@ from typing import Any, Self
 import msgspec
 
 from tokentint.core.records import ClassNames, Records
-from tokentint.sources.chunks.chunk import Chunk, SourcePart
+from tokentint.sources.chunks.chunk import Chunk, Extract, SourcePart
 from tokentint.sources.chunks.column_names import candidates
 from tokentint.sources.explaining import listed, quoted
 
@@ -49,6 +49,10 @@ class ChunkWithClasses(Chunk):
     new_numbers: dict[str, dict[int, int]]
     """For columns whose classes an earlier file has in another order."""
 
+    @property
+    def extract(self) -> Extract | None:
+        return self.whole.extract
+
     def parse(self, columns: Sequence[str]) -> Records:
         records, labelled = self.whole.parse(columns), list(self.class_names)
         values, class_names = dict(records.columns), {}
@@ -58,6 +62,9 @@ class ChunkWithClasses(Chunk):
                 if numbers := self.new_numbers.get(labelled[at]):
                     values[asked] = [numbers.get(n, n) if type(n) is int else n for n in values[asked]]
         return replace(records, columns=values, class_names=class_names)
+
+    def count(self) -> int:
+        return self.whole.count()
 
     def opening(self) -> Self:
         return replace(self, whole=self.whole.opening())
@@ -93,6 +100,7 @@ def _numbered_like(first_with: dict[str, SourcePart], part: SourcePart) -> Sourc
     return replace(
         part,
         warnings=warnings,
+        samples=None if new_numbers else part.samples,
         chunks=lambda: (
             ChunkWithClasses(chunk.name, chunk.size, b"", chunk, class_names, new_numbers)
             for chunk in part.chunks()

@@ -9,7 +9,8 @@ import xxhash
 
 from tokentint.core import limits
 from tokentint.core.arrays import Bools, Ints
-from tokentint.sources.chunks.chunk import Chunk, FileRange, SourcePart, digest_of
+from tokentint.sources.chunks.chunk import Chunk, Extract, FileRange, SourcePart, digest_of
+from tokentint.sources.chunks.cursor import CURSOR, Decoder
 from tokentint.sources.chunks.fingerprint import Watch
 from tokentint.sources.chunks.text_file import TextFile, from_windows, looks_like_windows
 from tokentint.sources.explaining import SPLIT_RECORD, changed, too_large
@@ -29,6 +30,40 @@ class Cut:
     checksum: int
     line: int
     """The number of its first line, from 1."""
+
+
+@dataclass(frozen=True)
+class StreamRange(Extract):
+    """A chunk of a file that is compressed or in another encoding."""
+
+    file: TextFile
+    content: str
+    """A digest of the whole file, so that a decoder left open on an earlier version is not used."""
+    cut: Cut
+
+    @property
+    def identity(self) -> object:
+        return self.cut.size, self.cut.checksum
+
+    @property
+    def stream(self) -> tuple[TextFile, str]:
+        return self.file, self.content
+
+    def load(self, name: str) -> bytes:
+        data = CURSOR.read(self.stream, self.cut.start, self.cut.size, self._decode)
+        if xxhash.xxh3_64_intdigest(data) != self.cut.checksum:
+            CURSOR.close()
+            raise changed(name)
+        return data
+
+    def _decode(self) -> Decoder:
+        at, (start, size) = 0, (yield b"")
+        with self.file.open() as stream:
+            while True:
+                while at < start and (skipped := stream.read(min(start - at, 2**20))):
+                    at += len(skipped)
+                at += size
+                start, size = yield stream.read(size)
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,19 +121,21 @@ class Scan:
     skipped: bytes
     watch: Watch
 
-    def part(self, chunk: Callable[[int, Cut, bytes | FileRange], Chunk], *facts: object) -> SourcePart:
+    def part(self, chunk: Callable[[int, Cut, Extract], Chunk], *facts: object) -> SourcePart:
         """The part whose chunks `chunk` makes. `facts` are all else that decides how they are read."""
         file, warnings = self.file, list(self.file.warnings)
         if self.windows:
             guess = f"{file.name} is not UTF-8, and was read as Windows-1252."
             warnings.append(f"{guess} Pass {option('encoding')} if it is not that.")
+        digest = digest_of(self.windows, facts, [(cut.line, cut.checksum) for cut in self.cuts])
         return SourcePart(
             name=file.name,
             size=sum(cut.size for cut in self.cuts),
-            digest=digest_of(self.windows, facts, [(cut.line, cut.checksum) for cut in self.cuts]),
-            chunks=lambda: (chunk(at, self.cuts[at], data) for at, data in enumerate(self._contents())),
+            digest=digest,
+            chunks=lambda: (chunk(at, cut, self._extract(cut, digest)) for at, cut in enumerate(self.cuts)),
             warnings=warnings,
             check=lambda: self.watch.check(self._same_content),
+            is_portable=True,
         )
 
     def _same_content(self) -> bool:
@@ -107,18 +144,10 @@ class Scan:
             sums = (xxhash.xxh3_64_intdigest(stream.read(cut.size)) == cut.checksum for cut in self.cuts)
             return same_start and all(sums) and not stream.read(2**20).strip()
 
-    def _contents(self) -> Iterator[bytes | FileRange]:
-        file = self.file
-        if file.plain:
-            yield from (FileRange(file.path, file.mark + c.start, c.size, c.checksum) for c in self.cuts)
-        elif self.cuts:
-            with file.open() as stream:
-                stream.read(self.cuts[0].start)
-                for cut in self.cuts:
-                    data = stream.read(cut.size)
-                    if xxhash.xxh3_64_intdigest(data) != cut.checksum:
-                        raise changed(file.name)
-                    yield data
+    def _extract(self, cut: Cut, digest: str) -> Extract:
+        if self.file.plain:
+            return FileRange(self.file.path, self.file.mark + cut.start, cut.size, cut.checksum)
+        return StreamRange(self.file, digest, cut)
 
 
 def scan(

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import IO, Any, cast
 
+from tokentint.sources.chunks.raw_file import RawFile, open_raw
 from tokentint.sources.explaining import source_error, unreadable
 from tokentint.wording import option
 
@@ -111,7 +112,7 @@ def _decompressed(file: IO[bytes], compression: str) -> Any:
 class TextFile:
     """How to get UTF-8 out of a file. Offsets count from the start of that UTF-8."""
 
-    path: str
+    path: RawFile
     name: str
     compression: str | None = None
     mark: int = 0
@@ -140,7 +141,7 @@ class TextFile:
             damage += (lzma.LZMAError,)
         try:
             with contextlib.ExitStack() as stack:
-                stream: IO[bytes] = stack.enter_context(open(self.path, "rb"))
+                stream: IO[bytes] = stack.enter_context(open_raw(self.path))
                 if self.compression:
                     stream = stack.enter_context(_decompressed(stream, self.compression))
                 stream.read(self.mark)
@@ -162,7 +163,7 @@ class TextFile:
             return stream.read(size)
 
 
-def open_text(path: str, name: str, encoding: str | None) -> TextFile:
+def open_text(path: RawFile, name: str, encoding: str | None) -> TextFile:
     """Find out from a file's first bytes how it is stored. A byte-order mark outranks `encoding`."""
     magic = TextFile(path, name).head(16)
     compression = next((kind for kind, sign in _COMPRESSIONS.items() if sign.match(magic)), None)

@@ -15,8 +15,10 @@ from tokentint.sources.splits import data_suffix
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def locate(source: str, options: ReadSettings, progress: Progress | None) -> LocalFiles:
-    """A path that exists is always taken as a path."""
+def locate(
+    source: str, options: ReadSettings, progress: Progress | None, *, in_place: bool = False
+) -> LocalFiles:
+    """A path that exists is always taken as a path. `in_place` leaves files in object storage there."""
     path = os.path.expanduser(source.removeprefix("file://"))
     if os.path.isdir(path):
         from tokentint.sources.find.folders import folder_files
@@ -36,7 +38,7 @@ def locate(source: str, options: ReadSettings, progress: Progress | None) -> Loc
     if "://" in path:
         from tokentint.sources.find.object_storage import remote_files
 
-        return remote_files(source, options, progress)
+        return remote_files(source, options, progress, in_place=in_place)
     if glob.has_magic(path):
         return _matches(path)
     could_be_path = data_suffix(source) or os.path.isdir(source.split("/")[0])

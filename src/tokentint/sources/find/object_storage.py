@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import IO, Any
 
 from tokentint.config.preparing import ReadSettings
-from tokentint.core.filesystems import advice_for, files_among, open_filesystem, version_of
+from tokentint.core.filesystems import Address, advice_for, files_among, open_filesystem, version_of
 from tokentint.core.progress import Progress
 from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import digest_of
+from tokentint.sources.chunks.raw_file import RemoteFile
 from tokentint.sources.explaining import changed, quoted, source_error
 from tokentint.sources.find.cards import read_card
 from tokentint.sources.find.copies import fetch_once, shown, target_for
@@ -26,15 +27,33 @@ from tokentint.sources.find.peeking import fetch_enough
 _BLOCK = 8 * 2**20
 
 
-def remote_files(url: str, options: ReadSettings, progress: Progress | None) -> LocalFiles:
-    """Local copies of a file, of those that a glob matches, or of one split of a folder."""
-    try:
+def remote_files(
+    url: str, options: ReadSettings, progress: Progress | None, *, in_place: bool = False
+) -> LocalFiles:
+    """Local copies of a file, of those that a glob matches, or of one split of a folder.
+
+    With `in_place` they are only listed, if the file system tells their versions.
+    """
+    with _explained(url):
         try:
-            return _copies(url, options, progress, anonymous=False)
+            return _copies(url, options, progress, in_place, anonymous=False)
         except Exception as error:
             if type(error).__name__ != "NoCredentialsError":
                 raise
-            return _copies(url, options, progress, anonymous=True)
+            return _copies(url, options, progress, in_place, anonymous=True)
+
+
+def copy_of(file: RemoteFile, options: ReadSettings, progress: Progress | None) -> str:
+    """The local copy of a file that was left in place."""
+    with _explained(file.address.url):
+        system, _ = file.address.open()
+        return str(_copy(system, file.path, file.address.url, options, progress))
+
+
+@contextlib.contextmanager
+def _explained(url: str) -> Iterator[None]:
+    try:
+        yield
     except DataError:
         raise
     except FileNotFoundError:
@@ -44,30 +63,49 @@ def remote_files(url: str, options: ReadSettings, progress: Progress | None) -> 
         raise source_error("source_unreadable", shown(url), predicate) from None
 
 
-def _copies(url: str, options: ReadSettings, progress: Progress | None, anonymous: bool) -> LocalFiles:
+def _copies(
+    url: str, options: ReadSettings, progress: Progress | None, in_place: bool, anonymous: bool
+) -> LocalFiles:
     system, root = open_filesystem(url, anonymous=anonymous)
     system.invalidate_cache()
 
     def copy(path: str) -> str:
         return str(_copy(system, path, url, options, progress))
 
+    def left_in_place(paths: list[str], listing: dict[str, Any]) -> dict[str, RemoteFile]:
+        """Nothing, unless all can be."""
+        files = {}
+        for path in paths if in_place else ():
+            info = listing.get(path) or system.info(path)
+            if info.get("size") is None or not version_of(info):
+                return {}
+            files[system.unstrip_protocol(path)] = RemoteFile(
+                Address(url, anonymous), path, info["size"], version_of(info)
+            )
+        return files
+
     if glob.has_magic(root) or not _is_folder(system, root):
-        paths = files_among(system.glob(root, detail=True)) if glob.has_magic(root) else [root]
+        listing = system.glob(root, detail=True) if glob.has_magic(root) else {}
+        paths = files_among(listing) if glob.has_magic(root) else [root]
         if not paths:
             message = f"No file matches {url}.\nCheck the pattern."
             raise DataError(message, code="source_not_found", source=shown(url))
+        if remote := left_in_place(paths, listing):
+            return LocalFiles({}, remote=remote)
         return LocalFiles({system.unstrip_protocol(path): copy(path) for path in paths})
 
     root = root.rstrip("/")
+    listing = system.find(root, detail=True)
     inside = {
-        posixpath.relpath(f"/{path}", f"/{root}".replace("//", "/")): path
-        for path in files_among(system.find(root, detail=True))
+        posixpath.relpath(f"/{path}", f"/{root}".replace("//", "/")): path for path in files_among(listing)
     }
     inside.pop(".", None)
     names, warnings = without_stores(list(inside), lambda name: system.head(inside[name], 2**16), shown(url))
     card = read_card(lambda name: system.cat_file(inside[name]) if name in inside else b"")
     choice = FileChoice(options, shown(url), lambda name: copy(inside[name]), warnings=warnings)
     by_url = {system.unstrip_protocol(inside[name]): inside[name] for name in choice.files(names, card)}
+    if remote := left_in_place(list(by_url.values()), listing):
+        return LocalFiles({}, choice.warnings, has_splits=True, remote=remote)
 
     def is_here(name: str) -> bool:
         return _target(name, url, options).exists()

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, and tables in memory, as chunks of Arrow's stream format."""
+"""Arrow files, and tables in memory, as chunks of Arrow's stream format."""
 
 import contextlib
 import os
@@ -22,10 +22,10 @@ from tokentint.sources.explaining import quoted, source_error, too_large
 BATCH_ROWS = 256
 """Rows decoded at a time: few, since a row may be large."""
 
-_DAMAGE = (pa.ArrowException, OSError, ValueError, OverflowError, LookupError, RecursionError)
+DAMAGE = (pa.ArrowException, OSError, ValueError, OverflowError, LookupError, RecursionError)
 
 
-def _damaged(name: str, error: Exception) -> DataError:
+def damaged(name: str, error: Exception) -> DataError:
     predicate = f"is damaged or cut off: {quoted(error, 200)}.\nCopy or download it again."
     return source_error("source_damaged", name, predicate)
 
@@ -68,13 +68,13 @@ def _values(column: Any, suspects: set[int]) -> list[Any]:
         values: list[Any] = part.to_pylist()
         return [value if value is None else restore(value) for value in values] if restore else values
 
-    with contextlib.suppress(*_DAMAGE):
+    with contextlib.suppress(*DAMAGE):
         return convert(column)
     values = []
     for row in range(len(column)):
         try:
             values += convert(column.slice(row, 1))
-        except _DAMAGE as error:
+        except DAMAGE as error:
             suspects.add(row)
             values.append(_unusable(error))
     return values
@@ -105,8 +105,8 @@ class ArrowChunk(Chunk):
         try:
             table = pa.ipc.open_stream(self.load()).read_all().slice(0, self.rows)
             names = table.column_names
-        except _DAMAGE as error:
-            raise _damaged(self.name, error) from None
+        except DAMAGE as error:
+            raise damaged(self.name, error) from None
         values, suspects = {}, set[int]()
         positions = {column: find_column(column, names, self.name) for column in columns}
         for column, at in positions.items():
@@ -126,33 +126,43 @@ class ArrowChunk(Chunk):
         return replace(self, rows=SAMPLE_ROWS)
 
 
+def serialised(batches: Sequence[Any]) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batches[0].schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    data: bytes = sink.getvalue().to_pybytes()
+    return data
+
+
+def check_row_sizes(name: str, batch: Any, rows_before: int) -> None:
+    if batch.nbytes > limits.RECORD_BYTES:
+        for row in range(len(batch)):
+            if batch.slice(row, 1).nbytes > limits.RECORD_BYTES:
+                raise too_large(name, f"row {rows_before + row + 1}")
+
+
+def file_digest(content: str) -> str:
+    """Where a chunk ends rests on Arrow's count of bytes, which a release may change."""
+    return digest_of("arrow", pa.__version__, content)
+
+
 def _blocks(name: str, batches: Iterable[Any], size: int) -> Iterator[tuple[bytes, int]]:
     """`batches`, regrouped and serialised in blocks of about `size` bytes, each with its count of rows."""
     held: list[Any] = []
     filled = before = 0
-
-    def flush() -> tuple[bytes, int]:
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, held[0].schema) as writer:
-            for batch in held:
-                writer.write_batch(batch)
-        return sink.getvalue().to_pybytes(), sum(map(len, held))
-
     for batch in batches:
         step = max(1, len(batch) * size // max(batch.nbytes, 1))
         for start in range(0, len(batch), step):
             piece = batch.slice(start, step)
-            if piece.nbytes > limits.RECORD_BYTES:
-                for row in range(len(piece)):
-                    if piece.slice(row, 1).nbytes > limits.RECORD_BYTES:
-                        raise too_large(name, f"row {before + row + 1}")
+            check_row_sizes(name, piece, before)
             held.append(piece)
             filled, before = filled + piece.nbytes, before + len(piece)
             if filled >= size:
-                yield flush()
+                yield serialised(held), sum(map(len, held))
                 held, filled = [], 0
     if held:
-        yield flush()
+        yield serialised(held), sum(map(len, held))
 
 
 def _ipc_reader(file: Any) -> Any:
@@ -200,14 +210,17 @@ def _schema_and_count(path: str, parquet: bool) -> tuple[Any, int]:
 
 
 def open_arrow_file(path: str, name: str, size: int, parquet: bool) -> SourcePart:
-    """The file is decoded by whoever iterates over the chunks, since a row group can be of any size."""
+    """The file is decoded by whoever iterates over the chunks.
+
+    Parquet comes here only to be read again for a store of format 2, whose shards were cut in this way.
+    """
     content, check = hash_and_watch(path, name)
     try:
         schema, count = _schema_and_count(path, parquet)
         total = os.path.getsize(path) if count else 0
         class_names = names_in_schema(schema)
-    except _DAMAGE as error:
-        raise _damaged(name, error) from None
+    except DAMAGE as error:
+        raise damaged(name, error) from None
 
     def chunks() -> Iterator[Chunk]:
         done = 0
@@ -219,13 +232,13 @@ def open_arrow_file(path: str, name: str, size: int, parquet: bool) -> SourcePar
                 done += rows
             if done != count:
                 raise ValueError(f"it claims {count} rows, and holds {done}")
-        except _DAMAGE as error:
+        except DAMAGE as error:
             check()
-            raise _damaged(name, error) from None
+            raise damaged(name, error) from None
 
-    # Where a chunk ends rests on Arrow's count of bytes, which a release may change.
-    digest = digest_of("arrow", pa.__version__, content)
-    return SourcePart(name, total, digest, chunks, count=count, check=check, class_names=class_names)
+    return SourcePart(
+        name, total, file_digest(content), chunks, count=count, check=check, class_names=class_names
+    )
 
 
 def open_tables(name: str, tables: Iterable[Any], size: int, stack: contextlib.ExitStack) -> SourcePart:

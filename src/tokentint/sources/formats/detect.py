@@ -17,6 +17,7 @@ import msgspec
 from tokentint.config.preparing import ReadSettings, RecipeSettings
 from tokentint.sources.chunks.bare_lists import is_only_a_message
 from tokentint.sources.chunks.chunk import SourcePart
+from tokentint.sources.chunks.raw_file import RawFile
 from tokentint.sources.chunks.scan import TextChunk
 from tokentint.sources.chunks.text_file import TextFile, open_text
 from tokentint.sources.explaining import source_error, unreadable
@@ -47,18 +48,51 @@ def _refuse_other_formats(name: str, head: bytes) -> None:
         raise source_error("source_format", name, _BINARY)
 
 
+_PARQUET = b"PAR1\x15"
+_ARROW = (b"ARROW1\0\0", b"\xff\xff\xff\xff")
+_WORKBOOK = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
+
+
+def can_be_read_in_place(file: RawFile, name: str) -> bool:
+    """Whether a worker can fetch a chunk of it. Other formats are decoded by the process that opens them."""
+    return not TextFile(file, name).head(8).startswith(_ARROW + _WORKBOOK)
+
+
+def plain_json_lines(path: RawFile, name: str, options: ReadSettings) -> TextFile | None:
+    """The file, if `open_file` would surely take it for JSON Lines and one can seek in it."""
+    if data_suffix(name) in TABLE_SUFFIXES or TextFile(path, name).head(8).startswith(_PARQUET):
+        return None
+    file = open_text(path, name, options.encoding)
+    first, _, rest = file.head().lstrip().partition(b"\n")
+    is_lines = re.match(rb'\{\s*"', first) and _syntax_error(first) is None and rest.strip()
+    return file if file.plain and is_lines else None
+
+
 def open_file(
-    path: str, name: str, options: ReadSettings, size: int, stack: contextlib.ExitStack
+    path: RawFile,
+    name: str,
+    options: ReadSettings,
+    size: int,
+    stack: contextlib.ExitStack,
+    *,
+    as_format_2: bool = False,
 ) -> SourcePart:
-    """Hash one local file, and get ready to cut it into chunks of `size` bytes."""
-    if not os.path.isfile(path):
+    """Hash one file, and get ready to cut it into chunks of `size` bytes.
+
+    A remote one must be one that `can_be_read_in_place`. `as_format_2` cuts Parquet as for such a store.
+    """
+    if isinstance(path, str) and not os.path.isfile(path):
         path = _copy_of_pipe(path, name, stack)
     magic = TextFile(path, name).head(8)
-    if magic.startswith((b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+    if magic.startswith(_PARQUET) and not as_format_2:
+        from tokentint.sources.formats.parquet import open_parquet
+
+        return open_parquet(path, name, size)
+    if isinstance(path, str) and magic.startswith((_PARQUET, *_ARROW)):
         from tokentint.sources.formats.arrow import open_arrow_file
 
-        return open_arrow_file(path, name, size, parquet=magic.startswith(b"PAR1"))
-    if magic.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        return open_arrow_file(path, name, size, parquet=magic.startswith(_PARQUET))
+    if isinstance(path, str) and magic.startswith(_WORKBOOK):
         from tokentint.sources.tables.workbook import open_workbook
 
         if name.lower().endswith(".zip"):

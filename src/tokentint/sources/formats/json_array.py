@@ -15,7 +15,7 @@ from tokentint.core import limits
 from tokentint.core.positions import Positions
 from tokentint.core.records import Problem, Records
 from tokentint.errors import DataError
-from tokentint.sources.chunks.chunk import SAMPLE_BYTES, FileRange, SourcePart
+from tokentint.sources.chunks.chunk import SAMPLE_BYTES, Extract, SourcePart
 from tokentint.sources.chunks.column_names import Places, records_from_objects
 from tokentint.sources.chunks.scan import Cut, RecordTooLarge, TextChunk, line_feeds, scan
 from tokentint.sources.chunks.text_file import TextFile
@@ -247,7 +247,7 @@ def open_json_items(file: TextFile, size: int, array_at: int | None) -> SourcePa
     scanned = scan(file, lambda stream: _cut(stream, size, array, counts), skip, advice)
     firsts = np.cumsum([1, *counts]).tolist()
 
-    def chunk(at: int, cut: Cut, data: bytes | FileRange) -> ItemsChunk:
+    def chunk(at: int, cut: Cut, data: Extract) -> ItemsChunk:
         is_last = at == len(counts) - 1
         return ItemsChunk(file.name, cut.size, data, cut.line, scanned.windows, array, firsts[at], is_last)
 

@@ -10,7 +10,7 @@ import numpy as np
 from tokentint.core.records import Records
 from tokentint.sources.chunks.chunk import SAMPLE_BYTES, SourcePart
 from tokentint.sources.chunks.column_names import Places
-from tokentint.sources.chunks.scan import TextChunk, cut_lines, line_feeds, scan
+from tokentint.sources.chunks.scan import Scan, TextChunk, cut_lines, line_feeds, scan
 from tokentint.sources.chunks.text_file import TextFile
 from tokentint.sources.formats.json_values import read_at_once, read_one_by_one
 
@@ -52,7 +52,11 @@ class LinesChunk(TextChunk):
 
 
 def open_json_lines(file: TextFile, size: int) -> SourcePart:
-    scanned = scan(file, lambda stream: cut_lines(stream, size))
+    return lines_part(scan(file, lambda stream: cut_lines(stream, size)))
+
+
+def lines_part(scanned: Scan) -> SourcePart:
+    name, windows = scanned.file.name, scanned.windows
     return scanned.part(
-        lambda _, cut, data: LinesChunk(file.name, cut.size, data, cut.line, scanned.windows), "json lines"
+        lambda _, cut, data: LinesChunk(name, cut.size, data, cut.line, windows), "json lines"
     )

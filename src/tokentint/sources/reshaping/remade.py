@@ -77,4 +77,12 @@ def remade_part(
     """`part` with other records, each of one row or more. Its digest covers them and their places."""
     blocks = packed_blocks(part.name, map(msgspec.msgpack.encode, records), size)
     made = spool(part.name, blocks, lambda data, _: RemadeChunk(part.name, len(data), data), stack)
-    return replace(part, size=made.size, digest=made.digest, chunks=made.chunks, count=made.count)
+    return replace(
+        part,
+        size=made.size,
+        digest=made.digest,
+        chunks=made.chunks,
+        count=made.count,
+        is_portable=False,
+        samples=None,
+    )

@@ -1,5 +1,6 @@
 """What one of a set of linked rows adds to its conversation: a message, or a question and its answer."""
 
+import contextlib
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -71,8 +72,9 @@ class TurnColumns:
         first, second = (_as_text(fields.get(name)) for name in needed)
         if self.role:
             details = {name: fields[name] for name in _MESSAGE_FIELDS if holds_something(fields.get(name))}
-            if details.get("weight") in ("0", "1"):  # A table's cells are text.
-                details["weight"] = int(details["weight"])
+            if isinstance(details.get("weight"), str):  # A table's cells are text.
+                with contextlib.suppress(ValueError):  # The chat's reader says what a weight must be.
+                    details["weight"] = float(details["weight"])
             messages = [{"role": "user" if first == "prompter" else first, "content": second, **details}]
             needed += details
         else:

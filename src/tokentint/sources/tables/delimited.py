@@ -12,7 +12,7 @@ from typing import IO, Self
 from tokentint.config.preparing import ReadSettings
 from tokentint.core import limits
 from tokentint.core.records import Records
-from tokentint.sources.chunks.chunk import SAMPLE_BYTES, FileRange, SourcePart
+from tokentint.sources.chunks.chunk import SAMPLE_BYTES, Extract, SourcePart
 from tokentint.sources.chunks.scan import Cut, RecordTooLarge, TextChunk, cut_lines, finish_line, scan
 from tokentint.sources.chunks.text_file import HEAD_BYTES, TextFile, from_windows
 from tokentint.sources.tables.csv_dialect import (
@@ -124,7 +124,7 @@ def open_table(file: TextFile, size: int, options: ReadSettings, suffix: str) ->
         later.headers = [(line, _from_windows(each)) for line, each in later.headers]
     ends = [*(cut.line for cut in scanned.cuts[1:]), math.inf]
 
-    def chunk(at: int, cut: Cut, data: bytes | FileRange) -> TableChunk:
+    def chunk(at: int, cut: Cut, data: Extract) -> TableChunk:
         headers = later.between(cut.line, ends[at])
         return TableChunk(file.name, cut.size, data, cut.line, scanned.windows, dialect, *headers)
 

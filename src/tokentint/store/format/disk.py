@@ -34,6 +34,22 @@ def write_atomically(path: Path, parts: Iterable[bytes | memoryview], *, synced:
         partial.unlink(missing_ok=True)
 
 
+def link(source: Path, path: Path) -> None:
+    """Give a file a second name in place of whatever has it, or a copy where links are not to be had.
+
+    That is safe since no file of a build is ever changed in place.
+    """
+    partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
+    try:
+        try:
+            os.link(source, partial)
+        except OSError:
+            shutil.copyfile(source, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def sync(path: Path) -> None:
     """Make a file's content, or a folder's names, survive a power cut."""
     if sys.platform == "win32":  # It syncs neither a folder nor a file that is open for reading.

@@ -22,6 +22,8 @@ MAGIC = b"TTSHARD1"
 _START = struct.Struct("<8sQ")
 _ALIGN = 8
 _CHECKSUM_BYTES = 16
+ID_BLOCK_BYTES = 2**14
+"""The ids have a checksum for each block of this size, so that a few can be fetched and still checked."""
 
 
 class Skip(msgspec.Struct, frozen=True):
@@ -62,7 +64,7 @@ class Tally(msgspec.Struct, frozen=True):
 
 class ShardHeader(msgspec.Struct, frozen=True):
     origin: str
-    """The build's key and the shard's number, so that a resumed run trusts no shard from elsewhere."""
+    """A digest of its chunk and the job. Before format 3, the build's key and the shard's number."""
     tally: Tally
     id_bytes: int
     sections: dict[str, tuple[int, int]]
@@ -125,6 +127,9 @@ def encode_shard(
         else:
             places.append((unit, None))
             arrays[f"places.{at}"] = np.asarray(numbers, "<i8")
+    ids = np.ascontiguousarray(arrays["ids"]).view(np.uint8).data
+    blocks = (ids[at : at + ID_BLOCK_BYTES] for at in range(0, len(ids), ID_BLOCK_BYTES))
+    arrays["id_checksums"] = np.array([*map(xxhash.xxh3_64_intdigest, blocks)], "<u8")
     arrays["remarks"] = np.frombuffer(msgspec.json.encode(remarks, order="deterministic"), np.uint8)
 
     body: list[bytes | memoryview] = []
@@ -166,10 +171,15 @@ class Shard:
     sections: dict[str, memoryview]
     size: int
     checksum: str
+    ids_at: tuple[int, int]
+    """The bytes of the file at which the ids, with their padding, start and stop."""
 
     @classmethod
-    def parse(cls, data: bytes | memoryview) -> "Shard":
-        """Raises ValueError for bytes that are no shard. Does not compare the checksum."""
+    def parse(cls, data: bytes | memoryview, *, is_outline: bool = False) -> "Shard":
+        """Raises ValueError for bytes that are no shard. Does not compare the checksum.
+
+        An outline is the file without its ids, which are its first section.
+        """
         view = memoryview(data).cast("B")
         if len(view) < _START.size + _CHECKSUM_BYTES or view[: len(MAGIC)] != MAGIC:
             raise ValueError("it does not start as a shard does")
@@ -179,27 +189,37 @@ class Shard:
         except msgspec.DecodeError:
             raise ValueError("its header cannot be read") from None
         body = view[start:-_CHECKSUM_BYTES]
-        if any(at + size > len(body) for at, size in header.sections.values()):
+        ids_size = header.sections.get("ids", (0, 0))[1]
+        ids_size += -ids_size % _ALIGN
+        places = header.sections
+        if is_outline:
+            places = {name: (at - ids_size, size) for name, (at, size) in places.items() if name != "ids"}
+        if any(at + size > len(body) for at, size in places.values()):
             raise ValueError("it is cut short")
-        sections = {name: body[at : at + size] for name, (at, size) in header.sections.items()}
-        return cls(header, sections, len(view), view[-_CHECKSUM_BYTES:].hex())
+        sections = {name: body[at : at + size] for name, (at, size) in places.items()}
+        return cls(header, sections, len(view), view[-_CHECKSUM_BYTES:].hex(), (start, start + ids_size))
 
     @classmethod
-    def read_checked(cls, path: Path) -> "Shard":
-        """Raises OSError or ValueError unless the file is a whole, undamaged shard."""
-        data = memoryview(path.read_bytes())
+    def parse_checked(cls, data: bytes | memoryview) -> "Shard":
+        """Raises ValueError unless the bytes are a whole, undamaged shard."""
+        data = memoryview(data)
         if xxhash.xxh3_128_digest(data[:-_CHECKSUM_BYTES]) != data[-_CHECKSUM_BYTES:]:
             raise ValueError("its content does not match its checksum")
         return cls.parse(data)
 
     @classmethod
-    def map(cls, path: Path) -> "Shard":
+    def read_checked(cls, path: Path) -> "Shard":
+        """Raises OSError or ValueError unless the file is a whole, undamaged shard."""
+        return cls.parse_checked(path.read_bytes())
+
+    @classmethod
+    def map(cls, path: Path, *, is_outline: bool = False) -> "Shard":
         """Raises OSError or ValueError. Does not compare the checksum."""
         # Python's own mmap keeps a file open for each mapping, and a store has thousands.
         import pyarrow
 
         with pyarrow.memory_map(str(path)) as file:
-            return cls.parse(memoryview(file.read_buffer()))
+            return cls.parse(memoryview(file.read_buffer()), is_outline=is_outline)
 
     @property
     def positions(self) -> Positions:
@@ -214,6 +234,18 @@ class Shard:
     @property
     def remarks(self) -> Remarks:
         return msgspec.json.decode(self.sections["remarks"], type=Remarks)
+
+
+def origin_of(path: Path) -> str | None:
+    """What a file's header says, unchecked, or None if it has none."""
+    try:
+        with path.open("rb") as file:
+            magic, size = _START.unpack(file.read(_START.size))
+            if magic != MAGIC or size > path.stat().st_size:
+                return None
+            return msgspec.json.decode(file.read(size), type=ShardHeader).origin
+    except (OSError, ValueError, struct.error, msgspec.DecodeError):
+        return None
 
 
 def check_file(path: Path) -> None:

@@ -1,0 +1,81 @@
+"""Processes that hash the source and check earlier shards, before the build's own workers exist."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from tokentint.config.preparing import PrepareSettings
+from tokentint.sources.scanning import Helpers
+
+Result = TypeVar("Result")
+
+WORTH_HELPERS = 2**29
+"""Fewer bytes are hashed sooner by the calling process than helpers start."""
+
+_MOST = 8
+"""More would only wait for the disk or for memory."""
+
+
+class LocalHelpers:
+    """`Helpers` on this machine. They load no tokenizer, and so start quickly."""
+
+    reach_remote_files = False
+
+    def __init__(self, workers: int | None) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self._count = min(workers or cores, _MOST)
+        self._pool: Any = None
+
+    def are_worth_it(self, size: int) -> bool:
+        if self._count < 2 or size < WORTH_HELPERS:
+            return False
+        import multiprocessing
+
+        return not multiprocessing.current_process().daemon  # That may have no children.
+
+    def run(self, tasks: Sequence[Callable[[], Result]]) -> list[Result | None]:
+        futures = []
+        # Some sandboxes have no semaphores, and a helper may be killed.
+        with contextlib.suppress(OSError, RuntimeError):
+            for task in tasks:
+                futures.append(self._started().submit(task))
+        results = [None if future.exception() else future.result() for future in futures]
+        return results + [None] * (len(tasks) - len(results))
+
+    def _started(self) -> Any:
+        if self._pool is None:
+            import pickle
+
+            import loky
+
+            from tokentint.run import worker
+            from tokentint.run.head_start import KEEP_MEMORY, ONE_THREAD
+
+            paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
+            self._pool = loky.ProcessPoolExecutor(
+                self._count,
+                initializer=worker.start,
+                initargs=(pickle.dumps(None), os.getpid()),
+                env=KEEP_MEMORY | dict(os.environ) | ONE_THREAD | paths,
+            )
+        return self._pool
+
+    def pause(self, *, at_once: bool = False) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(kill_workers=at_once)
+            self._pool = None
+
+
+@contextlib.contextmanager
+def helpers_for(settings: PrepareSettings) -> Iterator[Helpers]:
+    with contextlib.ExitStack() as stack:
+        if settings.executor == "ray":
+            from tokentint.run.cluster import ClusterHelpers
+
+            yield ClusterHelpers(settings.workers, stack)
+        else:
+            helpers = LocalHelpers(settings.workers)
+            stack.push(lambda error, *_: helpers.pause(at_once=error is not None))
+            yield helpers

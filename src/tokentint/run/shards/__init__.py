@@ -1,0 +1,1 @@
+"""Where a build's shards come from, and where they go."""

@@ -1,0 +1,182 @@
+"""Hashing and cutting files in other processes, which send back only where the chunks lie.
+
+Each file is one task, except that a large JSON Lines file is hashed in many. A task that fails gives None.
+The calling process then opens that file itself, and so meets any fault that is really in the file.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, TypeVar
+
+import xxhash
+
+from tokentint.config.preparing import ReadSettings
+from tokentint.core import limits
+from tokentint.core.filesystems import holds_in_time
+from tokentint.errors import DataError
+from tokentint.sources.chunks.chunk import SourcePart
+from tokentint.sources.chunks.fingerprint import Watch
+from tokentint.sources.chunks.raw_file import RawFile, RemoteFile, open_raw, read_range, size_of, stamp_of
+from tokentint.sources.chunks.sampling import samples_of
+from tokentint.sources.chunks.scan import Cut, Scan, count_lines
+from tokentint.sources.chunks.text_file import TextFile, looks_like_windows
+from tokentint.sources.formats.detect import can_be_read_in_place, open_file, plain_json_lines
+from tokentint.sources.formats.json_lines import lines_part
+
+Result = TypeVar("Result")
+
+_CHUNKS_IN_A_TASK = 32
+
+
+class Helpers(Protocol):
+    """Other processes, on this machine or on a cluster."""
+
+    reach_remote_files: bool
+    """Whether it is worth trying to read remote files where they lie."""
+
+    def are_worth_it(self, size: int) -> bool:
+        """Whether to hand them the reading of so many bytes of local files."""
+
+    def pause(self) -> None:
+        """End what would run beside the build's workers. `run` starts it again."""
+
+    def run(self, tasks: Sequence[Callable[[], Result]]) -> list[Result | None]:
+        """Each task's result, or None where it raised or could not be run."""
+
+
+class NamedFile(NamedTuple):
+    name: str
+    file: RawFile
+
+
+@dataclass(frozen=True)
+class _Lines:
+    """A JSON Lines file whose chunks have been found, and not yet hashed."""
+
+    file: TextFile
+    bounds: list[int]
+    watch: Watch
+
+
+class _Hashed(NamedTuple):
+    checksum: int
+    lines: int
+    windows: bool | DataError | None
+    """What `looks_like_windows` gave or raised. Only the file's first chunk that is not ASCII counts."""
+
+
+def scan_elsewhere(
+    files: Sequence[NamedFile], options: ReadSettings, size: int, helpers: Helpers
+) -> list[SourcePart | None]:
+    """For each file, the part that `open_file` would give, or None."""
+    reading = replace(options, transform=None)  # A function may not be picklable.
+    remote = {each.file.address: each.file for each in files if isinstance(each.file, RemoteFile)}
+    if not all(helpers.run([functools.partial(holds_in_time, file.is_current) for file in remote.values()])):
+        return [None] * len(files)
+    stamps = [None if not isinstance(each.file, str) else stamp_of(each.file, each.name) for each in files]
+    opened = helpers.run(
+        [
+            functools.partial(_open, *each, stamp, reading, size)
+            for each, stamp in zip(files, stamps, strict=True)
+        ]
+    )
+
+    large = {at: lines for at, lines in enumerate(opened) if isinstance(lines, _Lines)}
+    tasks = {
+        (at, first): functools.partial(
+            _hash, lines.file, stamps[at], lines.bounds[first : first + _CHUNKS_IN_A_TASK + 1]
+        )
+        for at, lines in large.items()
+        for first in range(0, len(lines.bounds) - 1, _CHUNKS_IN_A_TASK)
+    }
+    hashed: dict[int, list[_Hashed]] = {at: [] for at in large}
+    for (at, _), results in zip(tasks, helpers.run(list(tasks.values())), strict=True):
+        hashed[at] += results or []
+
+    scans = {
+        at: _scan_of(lines, hashed[at])
+        for at, lines in large.items()
+        if len(hashed[at]) == len(lines.bounds) - 1
+    }
+    firsts = [lines_part(replace(scan, cuts=scan.cuts[:100])) for scan in scans.values()]
+    parts = [part if isinstance(part, SourcePart) else None for part in opened]
+    sampled = helpers.run([functools.partial(samples_of, first) for first in firsts])
+    for (at, scan), samples in zip(scans.items(), sampled, strict=True):
+        parts[at] = replace(lines_part(scan), samples=samples)
+    return parts
+
+
+def _is_the_same(file: RawFile, name: str, stamp: object) -> bool:
+    """Another machine may have another file under the same name."""
+    return stamp_of(file, name) == stamp or stamp is None
+
+
+def _open(
+    name: str, file: RawFile, stamp: object, options: ReadSettings, size: int
+) -> SourcePart | _Lines | None:
+    if not _is_the_same(file, name, stamp) or not can_be_read_in_place(file, name):
+        return None
+    if size_of(file) > _CHUNKS_IN_A_TASK * size:
+        watch, text = Watch(file, name), plain_json_lines(file, name, options)
+        if text and (bounds := _line_bounds(text, size)):
+            return _Lines(text, bounds, watch)
+    with contextlib.ExitStack() as stack:
+        part = open_file(file, name, options, size, stack)
+        if not part.is_portable:
+            return None
+        chunks = list(part.chunks())
+        return replace(part, chunks=lambda: iter(chunks), samples=samples_of(part))
+
+
+def _line_bounds(text: TextFile, size: int) -> list[int] | None:
+    """Where `cut_lines` would cut, from a look at the end of each chunk. None for a record too large."""
+    bounds, end = [0], size_of(text.path) - text.mark
+    while bounds[-1] < end:
+        at, step = bounds[-1] + size - 1, 2**12
+        while data := read_range(text.path, text.mark + at, step):
+            if b"\n" in data:
+                at += data.index(b"\n") + 1
+                break
+            at, step = at + len(data), min(4 * step, 2**22)
+            if at - bounds[-1] > limits.RECORD_BYTES:
+                return None
+        bounds.append(min(at, end))
+        if bounds[-1] - bounds[-2] > limits.RECORD_BYTES:
+            return None
+    return bounds
+
+
+def _hash(text: TextFile, stamp: object, bounds: list[int]) -> list[_Hashed] | None:
+    if not _is_the_same(text.path, text.name, stamp):
+        return None
+    hashed = []
+    windows: bool | DataError | None = False if text.encoding else None
+    for data in _stretches(text, bounds):
+        if windows is None:
+            try:
+                windows = looks_like_windows(data, text.name)
+            except DataError as error:
+                windows = error
+        hashed.append(_Hashed(xxhash.xxh3_64_intdigest(data), count_lines(data), windows))
+    return hashed
+
+
+def _stretches(text: TextFile, bounds: list[int]) -> Iterator[bytes]:
+    with open_raw(text.path) as stream:
+        stream.seek(text.mark + bounds[0])
+        for start, stop in itertools.pairwise(bounds):
+            yield stream.read(stop - start)
+
+
+def _scan_of(lines: _Lines, hashed: list[_Hashed]) -> Scan:
+    windows = next((each.windows for each in hashed if each.windows is not None), False)
+    if isinstance(windows, DataError):
+        raise windows
+    cuts, line = [], 1
+    for (start, stop), each in zip(itertools.pairwise(lines.bounds), hashed, strict=True):
+        cuts.append(Cut(start, stop - start, each.checksum, line))
+        line += each.lines
+    return Scan(lines.file, cuts, windows, b"", lines.watch)
