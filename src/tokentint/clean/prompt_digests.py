@@ -35,4 +35,4 @@ def prompt_digests(text: OwnText) -> Hashes:
 
 def _or_all(text: OwnText, chosen: Bools) -> Bools:
     """A record without a chosen passage, such as a plain document, is its own prompt."""
-    return chosen | (row_sums(chosen, text.first_passages) == 0)[text.owner]
+    return np.asarray(chosen | (row_sums(chosen, text.first_passages) == 0)[text.owner])

@@ -1,5 +1,6 @@
 """The settings of cleaning: which records to remove from a store, or from a mixture."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -70,11 +71,10 @@ def _table_in(text: str) -> dict[str, Any] | None:
 
     text = text.strip()
     inline = text if text.startswith("{") else f"{{{text}}}"
-    for parse in (lambda: json.loads(inline), lambda: tomllib.loads(f"table = {inline}")["table"]):
-        try:
-            return dict(parse())
-        except (ValueError, RecursionError):
-            continue
+    with contextlib.suppress(ValueError, RecursionError):
+        return dict(json.loads(inline))
+    with contextlib.suppress(ValueError, RecursionError):
+        return dict(tomllib.loads(f"table = {inline}")["table"])
     if not re.match(r"[\w-]+\s*=", text):
         return None
     table: dict[str, Any] = {}
@@ -213,7 +213,7 @@ def _overlap_set(given: Any, where: str) -> OverlapSet:
         if key not in ("path", "sheet") and value is not None and not isinstance(value, str):
             raise wrong(f"{key} is {value!r}, and must be a string.")
     one_of("on_error", table.get("on_error", "stop"), ("stop", "skip"))
-    return OverlapSet(**table | {"path": list(path) if isinstance(path, Iterator) else path})
+    return dataclasses.replace(OverlapSet(**table), path=list(path) if isinstance(path, Iterator) else path)
 
 
 def _duplicates(given: Any) -> str | float:

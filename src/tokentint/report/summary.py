@@ -4,6 +4,7 @@ import itertools
 import shlex
 
 from tokentint.core.escapes import printable
+from tokentint.paint.phrases import counted
 from tokentint.store import Store
 
 _SKIPS_LISTED = 5
@@ -29,7 +30,7 @@ def describe_run(store: Store, seconds: float, *, chosen: bool) -> str:
         ("", facts["fallback"]),
         ("Stops at", ", ".join(f"{token} ({id_})" for token, id_ in stops.items())),
         *(
-            ("Test set", f"{each['name']}: {each['items']:,} items, from {each['prompt']}")
+            ("Test set", f"{each['name']}: {counted(each['items'], 'item')}, from {each['prompt']}")
             for each in facts.get("test_sets", ())
         ),
         ("Records", f"{facts['records']:,} read = {kept:,} kept + {facts['skipped']:,} skipped"),

@@ -1,13 +1,15 @@
 """Which texts hold over half of a test item: their 8-grams cover over half of its words.
 
 An index gives each text's candidates, and the coverage of each candidate is then counted in full. Items often
-share boilerplate, which would make all of them candidates of any text that has it. Two things prevent that,
-and neither loses a match:
+share boilerplate, which would make all of them candidates of any text that has it. Three things prevent
+that, and none loses a match:
 
 - An item is not listed under its commonest 8-grams, as long as those cover at most half of it. A text that
   covers more has one of the others too.
 - Items whose common 8-grams are the same, and lie alike, are covered alike by a text that has none of their
   rare ones. So only the shortest of them is listed under common 8-grams.
+- Each common 8-gram has 64 bits, for the 64ths of an item that it touches in any item. If those of a text add up
+  to no more than half, as with a part of a template, the text's common 8-grams give it no candidates.
 """
 
 from collections.abc import Iterator
@@ -48,7 +50,7 @@ def _gram_hashes(words: Hashes) -> Hashes:
 
 
 def _owners(offsets: Ints) -> Ints:
-    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    return np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
 
 
 def _steps(positions: Ints, owners: Ints) -> Ints:
@@ -71,7 +73,7 @@ def find_sorted(wanted: NDArray[np.generic], among: NDArray[np.generic]) -> tupl
 def _distinct(values: Ints) -> Ints:
     """`np.unique`, which in newer releases hashes, and is several times slower than sorting."""
     values = np.sort(values)
-    return values[np.diff(values, prepend=values[:1] - 1) != 0]
+    return values.compress(np.diff(values, prepend=values[:1] - 1) != 0)
 
 
 def _batches(sizes: Ints) -> Iterator[slice]:
@@ -103,29 +105,35 @@ class CoverageIndex:
     """Item i has the 8-grams `grams[gram_offsets[i] : gram_offsets[i + 1]]`, in order."""
     listed: Ints
     listed_offsets: Ints
-    """The items that are listed under each 8-gram, in the same way."""
+    """The items that are listed under each 8-gram, in the same way. The shortest come first."""
+    is_common: Bools
+    """For each distinct 8-gram."""
+    reach: Hashes
+    """For each distinct 8-gram that is common, a bit for each 64th of an item that it touches in any item."""
 
     @classmethod
     def of(cls, words: Hashes, offsets: Ints) -> "CoverageIndex":
-        """Item i has the words `words[offsets[i] : offsets[i + 1]]`."""
+        """Item i has the words `words[offsets[i] : offsets[i + 1]]`. There is an item, and each has a word."""
         lengths = np.diff(offsets)
-        counts = np.maximum(lengths - GRAM + 1, 0)
-        starts, gram_offsets = ranges(offsets[:-1], counts), offsets_of(counts)
-        hashes, grams, times = np.unique(_gram_hashes(words)[starts], return_inverse=True, return_counts=True)
-        grams, items = grams.astype(np.int32), _owners(gram_offsets)
-        times = times.astype(np.int32)[grams]
+        gram_offsets = offsets_of(np.maximum(lengths - GRAM + 1, 0))
+        starts_gram = np.zeros(len(words), bool)
+        starts_gram[ranges(offsets[:-1], np.diff(gram_offsets))] = True
+        hashes, grams, times = _numbered(_gram_hashes(words)[starts_gram[: 1 - GRAM]])
+        items, is_common = _owners(gram_offsets), times > _COMMON
 
-        is_common = times > _COMMON
-        is_listed = times <= _commonest_needed(times, starts, offsets)[items]
-        is_listed &= ~is_common | _stands_for_others(grams, items, np.flatnonzero(is_common), lengths)[items]
-        pairs = _distinct(grams[is_listed].astype(np.int64) * len(lengths) + items[is_listed])
-        under, listed = np.divmod(pairs, max(len(lengths), 1))
+        common = np.flatnonzero(is_common[grams])
+        reach = np.zeros(len(hashes), np.uint64)
+        np.bitwise_or.at(
+            reach, grams[common], _touched(common - gram_offsets[items[common]], lengths[items[common]])
+        )
+        is_listed = times[grams] <= _commonest_needed(times[grams], starts_gram, offsets)[items]
+        is_listed[common] &= _stands_for_others(grams, items, common, lengths)[items[common]]
+        listed, listed_offsets = _lists(grams[is_listed], items[is_listed], len(hashes), lengths)
 
         bits = min(max((16 * len(hashes)).bit_length(), 16), 26)
         may_occur = np.zeros(2**bits, bool)
         may_occur[hashes >> np.uint64(64 - bits)] = True
-        listed_offsets = offsets_of(np.bincount(under, minlength=len(hashes)))
-        return cls(lengths, hashes, may_occur, grams, gram_offsets, listed.astype(np.int32), listed_offsets)
+        return cls(lengths, hashes, may_occur, grams, gram_offsets, listed, listed_offsets, is_common, reach)
 
     def covered(self, words: Hashes, offsets: Ints) -> Covered:
         """Text i has the words `words[offsets[i] : offsets[i + 1]]`.
@@ -135,6 +143,11 @@ class CoverageIndex:
         """
         held = self._grams_held(words, offsets)
         texts, grams = np.divmod(held, max(len(self.hashes), 1))
+        reach = np.zeros(len(offsets) - 1, np.uint64)
+        np.bitwise_or.at(reach, texts, self.reach[grams])
+        reaches_half = np.unpackbits(reach.view(np.uint8)).reshape(-1, 64).sum(axis=1) > 32
+        is_tried = reaches_half[texts] | ~self.is_common[grams]
+        texts, grams = texts[is_tried], grams[is_tried]
         sizes = self.listed_offsets[grams + 1] - self.listed_offsets[grams]
         order = np.lexsort((sizes, texts))
         texts, firsts, sizes = texts[order], self.listed_offsets[grams[order]], sizes[order]
@@ -185,20 +198,47 @@ class CoverageIndex:
             best_item[text[better]], best_share[text[better]] = item[better], share[better]
 
 
-def _commonest_needed(times: Ints, starts: Ints, offsets: Ints) -> Ints:
+def _numbered(hashes: Hashes) -> tuple[Hashes, Ints, Ints]:
+    """The distinct hashes, sorted; each hash's place among those; and how often each of those occurs."""
+    order = np.argsort(hashes)
+    hashes, is_first = hashes[order], np.ones(len(order), bool)
+    is_first[1:] = hashes[1:] != hashes[:-1]
+    numbers = np.empty(len(order), np.int32)
+    numbers[order] = np.cumsum(is_first, dtype=np.int32) - 1
+    return hashes[is_first], numbers, np.diff(np.flatnonzero(is_first), append=len(order)).astype(np.int32)
+
+
+def _touched(starts: Ints, lengths: Ints) -> Hashes:
+    """For 8-grams that start at these words of items of these lengths, a bit for each 64th that they touch.
+
+    >>> bin(_touched(np.array([4]), np.array([128]))[0])
+    '0b111100'
+    """
+    first, end = 64 * starts // lengths, -(-64 * (starts + GRAM) // lengths)
+    return np.asarray(~np.uint64(0) >> (64 - end + first).astype(np.uint64) << first.astype(np.uint64))
+
+
+def _lists(grams: Ints, items: Ints, gram_count: int, lengths: Ints) -> tuple[Ints, Ints]:
+    """Each 8-gram's items, the shortest first, and where each 8-gram's start."""
+    shortest_first = np.argsort(lengths, kind="stable").astype(np.int32)
+    pairs = _distinct(grams.astype(np.int64) * len(lengths) + np.argsort(shortest_first)[items])
+    counts = np.bincount(pairs // len(lengths), minlength=gram_count)
+    return shortest_first[pairs % len(lengths)], offsets_of(counts).astype(np.int32)
+
+
+def _commonest_needed(times: Ints, starts_gram: Bools, offsets: Ints) -> Ints:
     """For each item, a count such that its 8-grams that occur more often cover at most half of its words.
 
-    `times` says how often each 8-gram occurs, and `starts` at which word it starts.
+    `times` says how often each of the items' 8-grams occurs, and `starts_gram` at which words they start.
     """
-    if not len(times):
-        return np.zeros(len(offsets) - 1, np.int64)
     commonest = np.zeros(offsets[-1], np.int32)  # For each word, among the 8-grams that cover it.
-    commonest[starts] = times
+    commonest[starts_gram] = times
     for width in (1, 2, 4):
         commonest[width:] = np.maximum(commonest[width:], commonest[:-width])
-    sorted_in_items = np.sort(_owners(offsets) << 32 | commonest)
+    sorted_in_items = _owners(offsets).astype(np.int64) << 32 | commonest
+    sorted_in_items.sort()
     middles = offsets[1:] - 1 - np.diff(offsets) // 2
-    return sorted_in_items[middles] & 0xFFFFFFFF
+    return np.asarray(sorted_in_items[middles] & 0xFFFFFFFF, np.int32)
 
 
 def _stands_for_others(grams: Ints, items: Ints, common: Ints, lengths: Ints) -> Bools:

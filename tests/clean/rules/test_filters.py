@@ -1,0 +1,123 @@
+"""The rules of `drop`."""
+
+import re
+
+import pytest
+
+import tokentint as tt
+from tests.clean.rules.records import chat, removed
+from tests.support import made_up_rows
+from tokentint.clean import find_removals
+from tokentint.config.cleaning import CleanSettings, DropRule, drop_rules
+from tokentint.errors import DataError, SettingError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+CHATS = [
+    chat("Are you there?", "As an AI, I am always here for you."),
+    chat("As an AI, what do you think?", "Yes"),
+    chat("Count.", "one two", "Go on.", "Sorry, no.", system="Be brief."),
+    chat("Why is the sky blue?", "Air scatters blue light more than red."),
+]
+
+
+@pytest.mark.parametrize(
+    ("rules", "gone"),
+    [
+        ([{"role": "assistant", "matches": "(?i)as an ai"}], [0]),
+        ([{"role": "response", "matches": re.compile("as an ai", re.IGNORECASE)}], [0]),
+        ([{"matches": "As an AI"}], [0, 1]),
+        ([{"role": "assistant", "matches": r"^Sorry.*\.$"}], [2]),
+        ([{"role": "assistant", "shorter_than": 3}], [1]),
+        ([{"role": "assistant", "longer_than": 1, "shorter_than": 7}], [2]),
+        ([{"role": "assistant", "longer_than": 6, "matches": "^A[is]r|Sorry"}], [3]),
+        ([{"role": "assistant", "shorter_than": 3}, {"role": "user", "matches": "sky|think"}], [1, 3]),
+        ([{"role": "system", "longer_than": 0}], [2]),
+        ([{"role": "system", "shorter_than": 1}], [0, 1, 3]),
+        ([{"matches": "helpful AI assistant|im_start"}], []),
+    ],
+    ids=str,
+)
+def test_what_a_rule_removes(rules, gone, smollm2):
+    assert removed(tt.prepare(CHATS, smollm2, drop=rules)) == gone
+
+
+@pytest.mark.parametrize(("role", "roles"), [("assistant", ["response"]), ("user", ["instruction", "input"])])
+def test_lengths_are_the_tokens_of_a_recipes_fields(role, roles, gpt2):
+    plain = tt.prepare(made_up_rows(40), gpt2)
+    colors = [plain.roles.index(each) for each in roles]
+    lengths = [sum(color in colors for color in each.colors[:-1].tolist()) for each in plain]
+    rules = [
+        {"role": role, "shorter_than": sorted(lengths)[8]},
+        {"role": role, "longer_than": sorted(lengths)[30]},
+    ]
+    expected = [
+        at for at, size in enumerate(lengths) if not sorted(lengths)[8] <= size <= sorted(lengths)[30]
+    ]
+    assert removed(tt.prepare(made_up_rows(40), gpt2, drop=rules)) == expected
+
+
+@pytest.mark.parametrize(("role", "gone"), [("assistant", [0, 1]), ("chosen", [0]), ("rejected", [1])])
+def test_each_answer_of_a_pair_is_judged_alone(role, gone, smollm2):
+    long = "It is a heron, to judge by its neck."
+    answers = [("No", long), (long, "No"), (long, f"Well. {long}")]
+    rows = [{"prompt": "Which bird?", "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
+    assert removed(tt.prepare(rows, smollm2, drop={"role": role, "shorter_than": 3})) == gone
+
+
+def test_a_rule_leaves_alone_a_source_without_its_role(smollm2):
+    stores = {"chats": tt.prepare(CHATS, smollm2), "tasks": tt.prepare(made_up_rows(3), smollm2)}
+    settings = CleanSettings(drop=[{"role": "system", "shorter_than": 1}])
+    findings = find_removals(stores, settings, {"tasks": drop_rules("role=user,matches=^1:")})
+    assert [each.removals.record for each in findings.values()] == [[0, 1, 3], [1]]
+    assert "not applied to the source tasks" in findings["tasks"].removals.warnings[0]
+
+
+def test_a_prompt_has_one_digest_in_any_wrapping(smollm2):
+    task = {"instruction": "Add these.", "input": "2, 3", "output": "5"}
+    chats = [
+        chat("Add these.\n\n2, 3", "Five.", "More.", "No.", system="Be kind."),
+        chat("these. Add 2, 3", "5"),
+    ]
+    stores = {"chats": tt.prepare(chats, smollm2), "tasks": tt.prepare([task], smollm2)}
+    (same, other), (of_task,) = (each.prompts for each in find_removals(stores, CleanSettings()).values())
+    assert same == of_task != other
+
+
+def test_a_role_that_no_record_has_is_told(smollm2):
+    data = tt.prepare(CHATS, smollm2, drop=[{"role": "reasoning", "shorter_than": 5}])
+    assert len(data) == 4
+    assert "no record has text of the role reasoning" in data.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("rule", "said"),
+    [
+        ({"role": "asistant", "longer_than": 1}, "role is 'asistant'.*\nDid you mean assistant"),
+        ({"role": "template", "longer_than": 1}, "role is 'template'"),
+        ({"matches": "a("}, r"matches is 'a\(', which is not a regular"),
+        ({"matches": ""}, "matches is ''"),
+        ({"match": "a"}, "has no key 'match'.\nDid you mean matches"),
+        ({"role": "user"}, "no condition"),
+        ({"shorter_than": "3"}, "shorter_than is '3'"),
+        ({"shorter_than": 3, "longer_than": 900}, "\n.*write two rules"),
+        ("sorry", "is not a rule"),
+    ],
+    ids=str,
+)
+def test_a_mistake_is_named_before_any_work(rule, said, smollm2, tmp_path):
+    with pytest.raises(SettingError, match=f"Rule 2 of drop.*{said}"):
+        tt.prepare(CHATS, smollm2, drop=[{"longer_than": 99}, rule], out=tmp_path / "store")
+    assert not (tmp_path / "store").exists()
+
+
+def test_the_flag_takes_pairs_toml_and_json():
+    rule = DropRule(role="user", matches="a{1,2}, b", longer_than=4)
+    texts = ["role=user,matches=a{1,2}, b,longer-than=4", str(rule), str(rule)[1:-1]]
+    assert set(drop_rules([*texts, '{"role": "user", "matches": "a{1,2}, b", "longer_than": 4}'])) == {rule}
+
+
+def test_removing_everything_is_an_error(smollm2):
+    with pytest.raises(DataError, match=r"cleaning removed all 4 records \(filter: 4\)") as caught:
+        tt.prepare(CHATS, smollm2, drop=[{"longer_than": 0}])
+    assert caught.value.code == "nothing_to_train_on"
