@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
 import xxhash
 
 from tokentint.clean.collecting import RemovalList
+from tokentint.clean.duplicates import DuplicateFinder, Fingerprints, fingerprints_of
 from tokentint.clean.filters import Verdicts, check_roles, judge
 from tokentint.clean.overlap.coverage import Covered
 from tokentint.clean.overlap.finder import OverlapFinder
@@ -28,9 +29,6 @@ from tokentint.core.arrays import Bools, Ints
 from tokentint.core.progress import Bar
 from tokentint.store import Store
 from tokentint.store.removals import Removals
-
-if TYPE_CHECKING:
-    from tokentint.clean.duplicates import Fingerprints
 
 CLEANING_RULES = 1
 """Raise it whenever the same stores and settings would give other removals, so that none is reused."""
@@ -53,7 +51,7 @@ def rules_digest(
     """Covers all that decides the removals, besides the stores."""
     test_sets = read_test_sets(settings) if test_sets is None else test_sets
     own = {name: rules for name, rules in own_drop.items() if rules}
-    described = CLEANING_RULES, settings.duplicates, settings.drop, own, test_sets
+    described = CLEANING_RULES, settings.threshold, settings.drop, own, test_sets
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(described, order="deterministic"))
 
 
@@ -62,28 +60,23 @@ class _BlockFindings(NamedTuple):
     prompts: Hashes
     verdicts: list[Verdicts]
     overlapping: Covered | None
-    fingerprints: "Fingerprints | None"
+    fingerprints: Fingerprints | None
 
 
 @dataclass(frozen=True)
 class _BlockTask:
     filters: dict[str, list[DropRule]]
     overlap: OverlapFinder | None
-    duplicates: str | float | None
+    duplicates: float | Literal["exact"] | None
     with_prompts: bool
 
     def __call__(self, store: str, text: OwnText) -> _BlockFindings:
-        fingerprints = None
-        if self.duplicates is not None:
-            from tokentint.clean.duplicates import fingerprints_of
-
-            fingerprints = fingerprints_of(text, self.duplicates)
         return _BlockFindings(
             text.records,
             prompt_digests(text) if self.with_prompts else np.empty(0, np.uint64),
             [judge(rule, text) for rule in self.filters[store]],
             None if self.overlap is None else self.overlap.overlapping(text),
-            fingerprints,
+            None if self.duplicates is None else fingerprints_of(text, self.duplicates),
         )
 
 
@@ -109,12 +102,8 @@ def find_removals(
     test_sets = read_test_sets(settings, bar=bar) if test_sets is None else test_sets
     prompts = [item.prompt for test_set in test_sets for item in test_set.items]
     filters = {name: [*settings.drop, *own_drop.get(name, ())] for name in stores}
-    task = _BlockTask(filters, OverlapFinder(prompts) if prompts else None, settings.duplicates, with_prompts)
-    duplicates = None
-    if settings.duplicates is not None:
-        from tokentint.clean.duplicates import DuplicateFinder
-
-        duplicates = DuplicateFinder(stores, settings.duplicates)
+    task = _BlockTask(filters, OverlapFinder(prompts) if prompts else None, settings.threshold, with_prompts)
+    duplicates = None if settings.threshold is None else DuplicateFinder(stores, settings.threshold)
 
     lists = {name: RemovalList(test_sets) for name in stores}
     records = dict.fromkeys(stores, np.empty(0, np.int64))

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from tokentint.config.declaring import Settings, invalid, one_of, setting, whole_number
 from tokentint.errors import SettingError
@@ -216,7 +216,9 @@ def _overlap_set(given: Any, where: str) -> OverlapSet:
     return dataclasses.replace(OverlapSet(**table), path=list(path) if isinstance(path, Iterator) else path)
 
 
-def _duplicates(given: Any) -> str | float:
+def _duplicates(given: Any) -> str | float | None:
+    if given is False:
+        return None
     if given == "exact":
         return "exact"
     try:
@@ -242,6 +244,11 @@ class CleanSettings(Settings):
     """Remove the records that overlap these test sets. To say more: path=SOURCE,column=NAME,split=NAME."""
     drop: Sequence[Any] = setting((), affects="content", through="cleaning", takes="RULE", convert=drop_rules)
     """Remove the records that meet a rule: role=NAME with matches=REGEX, shorter_than=N or longer_than=N."""
+
+    @property
+    def threshold(self) -> float | Literal["exact"] | None:
+        """`duplicates`, which is never another string once it has been checked."""
+        return "exact" if isinstance(self.duplicates, str) else self.duplicates
 
     @property
     def removes_anything(self) -> bool:

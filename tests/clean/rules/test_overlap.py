@@ -112,8 +112,8 @@ def test_records_go_as_by_a_plain_implementation(smollm2):
     expected = [at for at, turns in enumerate(records) if any(overlaps(turns, item) for item in items)]
     assert removed(data) == expected == [1, 2, 3, 5, 6, 8, 9, 11]
     assert [skip.matched for skip in data.skipped()][2:4] == [
-        "the records, record 1",
-        "the records, record 2",
+        "the records, index 0",
+        "the records, index 1",
     ]
 
 
@@ -193,7 +193,7 @@ def test_each_format_gives_the_same_prompts(tmp_path, gpt2):
     test_sets = read(*names, store, iter(rows), folder=tmp_path)
     assert [*map(prompts, test_sets)] == [[QUESTION, OTHER]] * 9
     assert [test_sets[at].items[1].place for at in (3, 5)] == ["a.csv, line 3", "splits/test.jsonl, line 2"]
-    assert 'only the split "test"' in test_sets[5].warnings[0]
+    assert 'split "test" was taken as a test set, and not "train.jsonl"' in test_sets[5].warnings[0]
     named = read("path=splits,split=train", {"path": "a.csv", "column": "answer"}, folder=tmp_path)
     assert [*map(prompts, named)] == [["No."], ["15", "The last."]]
 

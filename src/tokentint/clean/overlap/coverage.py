@@ -19,9 +19,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentint.clean.words import Hashes
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums, splitmix
-
-Hashes = NDArray[np.uint64]
 
 GRAM = 8
 _COMMON = 8

@@ -60,7 +60,7 @@ def _read(test_set: OverlapSet, folder: Path | None, bar: Bar) -> PromptSet:
             return _from_store(given, name or "the test store", test_set)
         source, guesses = _opened(given, test_set, bar)
         with source:
-            return _from_source(source, test_set, prefix, guesses)
+            return _from_source(source, test_set, prefix, guesses, bar)
     except (DataError, SettingError) as error:
         shown = name if name and "://" not in name else "SOURCE"
         named = [key for key in vars(test_set) if key != "column" and option(key)[:-1] in marked_text(error)]
@@ -97,21 +97,37 @@ def _opened(given: Any, test_set: OverlapSet, bar: Bar) -> tuple[Source, list[st
                 if error.code != "unknown_split":
                     raise
                 continue
-            if name and os.path.isfile(os.path.expanduser(name)):
-                return source, []
-            way = option("overlap", "path=SOURCE,split=NAME")
-            return source, [f'of this test set, only the split "{split}" was taken. For another: {way}.']
+            return source, _left_out(name, source, split)
     return open_source(given, options, bar.update), []
 
 
-def _from_source(source: Source, test_set: OverlapSet, prefix: str, guesses: list[str]) -> PromptSet:
+def _left_out(name: str, source: Source, split: str) -> list[str]:
+    """A warning about the choice of a split, unless it is clear that this left nothing out."""
+    path, others = Path(os.path.expanduser(name)), ""
+    if name and path.exists():
+        files = [file for file in sorted(path.rglob("*")) if data_suffix(file.name)]
+        read = {Path(os.path.expanduser(each)) for each in source.names}
+        if not (unread := [str(file.relative_to(path)) for file in files if file not in read]):
+            return []
+        others = f", and not {listed(unread, 5)}"
+    way = option("overlap", "path=SOURCE,split=NAME")
+    return [f'only the split "{split}" was taken as a test set{others}. For another, add {way}.']
+
+
+def _from_source(
+    source: Source, test_set: OverlapSet, prefix: str, guesses: list[str], bar: Bar
+) -> PromptSet:
     names = [name.removeprefix(prefix) for name in dict.fromkeys(source.names)]
     name = (
         names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more" if names else "the records"
     )
-    reader = PromptReader(_column_to_read(source, test_set.column, name))
-    items, unusable = [], []
+    samples = [record for sample in source.samples() for record in sample]
+    reader = PromptReader(_column_to_read(samples, test_set.column, name))
+    items, unusable, done = [], [], 0
     for chunk in source.chunks():
+        if done:
+            bar.update("Reading a test set", done, source.size)
+        done += chunk.size
         records = chunk.read(reader.columns)
         for at, prompts in enumerate(reader.prompts(records)):
             file, position = records.place(at)
@@ -130,13 +146,14 @@ def _from_source(source: Source, test_set: OverlapSet, prefix: str, guesses: lis
         warnings.append(
             f"{len(unusable):,} of the rows of the test set {name} were skipped. The first: {unusable[0]}"
         )
-    where = f"the {'column' if len(reader.taken) == 1 else 'columns'} {listed(list(reader.taken))}"
+    spelt = {column_key(column): column for record in samples for column in record}
+    taken = [spelt.get(column_key(column), column) for column in reader.taken]
+    where = f"the {'column' if len(taken) == 1 else 'columns'} {listed(taken)}"
     return _with_words_only(name, where, items, warnings)
 
 
-def _column_to_read(source: Source, column: str | None, name: str) -> str | None:
+def _column_to_read(samples: list[dict[str, Any]], column: str | None, name: str) -> str | None:
     """The one that was named, or else the only one that there is."""
-    samples = [record for sample in source.samples() for record in sample]
     present = list(dict.fromkeys(key for record in samples for key in record))
     if column is None:
         is_only_text = len(present) == 1 and all(
