@@ -103,7 +103,7 @@ def test_records_go_as_by_a_plain_implementation(smollm2):
         ["who is ADA", "A person."],
         ["Who is Ada? Tell me.", "A person."],
         ["Ask me something.", "Who is Ada?"],
-        ["请问，一艘渡轮每十二分钟，对吗", "对"],  # noqa: RUF001
+        ["请问，一艘渡轮每十二分钟，对吗", "对"],
         ["一艘渡轮每十二分", "对"],
     ]
     rows = [chat(*turns) for turns in records] + [chat("Hello.", "Hi.", system=QUESTION)]

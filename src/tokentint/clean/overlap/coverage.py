@@ -8,8 +8,8 @@ that, and none loses a match:
   covers more has one of the others too.
 - Items whose common 8-grams are the same, and lie alike, are covered alike by a text that has none of their
   rare ones. So only the shortest of them is listed under common 8-grams.
-- Each common 8-gram has 64 bits, for the 64ths of an item that it touches in any item. If those of a text add up
-  to no more than half, as with a part of a template, the text's common 8-grams give it no candidates.
+- Each common 8-gram has 64 bits, for the 64ths that it touches of any item. If those of a text add
+  up to no more than half, as with a part of a template, the text's common 8-grams give it no candidates.
 """
 
 from collections.abc import Iterator
@@ -112,7 +112,7 @@ class CoverageIndex:
 
     @classmethod
     def of(cls, words: Hashes, offsets: Ints) -> "CoverageIndex":
-        """Item i has the words `words[offsets[i] : offsets[i + 1]]`. There is an item, and each has a word."""
+        """Item i has the words `words[offsets[i] : offsets[i + 1]]`. There is an item, and none is empty."""
         lengths = np.diff(offsets)
         gram_offsets = offsets_of(np.maximum(lengths - GRAM + 1, 0))
         starts_gram = np.zeros(len(words), bool)

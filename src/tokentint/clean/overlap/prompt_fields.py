@@ -12,7 +12,17 @@ from tokentint.render.chat.input.shapes import ShapeReader
 
 _NOT_READ = {"system", "tools", "variables", "output", "completion", *fields.VARIABLE_COLUMNS}
 _FIELDS = {name: columns for name, columns in fields.PAIR_FIELDS.items() if name not in _NOT_READ}
-_OTHER_COLUMNS = ("problem", "problem_statement", "turns", "text", "ctx", "goal", "sentence", "article")
+_OTHER_COLUMNS = (
+    "problem",
+    "problem_statement",
+    "turns",
+    "text",
+    "ctx",
+    "goal",
+    "sentence",
+    "article",
+    "review",
+)
 """Tried in order, for a record in no shape that the chat recipe reads."""
 
 

@@ -168,12 +168,11 @@ def _column_to_read(samples: list[dict[str, Any]], column: str | None, name: str
 
 
 def _bad_item(file: str, position: str, problem: Problem) -> DataError:
-    skipping = option("overlap", f"path={file},on_error=skip")
-    advice = f"Fix the row, or check against the other rows alone with {skipping}."
+    first_way = "Fix the row"
     if problem.reason in ("no prompt", "wrong type"):
-        advice = (
-            f"Name the prompt's column with {option('overlap', f'path={file},column=NAME')}. Or: {advice}"
-        )
+        first_way = f"Name the prompt's column with {option('overlap', f'path={file},column=NAME')}"
+    skipping = option("overlap", f"path={file},on_error=skip")
+    advice = f"{first_way}, or check against the other rows alone with {skipping}."
     message = f"{file}, {position}: {problem.message}\n{advice}"
     return DataError(message, code="bad_row", source=file, position=position, reason=problem.reason)
 
