@@ -59,8 +59,6 @@ def test_other_rules_or_none_tokenize_nothing(where, source, gpt2, tmp_path, for
     if where == "no links":
         monkeypatch.setattr("tokentint.store.cleaned_builds.os.link", no_links)
     for numbers in [(3,), (), (2, 4)]:
-        if where == "remote":
-            monkeypatch.setenv("TOKENTINT_CACHE", str(tmp_path / f"cache{len(numbers)}"))
         data = tt.prepare(source, gpt2, out=out, **dropping(*numbers))
         opened = tt.open(data.summary["path"])
         assert removed(data) == removed(opened) == list(numbers)

@@ -6,6 +6,7 @@ import json
 import random
 import re
 import textwrap
+import unicodedata
 
 import numpy as np
 import pytest
@@ -115,6 +116,15 @@ def test_records_go_as_by_a_plain_implementation(smollm2):
         "the records, index 0",
         "the records, index 1",
     ]
+
+
+def test_a_prompt_is_found_as_a_tokenizer_would_normalize_it(gpt2):
+    prompt = "Thủ đô của Việt Nam là thành phố nào ở miền Bắc?"
+    rows = [{"instruction": text, "output": "Yes."} for text in (QUESTION, prompt)]
+    data = tt.prepare(
+        rows, gpt2, overlap=[{"prompt": OTHER}, {"prompt": unicodedata.normalize("NFD", prompt)}]
+    )
+    assert [(skip.record, skip.matched) for skip in data.skipped()] == [(1, "the records, index 1")]
 
 
 def test_the_words_of_a_template_are_no_overlap(gpt2):

@@ -1,6 +1,8 @@
 """The records of a block that overlap a test item."""
 
+import re
 from collections.abc import Sequence
+from unicodedata import normalize
 
 import numpy as np
 
@@ -15,7 +17,14 @@ class OverlapFinder:
     """Made once from the items' prompts, each of which has a word, and then sent to the workers."""
 
     def __init__(self, prompts: Sequence[str]) -> None:
-        words = words_of(prompts)
+        # A store holds text as its tokenizer normalized it, so a prompt is looked for in those forms too.
+        forms = [(prompt, number) for number, prompt in enumerate(prompts)]
+        for number, prompt in enumerate(prompts):
+            if not prompt.isascii():
+                others = dict.fromkeys((normalize("NFC", prompt), normalize("NFKC", prompt)))
+                forms += [(form, number) for form in others if form != prompt and re.search(r"\w", form)]
+        self._item_of_form = np.array([number for _, number in forms])
+        words = words_of(form for form, _ in forms)
         self._index = CoverageIndex.of(words.hashes, words.offsets)
         self._digests, self._first_items = np.unique(digests_of(words), return_index=True)
         self._lengths = np.unique(words.counts)
@@ -39,7 +48,7 @@ class OverlapFinder:
         item[records], share[records] = items, 1
 
         records = np.flatnonzero(item >= 0)
-        return Covered(records, item[records], share[records])
+        return Covered(records, self._item_of_form[item[records]], share[records])
 
     def _equal_items(self, words: Words, wanted: Bools) -> tuple[Ints, Ints]:
         """The wanted texts that have exactly the words of an item, and those items."""
