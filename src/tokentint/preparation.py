@@ -15,9 +15,9 @@ from tokentint.core.progress import Bar
 from tokentint.core.user_cache import cache_folder
 from tokentint.errors import DataError, RecipeError, StoreError
 from tokentint.run.build import Build, build_store, stop_at_bad_row
-from tokentint.run.inputs import note_inputs, read_settings
+from tokentint.run.inputs import note_inputs, open_for_build
 from tokentint.run.setup import make_job
-from tokentint.sources import Source, open_source
+from tokentint.sources import Source
 from tokentint.store import Store, writing
 from tokentint.store.cleaned_builds import link_build, plain_manifest
 from tokentint.store.format import disk
@@ -77,7 +77,7 @@ def prepare(given: _PrepareArguments) -> Store:
     settings = replace(PrepareSettings.part_of(given), **vars(CleanSettings()))
     with (
         Bar(settings.progress) as bar,
-        open_source(given.source, read_settings(settings), bar.update) as source,
+        open_for_build(given.source, settings, bar.update) as source,
         _with_guesses(source),
     ):
         job, limit = make_job(source.samples(), given.tokenizer, settings), settings.limit
@@ -121,9 +121,12 @@ def _find_or_build(build: Build, cleaner: "StoreCleaner | None", bar: Bar) -> St
         folder = (cache_folder("stores") / key if out is None else Path(os.path.expanduser(out))).absolute()
 
     with contextlib.ExitStack() as stack:
-        # Reuse takes no lock, so it works on a store that cannot be written.
+        # Reuse takes no lock, so it works on a store that cannot be written. The lease keeps a run with other
+        # settings from removing the build meanwhile.
+        with contextlib.suppress(OSError):
+            _lease = disk.Lease(build_folder(folder, key))
         manifest = writing.finished_build(folder, key)
-        reused = True
+        reused = remote is None or uploaded
         if manifest is None:
             stack.enter_context(writing.claim(folder, lambda: bar.update("Waiting for another run", 0, None)))
             manifest = writing.finished_build(folder, key)
@@ -146,7 +149,7 @@ def _find_or_build(build: Build, cleaner: "StoreCleaner | None", bar: Bar) -> St
             return Store(folder, manifest, reused=reused)
         if not uploaded:
             remote.upload(manifest)
-        return Store(folder, manifest, reused=uploaded, url=remote.url)
+        return Store(folder, manifest, reused=reused, url=remote.url)
 
 
 def _unpublished_build(folder: Path, build: Build, bar: Bar) -> Store:

@@ -5,7 +5,9 @@ import shlex
 
 from tokentint.core.escapes import printable
 from tokentint.paint.phrases import counted
+from tokentint.run.build import shards_taken_over
 from tokentint.store import Store
+from tokentint.store.provenance import manifest_of
 
 _SKIPS_LISTED = 5
 
@@ -36,9 +38,18 @@ def describe_run(store: Store, seconds: float, *, chosen: bool) -> str:
         ("Records", f"{facts['records']:,} read = {kept:,} kept + {facts['skipped']:,} skipped"),
         *(("", f"{skip.place}: {skip.message}") for skip in itertools.islice(store.skipped(), _SKIPS_LISTED)),
         ("", where_listed if facts["skipped"] > _SKIPS_LISTED else ""),
+        ("Shards", _shards_reused(store)),
         ("Examples", examples),
         ("Tokens", f"{facts['tokens']:,}, of which {facts['trained_tokens']:,} trained ({share:.0%})"),
         ("Next", f"tokentint show {path}"),
     ]
     heading = f"{'Reused' if facts['reused'] else 'Prepared'} {facts['path']} in {seconds:.1f} s"
     return printable("\n".join([heading, *(f"  {name:11}{value}" for name, value in rows if value)]))
+
+
+def _shards_reused(store: Store) -> str:
+    manifest = manifest_of(store)
+    reused, total = shards_taken_over(manifest), len(manifest.shards)
+    if store.summary["reused"] or not reused:
+        return ""
+    return f"{total:,} = {reused:,} reused from an earlier run + {total - reused:,} made"

@@ -3,8 +3,6 @@
 So a published build never changes, and whoever reads one is not disturbed by a run with other rules.
 """
 
-import os
-import shutil
 from pathlib import Path
 
 import msgspec
@@ -38,22 +36,10 @@ def link_build(origin: Path, store: Path, key: str) -> None:
         if path.is_dir():
             target.mkdir(exist_ok=True)
         elif path.name != REMOVALS and path.suffix != disk.PARTIAL:
-            _link_or_copy(path, target)
+            disk.link(path, target)
+            disk.sync(target)  # It may be a copy.
     for inner in filter(Path.is_dir, folder.rglob("*")):
         disk.sync(inner)
-
-
-def _link_or_copy(path: Path, target: Path) -> None:
-    if target.exists() and target.samefile(path):
-        return
-    partial = target.with_name(f"{target.name}.{os.getpid()}{disk.PARTIAL}")
-    partial.unlink(missing_ok=True)
-    try:
-        os.link(path, partial)
-    except OSError:  # Some file systems have no links.
-        shutil.copyfile(path, partial)
-        disk.sync(partial)
-    partial.replace(target)
 
 
 def write_cleaned(

@@ -1,7 +1,6 @@
 """Opening a store, and checking it."""
 
 import os
-import tempfile
 from pathlib import Path
 
 from tokentint.errors import StoreError
@@ -15,7 +14,7 @@ def is_remote(path: object) -> bool:
 
 
 def open_store(path: str | os.PathLike[str]) -> Store:
-    """Open a prepared store. One at a URL such as `s3://bucket/store` is first copied to the cache.
+    """Open a prepared store. One at a URL such as `s3://bucket/store` is copied to the cache as it is read.
 
     For example::
 
@@ -44,8 +43,7 @@ def verify_store(path: str | os.PathLike[str]) -> Manifest:
     if is_remote(path):
         from tokentint.store.remote import RemoteStore
 
-        with tempfile.TemporaryDirectory() as scratch:
-            manifest, problems = RemoteStore(str(path)).damage(Path(scratch))
+        manifest, problems = RemoteStore(str(path)).damage()
     else:
         folder = Path(os.path.expanduser(path))
         manifest = read_manifest(folder)

@@ -57,12 +57,15 @@ def test_other_rules_or_none_tokenize_nothing(where, source, gpt2, tmp_path, for
     first = tt.prepare(source, gpt2, out=out, **dropping(1, 2))
     forbid("tokenizing")
     if where == "no links":
-        monkeypatch.setattr("tokentint.store.cleaned_builds.os.link", no_links)
+        monkeypatch.setattr("os.link", no_links)
     for numbers in [(3,), (), (2, 4)]:
+        is_on_another_machine = where == "remote" and numbers != (3,)
+        if is_on_another_machine:
+            monkeypatch.setenv("TOKENTINT_CACHE", str(tmp_path / f"cache{len(numbers)}"))
         data = tt.prepare(source, gpt2, out=out, **dropping(*numbers))
         opened = tt.open(data.summary["path"])
         assert removed(data) == removed(opened) == list(numbers)
-        assert data.summary["reused"]
+        assert data.summary["reused"] or is_on_another_machine
         assert verify_store(data.summary["path"]).totals.examples == len(data)
     if where != "remote":
         assert removed(pickle.loads(pickle.dumps(first))) == [1, 2]
