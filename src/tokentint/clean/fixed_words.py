@@ -73,24 +73,26 @@ def phrases_of(settings: Mapping[str, Any]) -> dict[str, list[bytes]]:
     return {role: texts for role, texts in phrases.items() if any(texts)}
 
 
-def fields_between(phrases: list[bytes], message: bytes, field_ends: Sequence[int] = ()) -> list[bytes]:
-    """The fields of a message that was written with these phrases. Any other message is one field.
+def fields_between(phrases: list[bytes], message: bytes, field_ends: Sequence[int] = ()) -> list[slice]:
+    """Where the fields are in a message that was written with these phrases. Any other is one field.
 
     `field_ends` say about where each field ends, if that is known.
 
-    >>> fields_between([b"Put ", b" into ", b"."], b" Put it into French.")
-    [b'it', b'French']
-    >>> fields_between([b"", b" ", b""], b"a b c d", [3, 7])
+    >>> def fields(phrases, message, field_ends=()):
+    ...     return [message[field] for field in fields_between(phrases, message, field_ends)]
+    >>> fields([b"Put ", b" into ", b"."], b" Put it into French.")
+    [b' it', b'French']
+    >>> fields([b"", b" ", b""], b"a b c d", [3, 7])
     [b'a b', b'c d']
-    >>> fields_between([b"Be brief."], b"Be brief.\\n"), fields_between([b"Be brief."], b"Rhyme.")
+    >>> fields([b"Be brief."], b"Be brief.\\n"), fields([b"Be brief."], b"Rhyme.")
     ([], [b'Rhyme.'])
     """
     opening, closing = phrases[0].strip(), phrases[-1].strip()
     start, end = len(message) - len(message.lstrip()), len(message.rstrip())
     if len(phrases) == 1:
-        return [] if message[start:end] == opening else [message]
+        return [] if message[start:end] == opening else [slice(0, len(message))]
     if not message.startswith(opening, start) or not message.endswith(closing, start + len(opening), end):
-        return [message]
+        return [slice(0, len(message))]
     start, end = start + len(opening), end - len(closing)
     fields, ends_are_known = [], len(field_ends) == len(phrases) - 1
     for number, phrase in enumerate(phrases[1:-1]):
@@ -102,10 +104,10 @@ def fields_between(phrases: list[bytes], message: bytes, field_ends: Sequence[in
             continue  # White space alone could be anywhere, and joining two fields changes no word.
         for spelling in (phrase, phrase.strip()):  # A template may have trimmed the message.
             if spelling and (place := message.find(spelling, earliest, end)) >= 0:
-                fields.append(message[start:place].strip())
+                fields.append(slice(start, place))
                 start = place + len(spelling)
                 break
-    return [*fields, message[start:end].strip()]
+    return [*fields, slice(start, end)]
 
 
 def _taken_apart(template: str) -> tuple[list[bytes], list[str]]:

@@ -7,7 +7,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from tokentint.clean.own_text import OwnText, OwnTextReader
+from tokentint.clean.own_text import OwnText
+from tokentint.clean.own_text_reader import OwnTextReader
 from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.progress import Bar
 from tokentint.run.capacity import default_workers
@@ -52,7 +53,7 @@ def scan(
     records: Mapping[str, Ints] | None = None,
     workers: int | None = None,
     bar: Bar | None = None,
-    label: str = "cleaning",
+    label: str = "Cleaning",
 ) -> Iterator[tuple[str, Result]]:
     """For each block, its store's name and `task(name, text)`: store by store, in the order of the records.
 

@@ -33,9 +33,6 @@ _UNKNOWN, _BETWEEN_WORDS, _IN_WORD, _WHOLE_WORD, _UPPER_CASE = range(5)
 _KINDS = np.zeros(0x110000, np.uint8)
 """By code point, filled in as characters are met."""
 
-_LOWER_CASE_WORD_BYTES = bytes(
-    ord(chr(byte).lower()) if re.match(r"\w", chr(byte)) else 0 for byte in range(128)
-) + bytes(range(128, 256))
 _FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _OTHER_ODD = np.uint64(0xBF58476D1CE4E5B9)
@@ -74,17 +71,17 @@ class Words:
         [True, False, False, True, True]
         """
         starts, counts = self.offsets[:-1], self.counts
-        padded = np.concatenate([self.hashes, np.zeros(size, np.uint64)])
         from_each_word = self.hashes.copy()
         for step in range(1, size):
             from_each_word *= _ODD
-            from_each_word += padded[step : step + len(self.hashes)]
+            from_each_word[:-step] += self.hashes[step:]
         kept = np.maximum(counts - size + 1, 0)
         if or_whole:
             short = np.flatnonzero((counts > 0) & (counts < size))
-            whole = padded[starts[short]]
+            whole = self.hashes[starts[short]]
             for step in range(1, size):
-                whole = whole * _ODD + np.where(step < counts[short], padded[starts[short] + step], 0)
+                word = self.hashes.take(starts[short] + step, mode="clip")
+                whole = whole * _ODD + np.where(step < counts[short], word, 0)
             from_each_word[starts[short]], kept[short] = whole, 1
         is_kept = np.ones(len(self.hashes), bool)
         is_kept[ranges(starts + kept, counts - kept)] = False
@@ -112,9 +109,11 @@ def words_in(utf8: bytes, offsets: Ints) -> Words:
         utf8, offsets = _one_after_another(texts)
         places, sizes, kinds = _outside_ascii(utf8)
 
-    letters = np.frombuffer(utf8.translate(_LOWER_CASE_WORD_BYTES) + bytes(8), np.uint8)
-    in_run = np.zeros(len(utf8) + 1, bool)  # Entry n is about byte n - 1.
-    np.not_equal(letters[: len(utf8)], 0, out=in_run[1:])
+    # A look-up table for the bytes takes several times as long as this arithmetic, which wraps around at 0.
+    data = np.frombuffer(b" " + utf8 + bytes(8), np.uint8)
+    data = data | (data - ord("A") < 26).view(np.uint8) * np.uint8(ord("a") - ord("A"))
+    in_run = (data - ord("a") < 26) | (data - ord("0") < 10) | (data == ord("_")) | (data > 127)
+    letters = data[1:]  # So `in_run[n]` is about the byte before `letters[n]`.
     is_apart = kinds != _IN_WORD
     _clear(in_run[1:], places[is_apart], sizes[is_apart])
     edges = np.flatnonzero(in_run[1:] != in_run[:-1])

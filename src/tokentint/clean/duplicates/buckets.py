@@ -108,4 +108,4 @@ def _pairs_within(members: Ints, keys: Keys, steps: int) -> Iterator[tuple[Ints,
 
 def _distinct(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
     numbers.sort()
-    return numbers[np.diff(numbers, prepend=-1) != 0]
+    return numbers.compress(np.diff(numbers, prepend=-1) != 0)

@@ -24,7 +24,7 @@ class NgramSets(NamedTuple):
     rejected: Words
     """Only for a preference pair, as is `chosen`."""
     parities: Hashes
-    """A row of bits for each record. An n-gram of `whole` flips one, so those that two records share cancel."""
+    """A row of bits for each record. Each n-gram of `whole` flips one, so shared n-grams cancel out."""
 
 
 _WHOLE, _CONVERSATION, _CHOSEN, _REJECTED = _PARTS = range(4)

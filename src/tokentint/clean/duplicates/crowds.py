@@ -20,7 +20,7 @@ from tokentint.core.arrays import Ints
 _RECORDS_PER_NGRAM = 16
 """Those with the longest reach are remembered. The limit keeps the time linear, whatever the records are."""
 _REMEMBERED_ANYWAY = 2048
-"""Where slots have few values, even the rarest n-grams are in too many records. Then so many are all tried."""
+"""Where slots have few values, even the rarest n-grams are in too many records. Then these are all tried."""
 _MOST_COUNTERS = 2**25
 _MOST_ROWS = 2**21
 """With the counters, 400 MB. N-grams may share a counter or a row."""

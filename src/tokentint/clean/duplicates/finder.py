@@ -6,8 +6,8 @@ Here a record's *number* is its place among all that were added, store after sto
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Generic, Literal, NamedTuple, TypeVar
+from itertools import pairwise, takewhile
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,38 +47,46 @@ class Duplicate(NamedTuple):
 class DuplicateFinder:
     """Give it the fingerprints of every block in `scan`'s order, and then ask for the duplicates."""
 
-    def __init__(self, stores: Mapping[str, Store], threshold: float | Literal["exact"]) -> None:
-        self._stores, self._threshold = dict(stores), threshold
+    def __init__(self, stores: Mapping[str, Store], threshold: float | str) -> None:
+        self._stores = dict(stores)
         self._counts = dict.fromkeys(stores, 0)
         room = sum(map(len, stores.values()))
-        self._records = np.empty(room, np.int64)
+        self._records, self._is_left = np.empty(room, np.int64), np.ones(room, bool)
         self._conversations, self._systems = np.empty((room, 2), np.uint64), np.empty(room, np.uint64)
-        self._sketches = None if threshold == "exact" else _AllSketches(room, threshold)
+        self._sketches = None if isinstance(threshold, str) else _AllSketches(room, threshold)
 
-    def add(self, store: str, fingerprints: Fingerprints, is_left: Bools) -> None:
-        """Only the records that other rules have left take part."""
-        start, count = sum(self._counts.values()), int(is_left.sum())
+    def add(self, store: str, fingerprints: Fingerprints, is_left: Bools | None = None) -> None:
+        """The records of one block."""
+        start, count = sum(self._counts.values()), len(fingerprints.records)
         numbers = slice(start, start + count)
         self._counts[store] += count
-        self._records[numbers] = fingerprints.records[is_left]
-        self._conversations[numbers] = fingerprints.conversations[is_left]
-        self._systems[numbers] = fingerprints.systems[is_left]
+        self._records[numbers] = fingerprints.records
+        self._conversations[numbers] = fingerprints.conversations
+        self._systems[numbers] = fingerprints.systems
         if self._sketches and fingerprints.sketches:
-            self._sketches.put(numbers, fingerprints.sketches, is_left)
+            self._sketches.put(numbers, fingerprints.sketches)
+        if is_left is not None:
+            self.leave_out(store, fingerprints.records[~is_left])
+
+    def leave_out(self, store: str, records: Ints) -> None:
+        """Records that were added, and that another rule removes. They are no duplicates, and match none."""
+        start = sum(self._counts[name] for name in takewhile(store.__ne__, self._counts))
+        added = self._records[start : start + self._counts[store]]
+        self._is_left[start + np.searchsorted(added, records)] = False
 
     def duplicates(self, *, workers: int | None = None, bar: Bar | None = None) -> Iterator[Duplicate]:
         """In the order of the stores, and of their records."""
         firsts = offsets_of(np.array([*self._counts.values()], np.int64))
         conversations, systems = self._conversations[: firsts[-1]], self._systems[: firsts[-1]]
         system_counts = _is_own_system(systems, conversations[:, 0], firsts)
-        originals = _first_equal(
-            conversations[:, 0], conversations[:, 1] + np.where(system_counts, systems, 0)
-        )
-        numbers = np.arange(firsts[-1])
+        numbers, is_left = np.arange(firsts[-1]), self._is_left[: firsts[-1]]
+        left, originals = numbers[is_left], numbers.copy()
+        with_systems = conversations[:, 1] + np.where(system_counts, systems, 0)
+        originals[left] = left[_first_equal(conversations[left, 0], with_systems[left])]
         stays, similarities = numbers.copy(), np.ones(len(numbers))
         if self._sketches:
             reader = _Rereader(self._stores, self._records, firsts, system_counts, workers, bar)
-            compared, matched, similarity = self._sketches.compare(originals == numbers, reader)
+            compared, matched, similarity = self._sketches.compare(is_left & (originals == numbers), reader)
             stays[compared], similarities[compared] = matched, similarity
         # A copy of a near-duplicate matches what that does.
         stays, similarities = stays[originals], similarities[originals]
@@ -175,12 +183,11 @@ class _AllSketches:
         self._keys = Spill(np.uint32)
         self._blocks: list[tuple[slice | Ints, int, int]] = []
 
-    def put(self, numbers: slice | Ints, sketches: Sketches, chosen: Bools | slice = slice(None)) -> None:
+    def put(self, numbers: slice | Ints, sketches: Sketches) -> None:
         """They replace any that these records had."""
-        self._has_ngrams[numbers] = sketches.has_ngrams[chosen]
-        self._signatures[numbers] = sketches.signatures[chosen]
-        keys = sketches.keys[:, chosen]
-        self._blocks.append((numbers, self._keys.append(keys), keys.shape[1]))
+        self._has_ngrams[numbers] = sketches.has_ngrams
+        self._signatures[numbers] = sketches.signatures
+        self._blocks.append((numbers, self._keys.append(sketches.keys), len(sketches.has_ngrams)))
 
     def compare(self, is_original: Bools, reader: _Rereader) -> tuple[Ints, Ints, NDArray[np.float64]]:
         """The records that were compared, the record that stays in each one's place, and their similarity."""

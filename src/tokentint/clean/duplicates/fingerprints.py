@@ -6,7 +6,6 @@ counts is known only once all records have been seen, so that has a digest of it
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
 
 import numpy as np
 import xxhash
@@ -20,7 +19,6 @@ from tokentint.core.arrays import Bools, ranges
 NGRAM = 5
 
 _SPACE = ord(" ")
-_WHITE_SPACE_AS_SPACE = bytes.maketrans(b"\t\n\v\f\r", b" " * 5)
 _IS_JSON_SYNTAX = np.isin(np.arange(256), list(b'{}[]":,'))
 
 
@@ -37,7 +35,8 @@ class Fingerprints:
     """Of the conversation. None if only exact duplicates are wanted."""
 
 
-def fingerprints_of(text: OwnText, threshold: float | Literal["exact"]) -> Fingerprints:
+def fingerprints_of(text: OwnText, threshold: float | str) -> Fingerprints:
+    """`threshold` is the `duplicates` setting: a similarity, or "exact"."""
     conversation = text.only(~text.has_role(*CONTEXT_ROLES))
     digests = _digests(conversation)
     digests[:, 0] += _label_hashes(text)
@@ -45,7 +44,7 @@ def fingerprints_of(text: OwnText, threshold: float | Literal["exact"]) -> Finge
     if (is_system := text.has_role("system")).any():
         owners = text.owner[is_system]
         systems[owners] = _digests(text.only(is_system))[owners, 0]
-    sketches = None if threshold == "exact" else sketches_of(ngrams_of(conversation), threshold)
+    sketches = None if isinstance(threshold, str) else sketches_of(ngrams_of(conversation), threshold)
     return Fingerprints(text.records, digests, systems, sketches)
 
 
@@ -79,13 +78,15 @@ def _digests(text: OwnText) -> Hashes:
     What is digested has one space for each run of white space and between passages, since a chat has in one
     message what a recipe has in two fields. A byte that no text has stands where the speaker changes.
     """
-    data = np.frombuffer(bytearray(text.utf8.translate(_WHITE_SPACE_AS_SPACE)), np.uint8)
+    data = np.frombuffer(text.utf8, np.uint8)
+    # The white space from tab to carriage return. The subtraction wraps around at 0.
+    data = data + (data - 9 < 5).view(np.uint8) * (_SPACE - data)
     calls = np.flatnonzero(text.has_role("tool_call"))
     in_calls = ranges(text.offsets[calls], np.diff(text.offsets)[calls])
     data[in_calls[_IS_JSON_SYNTAX[data[in_calls]]]] = _SPACE
 
-    is_extra = data == _SPACE
-    is_extra[1:] &= data[:-1] == _SPACE
+    is_space = data == _SPACE
+    is_extra = is_space & np.append(True, is_space)[:-1]
     offsets = text.offsets - np.searchsorted(np.flatnonzero(is_extra), text.offsets)
     data = data[~is_extra]
 

@@ -86,7 +86,7 @@ def differing_bins(ours: Hashes, theirs: Hashes) -> NDArray[np.int64]:
     while (half := bits.shape[1] // 2) >= 2:
         bits = bits[:, :half] | bits[:, half:]
     counts = np.bitwise_count(bits)
-    return np.add(counts[:, 0], counts[:, 1], dtype=np.int64)
+    return np.asarray(counts[:, 0] + counts[:, 1], np.int64)
 
 
 @functools.cache

@@ -1,0 +1,192 @@
+"""Which spans of a store hold each record's own text, and what to take out of them once they are decoded."""
+
+import json
+import re
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokentint.clean.decoding import vocabulary_of
+from tokentint.clean.fixed_words import fields_between, phrases_of, recipe_in, surroundings_of
+from tokentint.clean.own_text import CONTEXT_ROLES, OwnText, roles_among, with_passages_replaced
+from tokentint.core.arrays import Bools, Ints, offsets_of, row_sums
+from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, REPEATED, Sequences
+from tokentint.store import Store
+
+_ESCAPE = re.compile(rb'(?:\\u[0-9a-fA-F]{4})+|\\["\\/bfnrt]')
+
+
+class OwnTextReader:
+    """Reads the own text of a store's records. It is pickled without the tokenizer."""
+
+    def __init__(self, store: Store) -> None:
+        self._shards, self._layout = store._shards, store.layout
+        self._vocabulary = vocabulary_of(store.tokenizer)
+        settings = store._manifest.settings
+        recipe = recipe_in(settings)
+        self._has_recipe = recipe is not None
+        self._is_chat = recipe is None and "user" in store.roles
+        self._phrases = phrases_of(settings)
+        self._surroundings = surroundings_of(recipe) if recipe else {}
+
+    def read(self, rows: Ints) -> OwnText:
+        """The text of the records that have these rows of the shards: all of each one's, in rising order."""
+        batch = self._shards.take(rows)
+        self._shards.release()
+        first_examples = np.flatnonzero(np.diff(batch.record, prepend=-1))
+        spans, sequence = self._own_spans(batch)
+        role, flags, lengths = (batch.spans[name][spans] for name in ("role", "flags", "length"))
+
+        starts_passage = np.ones(len(spans), bool)
+        if self._is_chat:  # The parts of one message are neighbours.
+            starts_passage[1:] = (np.diff(spans) > 1) | (np.diff(sequence) > 0) | (role[1:] != role[:-1])
+        firsts = np.flatnonzero(starts_passage)
+        bounds = np.append(firsts, len(spans))
+        utf8, span_offsets, token_offsets = self._vocabulary.decode(batch, spans, bounds[1:] - 1)
+
+        example, view = np.divmod(sequence[firsts], len(self._layout.views))
+        first_passages = np.append(np.searchsorted(example, first_examples), len(firsts))
+        is_generated = row_sums(flags & GENERATED, bounds) > 0
+        labels = np.full(len(batch.record), -1, np.int32) if batch.label is None else batch.label
+        text = OwnText(
+            self._layout,
+            records=batch.record[first_examples],
+            labels=labels[first_examples],
+            first_passages=first_passages,
+            utf8=utf8,
+            offsets=span_offsets[bounds],
+            role=role[firsts],
+            view=view.astype(np.uint8),
+            is_prompt=self._before_first_answer(role[firsts], is_generated, first_passages),
+            tokens=row_sums(lengths, bounds),
+        )
+        if self._is_chat:
+            if self._phrases:
+                # Of a question, only the fields may be cut.
+                field_ends = span_offsets[1:][flags & KEEP_HEAD != 0]
+                text = self._without_phrases(text, field_ends, token_offsets)
+            return _as_valid_utf8(_without_escapes(text))
+        text = with_passages_replaced(text, self._without_surroundings(text, batch, spans))
+        return _as_valid_utf8(_without_repeated_fields(text))
+
+    def _own_spans(self, batch: Sequences) -> tuple[Ints, Ints]:
+        """The spans that hold the records' text, in the order of the passages, and each one's sequence."""
+        flags, role, views = batch.spans["flags"], batch.spans["role"], len(self._layout.views)
+        sequence = np.repeat(np.arange(len(batch.span_offsets) - 1), np.diff(batch.span_offsets))
+        is_own = flags & DATA != 0
+        if not self._is_chat:
+            spans = np.flatnonzero(is_own)
+            if self._has_recipe:
+                # One may write the input before the instruction, and a chat has them the other way round.
+                spans = spans[np.lexsort((role[spans], flags[spans] & GENERATED, sequence[spans]))]
+            return spans, sequence[spans]
+
+        # Without the history that an earlier view, or an earlier example of the conversation, has already.
+        is_later = np.arange(len(batch.span_offsets) - 1) % views > 0
+        if self._layout.task == "generate":
+            is_open = row_sums(flags & FINAL, batch.span_offsets) == 0
+            is_later[1:] = is_open[:-1] & (np.diff(batch.record) == 0)
+        if is_later.any():
+            is_before_answer = _earlier_in_row(flags & GENERATED != 0, batch.span_offsets) == 0
+            is_history = is_before_answer & (flags & GENERATED == 0)
+            if views == 1:
+                is_repeated = is_history & (flags & REPEATED != 0)
+                repeated = row_sums(is_repeated, batch.span_offsets)[sequence]
+                is_history = _earlier_in_row(is_repeated, batch.span_offsets) < repeated
+            is_own &= ~(is_later[sequence] & (is_history | roles_among(self._layout, *CONTEXT_ROLES)[role]))
+        spans = np.flatnonzero(is_own)
+        return spans, sequence[spans]
+
+    def _before_first_answer(self, role: Ints, is_generated: Bools, first_passages: Ints) -> Bools:
+        """An assistant's opening greeting answers nothing, so the prompt goes on after it."""
+        is_question = ~is_generated & ~roles_among(self._layout, *CONTEXT_ROLES)[role]
+        is_answer = is_generated & (_earlier_in_row(is_question, first_passages) > 0)
+        return np.asarray(~is_generated & (_earlier_in_row(is_answer, first_passages) == 0))
+
+    def _without_phrases(self, text: OwnText, field_ends: Ints, token_offsets: Ints) -> OwnText:
+        """With the fields in place of each message that the user's settings worded."""
+        phrases_of_passage: dict[int, list[bytes]] = {}
+        for key, phrases in self._phrases.items():
+            is_worded = text.has_role("assistant" if key in ("chosen", "rejected") else key)
+            worded = np.flatnonzero(is_worded & (text.view == (key == "rejected")))
+            phrases_of_passage |= dict.fromkeys(worded.tolist(), phrases)
+        offsets, all_ends = text.offsets.tolist(), field_ends.tolist()
+        first_ends = np.searchsorted(field_ends, text.offsets, "right").tolist()
+        changes: dict[int, list[bytes]] = {}
+        bounds: list[int] = []
+        for at, phrases in sorted(phrases_of_passage.items()):
+            start, message = offsets[at], text.utf8[offsets[at] : offsets[at + 1] - 1]
+            ends = [end - start for end in all_ends[first_ends[at] : first_ends[at + 1]]]
+            changes[at] = []
+            for field in fields_between(phrases, message, ends):
+                if content := message[field].strip():
+                    changes[at].append(content)
+                    first = start + message.index(content[:1], field.start)
+                    bounds += (first, first + len(content))
+        # A field has each token that holds some of it.
+        counts = (
+            np.searchsorted(token_offsets, bounds[1::2])
+            - np.searchsorted(token_offsets, bounds[::2], "right")
+            + 1
+        )
+        return with_passages_replaced(text, changes, counts)
+
+    def _without_surroundings(self, text: OwnText, batch: Sequences, spans: Ints) -> dict[int, list[bytes]]:
+        """For each field that touches its recipe's text, the field alone."""
+        changes: dict[int, list[bytes]] = {}
+        for role, surroundings in self._surroundings.items():
+            passages = np.flatnonzero(text.has_role(role))
+            around = (spans[passages, None] + np.array([-1, 0, 1])).clip(0, len(batch.spans) - 1).ravel()
+            utf8, offsets, _ = self._vocabulary.decode(batch, around, np.arange(len(around)))
+            pieces = [utf8[start : end - 1] for start, end in pairwise(offsets.tolist())]
+            fields = map(surroundings.trim, pieces[::3], pieces[1::3], pieces[2::3])
+            changes |= {at: [field] for at, field in zip(passages.tolist(), fields, strict=True)}
+        return changes
+
+
+def _earlier_in_row(flags: Bools, offsets: Ints) -> NDArray[np.int64]:
+    """For each entry of a ragged array, how many before it in its row are set.
+
+    >>> _earlier_in_row(np.array([True, True, False, False, True]), np.array([0, 3, 5])).tolist()
+    [0, 1, 2, 0, 0]
+    """
+    running = offsets_of(flags)
+    return running[:-1] - np.repeat(running[offsets[:-1]], np.diff(offsets))
+
+
+def _without_escapes(text: OwnText) -> OwnText:
+    """Most templates write a call's arguments as JSON, where a newline before `for` would make `nfor`."""
+    passages = np.flatnonzero(text.has_role("tool_call"))
+    calls = zip(passages.tolist(), text.encoded(passages), strict=True)
+    return with_passages_replaced(
+        text, {at: [_ESCAPE.sub(_unescaped, call)] for at, call in calls if b"\\" in call}
+    )
+
+
+def _unescaped(escape: re.Match[bytes]) -> bytes:
+    character: str = json.loads(b'"' + escape[0] + b'"')
+    return character.encode(errors="replace")
+
+
+def _without_repeated_fields(text: OwnText) -> OwnText:
+    """A recipe's later views mostly hold the same fields as its first."""
+    if not text.view.any():
+        return text
+    passages = np.arange(len(text.role))
+    keys = zip(text.owner.tolist(), text.role.tolist(), text.encoded(passages), strict=True)
+    first_view: dict[tuple[int, int, bytes], int] = {}
+    views = zip(keys, text.view.tolist(), strict=True)
+    return text.only(np.array([first_view.setdefault(key, view) == view for key, view in views]))
+
+
+def _as_valid_utf8(text: OwnText) -> OwnText:
+    """Rows that came as ids can have any bytes."""
+    try:
+        text.utf8.decode()
+    except UnicodeDecodeError:
+        passages = enumerate(text.encoded(np.arange(len(text.role))))
+        return with_passages_replaced(
+            text, {at: [passage.decode(errors="replace").encode()] for at, passage in passages}
+        )
+    return text

@@ -1,0 +1,59 @@
+"""Words, similarity and removal written plainly, to compare with. And a way to run the real thing."""
+
+import functools
+import re
+
+import numpy as np
+
+from tokentint.clean.duplicates import DuplicateFinder, fingerprints_of
+from tokentint.clean.scanning import scan
+from tokentint.clean.words import WITHOUT_SPACES
+
+WORD = re.compile(rf"[^\W{WITHOUT_SPACES}]+|\w")
+VOCABULARY = [
+    first + second for first in "bdfgklmnprst" for second in ("a", "eel", "ong", "ütter", "is", "ow")
+]
+
+
+def words(text):
+    return WORD.findall(text.lower())
+
+
+@functools.cache
+def five_grams(text):
+    found = words(text)
+    return frozenset(tuple(found[start : start + 5]) for start in range(len(found) - 4))
+
+
+def similarity(first, second):
+    ours, theirs = five_grams(first), five_grams(second)
+    shared = len(ours & theirs)
+    return shared / (len(ours) + len(theirs) - shared) if shared else 0.0
+
+
+def made_up(draw, count):
+    return " ".join(draw.choices(VOCABULARY, k=count))
+
+
+def _fingerprints(threshold, store, text):
+    return fingerprints_of(text, threshold)
+
+
+def duplicates_in(stores, threshold=0.8, *, workers=None, left_out=()):
+    """`left_out` are records of the first store."""
+    stores = stores if isinstance(stores, dict) else {"only": stores}
+    finder = DuplicateFinder(stores, threshold)
+    for name, block in scan(stores, functools.partial(_fingerprints, threshold), workers=workers):
+        finder.add(name, block)
+    finder.leave_out(next(iter(stores)), np.array(left_out, int))
+    return list(finder.duplicates(workers=workers))
+
+
+def matches(stores, threshold=0.8, **options):
+    """The record that each removed one matched."""
+    return {twin.record: twin.matched_record for twin in duplicates_in(stores, threshold, **options)}
+
+
+def chat(*contents, system=None, **columns):
+    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(contents)]
+    return {"messages": [{"role": "system", "content": system}] * bool(system) + messages, **columns}

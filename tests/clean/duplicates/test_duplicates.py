@@ -1,0 +1,194 @@
+import random
+
+import pytest
+
+from tests.clean.duplicates import plain
+from tests.clean.duplicates.plain import chat, duplicates_in, made_up, matches
+from tokentint.clean import scanning
+from tokentint.clean.duplicates import comparing, spill
+from tokentint.errors import StoreError
+
+
+def edited(draw, text, edits):
+    words = text.split()
+    for _ in range(edits):
+        at = draw.randrange(len(words) + 1)
+        words[at : at + draw.randint(0, 1)] = [made_up(draw, 1)]
+    return " ".join(words)
+
+
+def families(draw):
+    """Texts of all lengths, each with relatives that are edits of one another."""
+    texts = []
+    for _ in range(130):
+        family = [made_up(draw, draw.choice([8, 12, 20, 40, 80, 200]))]
+        for _ in range(draw.choice([0, 1, 2, 3, 14])):
+            parent = draw.choice(family)
+            family.append(edited(draw, parent, draw.randint(0, 2)) + " end" * draw.randint(0, 1))
+        texts += family
+    return draw.sample(texts, len(texts))
+
+
+def one_slot(draw, count, lengths):
+    before, after = made_up(draw, 60), made_up(draw, 60)
+    return [f"{before} {made_up(draw, draw.choice(lengths))} {after}" for _ in range(count)]
+
+
+def slots_with_few_values(draw):
+    parts = [made_up(draw, 15) for _ in range(8)]
+    return [" ".join(f"{part} {draw.choice('uvwx')}" for part in parts) for _ in range(400)]
+
+
+def just_below_with_some_above(draw):
+    texts = one_slot(draw, 300, [14])
+    return texts + [edited(draw, text, 1) for text in texts[::5]]
+
+
+def as_store(prepare, texts):
+    return prepare([{"text": text} for text in texts])
+
+
+@pytest.mark.parametrize(
+    ("make", "threshold"),
+    [
+        *((families, threshold) for threshold in (0.5, 0.8, 0.95)),
+        (lambda draw: one_slot(draw, 300, range(4, 30)), 0.8),
+        (slots_with_few_values, 0.8),
+        (just_below_with_some_above, 0.8),
+    ],
+)
+def test_against_brute_force(prepare, make, threshold):
+    texts = make(random.Random(0))
+    twins = duplicates_in(as_store(prepare, texts), threshold)
+    kept = sorted(set(range(len(texts))) - {twin.record for twin in twins})
+    assert len(twins) > 40
+    for twin in twins:
+        assert twin.matched_record < twin.record
+        assert twin.matched_record in kept
+        assert (
+            twin.similarity == plain.similarity(texts[twin.record], texts[twin.matched_record]) >= threshold
+        )
+    closest = [
+        max(plain.similarity(texts[record], texts[earlier]) for earlier in kept[:at])
+        for at, record in enumerate(kept[1:], 1)
+    ]
+    assert max(closest) < threshold + (1 - threshold) / 4
+    assert sum(similarity >= threshold for similarity in closest) <= len(twins) / 100
+
+
+@pytest.mark.parametrize("lengths", [[2], [14], range(10, 40)])
+def test_comparisons_grow_linearly_when_all_rows_are_alike(prepare, monkeypatch, lengths):
+    compared, jaccard = [], comparing.jaccard
+    monkeypatch.setattr(comparing, "jaccard", lambda *sets: compared.append(1) or jaccard(*sets))
+    duplicates_in(as_store(prepare, one_slot(random.Random(1), 1000, lengths)))
+    assert len(compared) < 2000
+
+
+def test_a_record_goes_only_for_one_that_stays(prepare):
+    words = made_up(random.Random(2), 120).split()
+    first, second, third = (" ".join(words[start : start + 100]) for start in (0, 8, 16))
+    assert plain.similarity(second, third) > 0.8 > plain.similarity(first, third)
+    store = as_store(prepare, [first, second, third, second])
+    assert matches(store) == {1: 0, 3: 0}
+    assert [twin.is_exact for twin in duplicates_in(store)] == [False, False]
+    assert matches(store, left_out=[0]) == {2: 1, 3: 1}
+    assert matches(store, "exact", left_out=[1]) == {}
+
+
+def test_a_similarity_just_at_the_threshold_reaches_it(prepare):
+    words = made_up(random.Random(3), 14).split()
+    store = as_store(prepare, [" ".join(words), " ".join(words[:12]), " ".join(words).upper() + "!"])
+    assert [matches(store, threshold) for threshold in (0.8, 0.801, 1.0)] == [{1: 0, 2: 0}, {2: 0}, {2: 0}]
+
+
+def test_the_earlier_source_keeps_its_record_whatever_the_template(prepare):
+    draw = random.Random(4)
+    question, passage, answer = (made_up(draw, 30) for _ in range(3))
+    tasks = prepare([{"instruction": question, "input": passage, "output": answer}])
+    chats = prepare(
+        [chat("q", "a"), chat(f"{question}\n\n{passage}", answer), chat(question, f"{passage} {answer}")]
+    )
+    stores = {"tasks": tasks, "none": tasks[:0], "chats": chats}
+    assert duplicates_in(stores, "exact") == [("chats", 1, "tasks", 0, 1.0, True)]
+    assert duplicates_in(stores)[1:] == [("chats", 2, "tasks", 0, 1.0, False)]
+    assert duplicates_in({"chats": chats, "tasks": tasks}, "exact") == [("tasks", 0, "chats", 1, 1.0, True)]
+
+
+def test_records_of_under_five_words_must_be_exact_duplicates(prepare):
+    rows = [
+        chat("2+2", "4"),
+        chat("2*2", "4"),
+        chat("?", "!"),
+        chat("!", "?"),
+        chat("2+2", "4"),
+        chat("?", "!"),
+    ]
+    assert matches(prepare(rows)) == {4: 0, 5: 2}
+
+
+def test_chinese_is_compared_by_characters(prepare):
+    draw = random.Random(5)
+    text, other = ("".join(chr(0x4E00 + draw.randrange(500)) for _ in range(90)) for _ in range(2))
+    assert matches(as_store(prepare, [text, other, text[:40] + "猫" + text[41:]])) == {2: 0}
+
+
+@pytest.mark.parametrize("threshold", ["exact", 0.8])
+def test_shared_system_prompts_and_tools_do_not_count(prepare, threshold):
+    draw = random.Random(6)
+    prompts = made_up(draw, 300), made_up(draw, 300)
+    tools = [{"type": "function", "function": {"name": "look", "description": made_up(draw, 300)}}]
+    exchanges = [(made_up(draw, 6), made_up(draw, 6)) for _ in range(4)]
+    rows = [chat(*exchange, system=prompts[at % 2], tools=tools) for at, exchange in enumerate(exchanges)]
+    rows += [chat(*exchanges[0], system=prompts[1]), chat(*exchanges[1])]
+    assert matches(prepare(rows), threshold) == {4: 0, 5: 1}
+
+
+def test_a_passage_in_the_system_message_counts(prepare):
+    draw = random.Random(7)
+    passages = [made_up(draw, 200) for _ in range(30)]
+    rows = [chat("Is this review a kind one?", "Yes", system=passage) for passage in passages]
+    rows += [
+        rows[0],
+        rows[1],
+        chat("Is this review a kind one?", "Yes", system=edited(draw, passages[2], 1)),
+        chat("How long is this review?", "Long", system=passages[3]),
+        chat(f"{passages[4]} Is this review a kind one?", "Yes"),
+    ]
+    store = prepare(rows)
+    assert matches(store, "exact") == {30: 0, 31: 1}
+    assert matches(store) == {30: 0, 31: 1, 32: 2, 34: 4}
+
+
+@pytest.mark.parametrize("answer_words", [1, 60])
+def test_pairs_with_swapped_answers_are_no_duplicates(prepare, answer_words):
+    draw = random.Random(8)
+    prompt, good, bad = made_up(draw, 100), made_up(draw, answer_words), made_up(draw, answer_words)
+    sides = [(prompt, good, bad), (prompt, bad, good), (f"So {prompt}", bad, good), (prompt, good, bad)]
+    store = prepare([dict(zip(("prompt", "chosen", "rejected"), row, strict=True)) for row in sides])
+    assert matches(store) == {2: 1, 3: 0}
+
+
+def test_records_with_other_labels_are_no_duplicates(prepare, prepare_with, gpt2):
+    text = made_up(random.Random(9), 40)
+    texts = [text, text, f"{text} too"]
+    answers = [chat("q", each, label=label) for each, label in zip(texts, (True, False, False), strict=True)]
+    assert matches(prepare(answers)) == {2: 1}
+    labels = ("negative", "positive", "positive")
+    reviews = [{"text": each, "label": label} for each, label in zip(texts, labels, strict=True)]
+    assert matches(prepare_with(gpt2, reviews, recipe="imdb-cloze")) == {2: 1}
+
+
+def test_workers_blocks_and_temporary_files_change_nothing(prepare, monkeypatch):
+    store = as_store(prepare, families(random.Random(10)))
+    expected = duplicates_in(store)
+    monkeypatch.setattr(scanning, "_BLOCK_TOKENS", 2**14)
+    monkeypatch.setattr(spill, "_IN_MEMORY", 1000)
+    assert duplicates_in(store, workers=2) == expected
+
+
+def test_a_temporary_folder_that_cannot_be_written_is_named(prepare, monkeypatch, tmp_path):
+    store = as_store(prepare, one_slot(random.Random(11), 9, [2]))
+    monkeypatch.setattr(spill, "_IN_MEMORY", 10)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with pytest.raises(StoreError, match=r"absent.*\n.*TMPDIR"):
+        duplicates_in(store)

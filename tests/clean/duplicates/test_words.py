@@ -1,0 +1,64 @@
+import itertools
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from tests.clean.duplicates import plain
+from tokentint.clean.words import words_of
+
+AWKWARD = "aAzZ_09 \n\0.'ΣσςİıßẞǅKÅ\u0301é猫犬の、。ー々กั่๑ກកမ한글²½٣😀\U00020000\U00010400\u00a0\u200d"
+any_character = (st.integers(0, 0xD7FF) | st.integers(0xE000, 0x10FFFF)).map(chr)
+texts = st.lists(st.lists(st.sampled_from(AWKWARD) | any_character, max_size=30).map("".join), max_size=5)
+
+
+def rows(hashed):
+    return [hashed.hashes[start:end].tolist() for start, end in itertools.pairwise(hashed.offsets)]
+
+
+def assert_one_hash_for_each(hashed, expected):
+    assert [len(row) for row in rows(hashed)] == [len(row) for row in expected]
+    pairs = set(zip(hashed.hashes.tolist(), itertools.chain(*expected), strict=True))
+    assert len(pairs) == len({number for number, _ in pairs}) == len({word for _, word in pairs})
+
+
+@given(texts)
+@example(["ΟΔΟΣ οδος ΟΔΟΣ.Α", "İstanbul", "é"])
+@example(["abcdefgh12345678 12345678abcdefgh abcdefgh abcdefgh1 ABCDEFGH1", "x" * 99 + "a", "x" * 99 + "b"])
+def test_words_are_those_of_the_regular_expression(texts):
+    expected = [plain.words(text) for text in texts]
+    # Each word again by itself: its hash must not depend on what surrounds it.
+    alone = list(itertools.chain(*expected))
+    assert_one_hash_for_each(words_of(texts + alone), expected + [[word] for word in alone])
+
+
+def test_every_character_is_read_as_the_regular_expression_reads_it():
+    points = itertools.chain(range(0xD800), range(0xE000, 0x20100), range(0x2F800, 0x110000, 997))
+    text = " ".join(f"a{chr(point)}b" for point in points)
+    assert_one_hash_for_each(words_of([text]), [plain.words(text)])
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("我有GPU2个", 4),
+        ("ひらがなとカナ", 7),
+        ("ภาษา", 4),
+        ("ລາວ", 3),
+        ("កខ", 2),
+        ("ကခ", 2),
+        ("한국어 문장", 2),
+    ],
+)
+def test_in_scripts_without_spaces_a_character_is_a_word(text, count):
+    assert words_of([text]).counts.tolist() == [count]
+
+
+@given(st.lists(st.lists(st.sampled_from("ab"), max_size=9), max_size=6), st.integers(1, 8), st.booleans())
+def test_ngrams_stay_within_a_text(texts, size, or_whole):
+    expected = [[tuple(text[at : at + size]) for at in range(len(text) - size + 1)] for text in texts]
+    if or_whole:
+        expected = [
+            ngrams or [tuple(text)] * bool(text) for ngrams, text in zip(expected, texts, strict=True)
+        ]
+    assert_one_hash_for_each(words_of(map(" ".join, texts)).ngrams(size, or_whole=or_whole), expected)
