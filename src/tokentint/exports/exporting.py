@@ -215,7 +215,8 @@ def _writer(
             if pool.is_weighted and chosen and not any(name.endswith("loss_weights") for name in chosen):
                 warn(f"The examples have loss_weights, which {option('columns')} leaves out.", stacklevel=6)
             if losses := describe(pool.fits):
-                warn(losses, stacklevel=6)
+                is_held_out = has_source_column(pool) and pool is not pools[0]
+                warn(f"Validation: {losses}" if is_held_out else losses, stacklevel=6)
         items_of = {pool: items_to_export(pool) for pool in pools}
         if to == "parquet":
             from tokentint.exports.arrow_tables import schema_of

@@ -20,8 +20,8 @@ from tokentint.core.user_cache import cache_folder
 from tokentint.errors import DataError, SettingError, StoreError
 from tokentint.mixture import folder as on_disk
 from tokentint.mixture.folder import MixtureManifest, SourceEntry
-from tokentint.mixture.loading import Mixture, assemble, record_of_example
-from tokentint.mixture.named_files import check_named_files, check_templates
+from tokentint.mixture.loading import Mixture, assemble, record_of_example, without_source_name
+from tokentint.mixture.named_files import check_named_files, check_rule_roles, check_templates
 from tokentint.mixture.splitting import choose_validation, describe_split, wanted_count
 from tokentint.mixture.vocabulary import for_loaded_tokenizer, shared_tokenizer
 from tokentint.plan import mix
@@ -78,6 +78,7 @@ def build_mixture(
     with _in_folder(file.folder), contextlib.ExitStack() as stack:
         with errors_at(file.name):
             check_named_files(file)
+            check_rule_roles(file)
             tokenizer, tokens_were_added = shared_tokenizer(file)
             check_templates(file, tokenizer.facts)
             if on_tokenizer is not None:
@@ -278,7 +279,7 @@ def _warnings(
     with as_keys(KEYS):
         for (name, store), cleaning in zip(stores.items(), cleanings, strict=True):
             for message in [*store.warnings, *cleaning.removals.warnings, *mixture.sources[name].warnings]:
-                sources_of.setdefault(spell(message), []).append(name)
+                sources_of.setdefault(without_source_name(spell(message), name), []).append(name)
     messages = [
         message if len(names) == len(stores) > 1 else f"{', '.join(names)}: {message}"
         for message, names in sources_of.items()

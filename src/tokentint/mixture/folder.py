@@ -231,8 +231,8 @@ def copy_store(folder: Path, old_name: str, new_name: str) -> None:
     store = store_folder(folder, new_name)
     store.mkdir()
     (store / MARKER).touch()  # Should the copy stop halfway, `prepare` mends it.
-    skipped = shutil.ignore_patterns(f"{MARKER}*")
-    shutil.copytree(store_folder(folder, old_name), store, True, skipped, link_or_copy, dirs_exist_ok=True)
+    original = store_folder(folder, old_name)
+    shutil.copytree(original, store, symlinks=True, copy_function=link_or_copy, dirs_exist_ok=True)
 
 
 def publish_mixture(folder: Path, manifest: MixtureManifest) -> None:

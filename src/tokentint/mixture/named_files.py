@@ -1,16 +1,28 @@
-"""Whether the files that a mixture names are there. It reads no data, and asks no server."""
+"""Whether the files and roles that a mixture names exist. It reads no data, and asks no server."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterable
 
+from tokentint.clean.filters import check_roles
 from tokentint.config.cleaning import OverlapSet
 from tokentint.config.mixture_file import MixtureFile, SourceTable, errors_at
 from tokentint.config.preparing import ReadSettings
-from tokentint.config.recipe import CHAT_RECIPES, SEGMENTS_RECIPE, TOKENS_RECIPE, Recipe, load_recipe
+from tokentint.config.recipe import (
+    CHAT_RECIPES,
+    SEGMENTS_RECIPE,
+    TOKENS_RECIPE,
+    Recipe,
+    built_in_names,
+    load_recipe,
+)
 from tokentint.core.pieces import TokenizerFacts
+from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
+from tokentint.render.chat.roles import ROLES
 from tokentint.render.chat.template_choice import templates_by_name
+from tokentint.render.recipes.parts import roles_of
 from tokentint.sources.find.locate import locate
 from tokentint.sources.splits import data_suffix
 
@@ -36,6 +48,27 @@ def check_templates(file: MixtureFile, facts: TokenizerFacts) -> None:
         if settings.for_chats or settings.messages or settings.recipe in CHAT_RECIPES:
             with errors_at(source.key_of("chat_template") if settings.chat_template else source.key):
                 templates_by_name(facts, settings)
+
+
+def check_rule_roles(file: MixtureFile) -> None:
+    """Refuse a role that no recipe in question has. Cleaning checks again, once the data has chosen one."""
+    if any(source.settings.recipe in (SEGMENTS_RECIPE, TOKENS_RECIPE) for source in file.sources):
+        return  # Their roles come from the data.
+    layouts = [_possible_layouts(source) for source in file.sources]
+    with errors_at("clean.drop"):
+        check_roles(file.clean.drop, itertools.chain(*layouts))
+    for source, possible in zip(file.sources, layouts, strict=True):
+        with errors_at(f"{source.key}.clean.drop"):
+            check_roles(source.drop, possible)
+
+
+def _possible_layouts(source: SourceTable) -> list[Layout]:
+    settings, chats = source.settings, [Layout("generate", ROLES), Layout("preference", ROLES)]
+    if settings.recipe in CHAT_RECIPES or settings.for_chats or settings.messages:
+        return chats
+    if named := toml_recipe(source):
+        return [Layout("generate", roles_of(named))]
+    return chats + [Layout("generate", roles_of(load_recipe(name))) for name in built_in_names()]
 
 
 def toml_recipe(source: SourceTable) -> Recipe | None:

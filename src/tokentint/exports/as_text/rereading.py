@@ -92,7 +92,7 @@ def _same_source(store: Store, inputs: StoreInputs, given: Any, settings: Prepar
     faults: list[str | None] = []
     for candidate in _candidates(store, inputs, given):
         try:
-            source = open_source(candidate, settings)
+            source = open_source(candidate, settings, as_format_2=manifest_of(store).format < 3)
         except DataError as error:
             faults.append(str(error).partition("\n")[0])
             continue

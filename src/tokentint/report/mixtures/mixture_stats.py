@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from tokentint.config.batching import Fitting
 from tokentint.config.declaring import whole_number
 from tokentint.mixture import Mixture
+from tokentint.mixture.loading import without_source_name
 from tokentint.report import findings, listing, stats
 from tokentint.report.findings import Finding
 from tokentint.report.mixtures.funnels import MixtureEpoch, measure_epoch
@@ -19,7 +21,15 @@ from tokentint.report.showing import sources_in
 from tokentint.report.stats import Choice, EpochNumbers, Spread, Stats
 
 _ONCE_EACH = ("lengths", "by_role", "labels")
-_ONLY_OF_THE_WHOLE = ("sources", "reused", "batching", "batch_size", "pack_width", *Fitting.declared())
+_ONLY_OF_THE_WHOLE = (
+    "path",
+    "sources",
+    "reused",
+    "batching",
+    "batch_size",
+    "pack_width",
+    *Fitting.declared(),
+)
 _ADDED_UP = ("skipped", "cut", "dropped", "tokens_cut", "tokens_dropped", "trained_tokens_lost")
 
 
@@ -45,9 +55,14 @@ class MixtureStats(EpochNumbers):
                 key: value for key, value in details.items() if key not in (*funnel, *_ONLY_OF_THE_WHOLE)
             }
         sums = {key: sum(source[key] for source in facts["sources"].values()) for key in _ADDED_UP}
-        return (
-            facts | asdict(self.fitting) | sums | {"skipped_by_reason": facts["removed"]} | super().as_json()
-        )
+        for key in ("skipped_by_reason", "cut_by_reason", "dropped_by_reason"):
+            sums[key] = dict(
+                sum((Counter(source[key]) for source in facts["sources"].values()), Counter[str]())
+            )
+        sums["warnings"] = [
+            f"{name}: {text}" for name, each in facts["sources"].items() for text in each["warnings"]
+        ]
+        return facts | asdict(self.fitting) | sums | super().as_json()
 
 
 def measure_mixture(mixture: Mixture, fitting: Fitting, batch_size: int = 8) -> MixtureStats:
@@ -86,7 +101,8 @@ def mixture_findings(measured: MixtureStats) -> list[Finding]:
         if funnel.warning_of_repeats:
             about_source.append(Finding("warning", funnel.warning_of_repeats))
         for finding in about_source:
-            sources_of.setdefault(finding, []).append(funnel.name)
+            general = replace(finding, text=without_source_name(finding.text, funnel.name))
+            sources_of.setdefault(general, []).append(funnel.name)
     named = [
         each
         if len(names) == len(epoch.funnels) > 1
