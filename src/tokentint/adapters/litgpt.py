@@ -222,6 +222,8 @@ def _opened(store: Store | str | os.PathLike[str]) -> Store:
 
 
 def _style(style: Any) -> Any:
+    if style == "default":  # litgpt has this style, and no name for it.
+        return litgpt.prompts.Default()
     try:
         return PromptStyle.from_name(style) if isinstance(style, str) else style
     except KeyError:

@@ -133,15 +133,14 @@ class TokenLoss(SavesStopTokens):
         why = "this model's loss is not the mean cross-entropy of logits that it returns"
         return cannot_weight(why, _OWN_LOSS)
 
-    def prediction_step(
-        self, model: Any, inputs: Batch, prediction_loss_only: bool, *more: Any, **options: Any
-    ) -> Any:
+    def prediction_step(self, model: Any, inputs: Batch, *more: Any, **options: Any) -> Any:
         state = self.accelerator.gradient_state
         is_filled_up = self.args.world_size > 1 and state.end_of_dataloader and state.remainder > 0
         if is_filled_up and "labels" in inputs:
             # accelerate fills the last step with examples from the start, which must not count twice.
             real = state.remainder - self.args.process_index * self.args.eval_batch_size
             inputs["labels"][max(real, 0) :] = IGNORE
+        prediction_loss_only = more[0] if more else options.get("prediction_loss_only")
         generates = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
         if generates and _has_weights(inputs):
             inputs = {key: value for key, value in inputs.items() if key != LOSS_WEIGHTS.name}
@@ -149,13 +148,14 @@ class TokenLoss(SavesStopTokens):
                 "With predict_with_generate, transformers finds the evaluation loss, without weights.",
                 stacklevel=2,
             )
-        return super().prediction_step(model, inputs, prediction_loss_only, *more, **options)
+        return super().prediction_step(model, inputs, *more, **options)
 
-    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+    def evaluation_loop(self, *arguments: Any, **options: Any) -> Any:
         """Gives the loss as a mean over trained tokens, where Trainer's own is a mean of batches' means.
 
         Adds each role's, such as `eval_loss_reasoning`.
         """
+        dataloader, *others = arguments or [options.pop("dataloader")]
         collator = getattr(dataloader, "collate_fn", None)
         roles: tuple[str, ...] = ()
         if isinstance(collator, EvaluationCollator):
@@ -163,7 +163,7 @@ class TokenLoss(SavesStopTokens):
             dataloader = self._eval_batches = BatchesWithRoles(dataloader, collator)
         self._eval_sums = sums = LossSums(roles, self.args.device)
         try:
-            output = super().evaluation_loop(dataloader, *arguments, **options)
+            output = super().evaluation_loop(dataloader, *others, **options)
         finally:
             self._eval_sums = self._eval_batches = None
         prefix = options.get("metric_key_prefix", "eval")
