@@ -137,8 +137,9 @@ def test_what_changes_nothing_reuses_the_store(data, tmp_path):
 
 @pytest.mark.parametrize("declared", by_value(LoaderSettings), ids=lambda declared: declared.name)
 def test_every_other_setting_of_the_loader_is_in_the_checkpoint(declared, data):
-    plain = tt.Loader(data, max_length=290)
-    changed = tt.Loader(data, **{"max_length": 290, declared.name: other_value(declared)})
+    common = {"max_length": 290, "pack": declared.name == "share_prefixes"}
+    plain = tt.Loader(data, **common)
+    changed = tt.Loader(data, **common | {declared.name: other_value(declared)})
     for saving, resuming in ((plain, changed), (changed, plain)):
         with pytest.raises(SettingError, match=f"{declared.name} was") as caught:
             resuming.load_state_dict(saving.state_dict())

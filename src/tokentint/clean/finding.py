@@ -15,10 +15,10 @@ import numpy as np
 import xxhash
 
 from tokentint.clean.collecting import RemovalList
+from tokentint.clean.dropping import Verdicts, check_roles, judge
 from tokentint.clean.duplicates import DuplicateFinder, Fingerprints, fingerprints_of
-from tokentint.clean.filters import Verdicts, check_roles, judge
 from tokentint.clean.overlap.coverage import Covered
-from tokentint.clean.overlap.finder import OverlapFinder
+from tokentint.clean.overlap.overlapping import OverlapFinder
 from tokentint.clean.overlap.prompts import PromptSet, read_test_sets
 from tokentint.clean.own_text import OwnText
 from tokentint.clean.prompt_digests import prompt_digests

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import xxhash
 
-from tokentint.clean.filters import check_roles
+from tokentint.clean.dropping import check_roles
 from tokentint.clean.finding import find_removals, rules_digest
 from tokentint.clean.overlap.prompts import read_test_sets
 from tokentint.config.cleaning import CleanSettings

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from tokentint.clean.filters import check_roles
+from tokentint.clean.dropping import check_roles
 from tokentint.config.cleaning import OverlapSet
 from tokentint.config.mixture_file import MixtureFile, SourceTable, errors_at
 from tokentint.config.preparing import ReadSettings
