@@ -13,6 +13,7 @@ from tokentint.report.findings import Finding, find, percent, reasons
 from tokentint.report.stats import EpochNumbers, Spread, Stats
 
 BATCHING = {"padded": "Padded", "grouped": "Grouped by length", "packed": "Packed"}
+HOW_TO_LIST = "Add --skipped to list the records."
 _PERCENTILES = (0, 50, 90, 99, 100)
 
 
@@ -41,7 +42,7 @@ def stats_lines(stats: Stats) -> Iterator[Text | Table]:
     yield from finding_lines(find(stats))
     summary = stats.store.summary
     if summary["skipped"] or summary["notes"] or stats.fit.cut or stats.fit.dropped:
-        yield Text("Add --skipped to list the records.", "dim")
+        yield Text(HOW_TO_LIST, "dim")
 
 
 def number_tables(
