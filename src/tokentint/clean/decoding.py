@@ -1,6 +1,7 @@
 """The text of many spans at once, with no Python loop over their tokens."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -49,5 +50,29 @@ class Vocabulary:
 
 @functools.lru_cache(maxsize=2)
 def vocabulary_of(tokenizer: "Tokenizer") -> Vocabulary:
+    from tokentint.tokenize.backends.pipeline import Pipeline
+
+    model = tokenizer.spec.model
+    if (
+        isinstance(model, Pipeline)
+        and model.byte_level
+        and (spelt := _from_spellings(tokenizer, model.pieces))
+    ):
+        return spelt
     tokens = [*map(tokenizer.token_bytes, range(tokenizer.vocab_size)), b"\n"]
     return Vocabulary(b"".join(tokens), offsets_of(np.fromiter(map(len, tokens), np.int64)))
+
+
+def _from_spellings(tokenizer: "Tokenizer", pieces: Sequence[str]) -> Vocabulary | None:
+    """Much faster than asking for each token. None unless every character stands for a byte."""
+    from tokentint.tokenize.backends.alphabet import spell
+
+    spellings = [*pieces, *[""] * (tokenizer.vocab_size - len(pieces)), spell(b"\n")]
+    for id_ in tokenizer.spec.added_by_id:
+        spellings[id_] = spell(tokenizer.token_bytes(id_))
+    byte_of = np.full(0x110000, -1, np.int16)
+    byte_of[[*map(ord, spell(bytes(range(256))))]] = np.arange(256)
+    data = byte_of[np.frombuffer("".join(spellings).encode("utf-32-le"), "<u4")]
+    if data.min() < 0:
+        return None
+    return Vocabulary(data.astype(np.uint8).tobytes(), offsets_of(np.fromiter(map(len, spellings), np.int64)))

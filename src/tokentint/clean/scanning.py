@@ -15,7 +15,7 @@ from tokentint.run.capacity import default_workers
 from tokentint.run.executor import InProcess
 from tokentint.store import Store
 
-Result = TypeVar("Result")
+BlockResult = TypeVar("BlockResult")
 
 _BLOCK_TOKENS = 2**18
 """About 1 MB of text, so that a block's arrays stay in the processor's cache."""
@@ -36,25 +36,25 @@ class Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Scan(Generic[Result]):
+class _Scan(Generic[BlockResult]):
     """What each worker is given once."""
 
     readers: dict[str, OwnTextReader]
-    task: Callable[[str, OwnText], Result]
+    task: Callable[[str, OwnText], BlockResult]
 
-    def run(self, block: Block) -> Result:
+    def run(self, block: Block) -> BlockResult:
         return self.task(block.store, self.readers[block.store].read(block.rows))
 
 
 def scan(
     stores: Mapping[str, Store],
-    task: Callable[[str, OwnText], Result],
+    task: Callable[[str, OwnText], BlockResult],
     *,
     records: Mapping[str, Ints] | None = None,
     workers: int | None = None,
     bar: Bar | None = None,
     label: str = "Cleaning",
-) -> Iterator[tuple[str, Result]]:
+) -> Iterator[tuple[str, BlockResult]]:
     """For each block, its store's name and `task(name, text)`: store by store, in the order of the records.
 
     The task is pickled once for each worker. `records` chooses some of each store's, by their row numbers.
@@ -68,7 +68,7 @@ def scan(
     total, done = sum(block.tokens for block in blocks), 0
     executor = _start(_Scan(readers, task), blocks, workers)
     try:
-        waiting, started = deque(blocks), deque[tuple[Block, Callable[[], Result]]]()
+        waiting, started = deque(blocks), deque[tuple[Block, Callable[[], BlockResult]]]()
         while waiting or started:
             while waiting and len(started) < executor.window:
                 started.append((waiting[0], executor.submit(waiting.popleft())))

@@ -4,8 +4,9 @@ import numpy as np
 
 import tokentint as tt
 from tests.clean.duplicates.plain import chat
-from tests.small_tokenizers import llama2_style
+from tests.small_tokenizers import deepseek_style, llama2_style
 from tokentint.clean import scanning
+from tokentint.clean.decoding import vocabulary_of
 
 FORGETS_REASONING = (
     "{% for m in messages %}<|{{ m.role }}|>\n{% if loop.last and m.reasoning_content %}"
@@ -36,6 +37,13 @@ def test_a_recipe_gives_its_fields_whatever_the_tokenizer(prepare, prepare_with,
     pieces = tt.load_tokenizer(llama2_style(), eos_token="</s>")
     for store in prepare(rows), prepare_with(gpt2, rows), prepare_with(pieces, rows):
         assert passages(store) == expected
+
+
+def test_the_vocabulary_has_the_bytes_of_every_token(gpt2):
+    for tokenizer in gpt2, tt.load_tokenizer(deepseek_style()), tt.load_tokenizer(llama2_style()):
+        vocabulary = vocabulary_of(tokenizer)
+        tokens = [vocabulary.data[start:end] for start, end in pairwise(vocabulary.offsets.tolist())]
+        assert tokens == [*map(tokenizer.token_bytes, range(tokenizer.vocab_size)), b"\n"]
 
 
 def test_a_token_that_straddles_template_and_field_brings_none_of_the_template(prepare_with, gpt2, tmp_path):

@@ -6,12 +6,13 @@
     crowds.py         the same, among very many records that are all alike
     comparing.py      the true similarity
     greedy.py         which near-duplicates go
-    finder.py         all of that in order, and exact duplicates
+
+duplicate_finder.py does all of that in order, and finds exact duplicates.
 
 Estimates only choose what is compared. No record is removed on an estimate.
 """
 
-from tokentint.clean.duplicates.finder import Duplicate, DuplicateFinder
+from tokentint.clean.duplicates.duplicate_finder import Duplicate, DuplicateFinder
 from tokentint.clean.duplicates.fingerprints import Fingerprints, fingerprints_of
 
 __all__ = ["Duplicate", "DuplicateFinder", "Fingerprints", "fingerprints_of"]

@@ -25,7 +25,7 @@ from tokentint.core.arrays import Bools, Ints, offsets_of
 from tokentint.core.progress import Bar
 from tokentint.store import Store
 
-Result = TypeVar("Result")
+Reread = TypeVar("Reread")
 
 _SHARED_BY = 20
 _SHARED_BY_SHARE = 0.1
@@ -131,13 +131,13 @@ def _first_equal(left: Hashes, right: Hashes) -> NDArray[np.int64]:
 
 
 @dataclass(frozen=True)
-class _WithSystems(Generic[Result]):
+class _WithSystems(Generic[Reread]):
     """A task for `scan` that tells a function for which records the system message counts."""
 
-    function: Callable[[OwnText, Bools], Result]
+    function: Callable[[OwnText, Bools], Reread]
     records: dict[str, Ints]
 
-    def __call__(self, store: str, text: OwnText) -> Result:
+    def __call__(self, store: str, text: OwnText) -> Reread:
         counted = self.records[store]
         is_counted = np.searchsorted(counted, text.records, "right") > np.searchsorted(counted, text.records)
         return self.function(text, is_counted)
@@ -155,8 +155,8 @@ class _Rereader:
     bar: Bar | None
 
     def map(
-        self, function: Callable[[OwnText, Bools], Result], numbers: Ints, label: str
-    ) -> Iterator[Result]:
+        self, function: Callable[[OwnText, Bools], Reread], numbers: Ints, label: str
+    ) -> Iterator[Reread]:
         task = _WithSystems(function, self._by_store(numbers[self.system_counts[numbers]]))
         records = self._by_store(numbers)
         blocks = scan(self.stores, task, records=records, workers=self.workers, bar=self.bar, label=label)
