@@ -48,6 +48,7 @@ _MEDIA_KEYS = frozenset(["image", "images", "audio", "audios", "video", "videos"
 _INLINE = re.compile(r"(\s*<think>\s*)(.*?)</think>(\s*)(.*)", re.DOTALL)
 
 _PLAIN = {name: Message(role) for name, role in _ROLES.items() if name not in (*_CALL_ROLES, "observation")}
+_REASONED = Message("assistant", has_reasoning=True)
 
 
 class _Content(NamedTuple):
@@ -69,7 +70,7 @@ def parse_messages(items: Any, column: str, words: Words, notes: list[str] | Non
     texts: list[str] = []
     parser: _MessageParser | None = None
     for number, item in enumerate(items, 1):
-        try:  # A shortcut for the usual message, a role and a text. The parser would give the same.
+        try:  # Shortcuts for the usual messages. The parser would give the same.
             if len(item) == 2:
                 if "role" in item:
                     role, text = item["role"], item["content"]
@@ -78,10 +79,17 @@ def parse_messages(items: Any, column: str, words: Words, notes: list[str] | Non
                 message = _PLAIN[role]
                 if type(text) is str and (
                     message.role != "assistant"
-                    or not ("</think>" in text or (parser and parser.is_mid_answer))
+                    # One character is found ten times as fast as several.
+                    or not (("<" in text and "</think>" in text) or (parser and parser.is_mid_answer))
                 ):
                     messages.append(message)
                     texts.append(text)
+                    continue
+            elif len(item) == 3 and "reasoning_content" in item and not (parser and parser.is_mid_answer):
+                reasoning, text = item["reasoning_content"], item["content"]
+                if item["role"] == "assistant" and type(reasoning) is type(text) is str and reasoning:
+                    messages.append(_REASONED)
+                    texts += reasoning, text
                     continue
         except (KeyError, TypeError):
             pass

@@ -316,7 +316,10 @@ class Traced(str):
 
     def __contains__(self, part: object) -> bool:
         if type(part) is str:
-            return bool(self._trace.ask(self._skeleton, ("in", part), lambda text: part in text))
+            first = part[:1]  # One character is found ten times as fast, and most texts lack a tag's "<".
+            return bool(
+                self._trace.ask(self._skeleton, ("in", part), lambda text: first in text and part in text)
+            )
         if isinstance(part, str):
             self._trace.forbid_reuse(self._skeleton + skeleton_of(part))
         return str.__contains__(self, part)  # type: ignore[operator]
