@@ -60,8 +60,9 @@ class Bench:
     def compare(self, ways: list[Way]) -> None:
         """Prints each way's speed, also as a multiple of the first's."""
         seconds = np.zeros(len(ways))
-        for way in ways if self.device.type != "cpu" else ways[:1]:
-            self._time(way, way.steps[0])  # To warm up.
+        if self.device.type != "cpu":
+            for way in ways:
+                self._time(way, way.steps[0])  # A first step also loads kernels and reserves memory.
         for turn in zip(*(way.steps for way in ways), strict=True):
             seconds += [self._time(way, step) for way, step in zip(ways, turn, strict=True)]
         batches = [[batch for step in way.steps for batch in step] for way in ways]

@@ -8,7 +8,14 @@ import torch
 from transformers import PreTrainedModel
 
 from tokentint.adapters.attention.branches import Branches
-from tokentint.adapters.attention.registered import CURRENT, DEFAULT, NAME, PackedCall, cannot_share
+from tokentint.adapters.attention.registered import (
+    CURRENT,
+    DEFAULT,
+    NAME,
+    PackedCall,
+    cannot_share,
+    not_compiled,
+)
 from tokentint.batch.collating import Batch
 from tokentint.errors import SettingError
 
@@ -77,7 +84,7 @@ class PackedAttention:
     def __exit__(self, *_: object) -> None:
         self.remove()
 
-    @torch.compiler.disable
+    @not_compiled
     def _enter(self, module: Any, args: tuple[Any, ...], batch: Batch) -> tuple[Any, Batch] | None:
         if _is_within(CURRENT.get(), module, batch):
             return None
@@ -112,7 +119,7 @@ class PackedAttention:
         )
         return args, batch
 
-    @torch.compiler.disable
+    @not_compiled
     def _leave(self, module: Any, _: Any, output: Any) -> Any:
         """Also called after an error, with no output."""
         call = CURRENT.get()

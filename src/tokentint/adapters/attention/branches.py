@@ -74,9 +74,8 @@ class Branches:
     def key_places(self) -> Ints:
         """For one branch after the other, its ancestors and then itself."""
         itself = map(np.arange, self.starts, self.starts + self.lengths)
-        return np.concatenate(
-            [places for pair in zip(self.ancestors, itself, strict=True) for places in pair]
-        )
+        parts: list[Ints] = [places for pair in zip(self.ancestors, itself, strict=True) for places in pair]
+        return np.concatenate(parts)
 
     def within(self, window: int | None) -> Self:
         """Without the ancestors that no token sees, if each sees `window` tokens, itself included."""

@@ -96,7 +96,7 @@ def _attend(
     dropout: float,
 ) -> list[torch.Tensor]:
     """One branch's output, in blocks. Here tensors are (1, heads, tokens, features)."""
-    options = {"scale": scale, "dropout_p": dropout}
+    options: dict[str, Any] = {"scale": scale, "dropout_p": dropout}
     ancestors, window = key.shape[2] - query.shape[2], group.window or key.shape[2]
     if not ancestors and query.shape[2] <= window:
         return [scaled_dot_product_attention(query, key, value, is_causal=True, **options)]

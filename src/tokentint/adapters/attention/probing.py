@@ -73,6 +73,7 @@ class Prober:
             halves = [width // 2, width - width // 2]
             tables = {
                 "input_ids": [self._ids(seed + 2, width), np.concatenate(parts)],
+                "colors": [np.zeros(width, np.int64)] * 2,
                 "position_ids": [np.concatenate([np.arange(half) for half in halves]), positions],
                 "visible_until": [np.repeat(np.cumsum(halves), halves), visible_until],
             }

@@ -8,7 +8,7 @@ them for its second pass.
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -24,6 +24,8 @@ from tokentint.wording import option
 
 NAME, DEFAULT = "tokentint_sdpa", "sdpa"
 
+_Function = TypeVar("_Function")
+
 _KEYS_PER_TOKEN = 4
 """A prefix is gathered once for each of its branches. This bounds the memory for that."""
 _NOT_COMPUTED = {
@@ -35,6 +37,11 @@ _NOT_COMPUTED = {
     "block_indices": "a sparse choice of keys",
 }
 """What a layer may ask of its attention function, by keyword."""
+
+
+def not_compiled(function: _Function) -> _Function:
+    """Branches differ from batch to batch, so `torch.compile` would compile such code again each time."""
+    return cast(_Function, torch.compiler.disable(function))
 
 
 def cannot_share(model: str, reason: str) -> SettingError:
@@ -83,7 +90,7 @@ class BranchMask:
         return self._groups[device]
 
 
-@torch.compiler.disable
+@not_compiled
 def make_mask(**request: Any) -> Any:
     call = CURRENT.get()
     if call is not None:
@@ -129,7 +136,7 @@ def attend(
     return output
 
 
-@torch.compiler.disable
+@not_compiled
 def _attend_packed(
     mask: BranchMask, query: Any, key: Any, value: Any, scale: float | None, dropout: float
 ) -> torch.Tensor:
