@@ -29,7 +29,7 @@ Batch = dict[str, Any]
 
 SIZE_NAMES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
 SIZE_NAMES += "num_key_value_heads", "vocab_size"
-MODELS = {"small": (256, 1024, 2, 4, 2, 2048), "1b": (2048, 8192, 16, 32, 8, 128256)}
+MODELS = {"small": (128, 512, 2, 2, 1, 2048), "1b": (2048, 8192, 16, 32, 8, 128256)}
 SHORT_ROW, LONG_ROW = 2048, 16384
 
 

@@ -13,6 +13,7 @@ from tests.adapters.attention.forests import tiny
 from tests.adapters.helpers import numbers_in, tiny_llama, watch, weights
 from tests.adapters.on_lightning.lightning_parts import Tuned, quiet_trainer
 from tests.adapters.trainers import KINDS, make_trainer
+from tests.weights.plain import BY_ROLE, losses_in, reasoned_store
 from tokentint.adapters.lightning import DataModule
 from tokentint.adapters.torch import DataLoader
 
@@ -37,6 +38,15 @@ def train_on_shared_prefixes(kind, data, folder, checkpoint=None):
     make_trainer(kind, model, data, folder, arguments, **SHARED).train(checkpoint)
     torch.distributed.barrier()
     return {"batches": [numbers_in(inputs["input_ids"]) for inputs in seen], "weights": weights(model)}
+
+
+def train_with_weights(kind, folder):
+    """One update of two steps. The last step, of training and of evaluation, is filled up."""
+    data = reasoned_store(folder / f"store {torch.distributed.get_rank()}", 5)
+    arguments = {"ddp_backend": "gloo", "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 2}
+    trainer = make_trainer(kind, tiny_llama(), data, folder, arguments, loss_weights=BY_ROLE)
+    trainer.train()
+    return {"weights": weights(trainer.model), "losses": losses_in(trainer.evaluate(data))}
 
 
 def main(data, prefixed, folder):
@@ -64,6 +74,7 @@ def main(data, prefixed, folder):
             results["predicted"] = [row[row != -100].tolist() for row in trainer.predict(data[:8]).label_ids]
 
     for kind in KINDS:
+        results[f"{kind}, weighted"] = train_with_weights(kind, folder / f"{kind}, weighted")
         run = folder / f"{kind}, shared"
         results[run.name] = train_on_shared_prefixes(kind, prefixed, run)
         results[f"{kind}, resumed"] = train_on_shared_prefixes(

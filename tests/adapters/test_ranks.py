@@ -13,6 +13,7 @@ from tests.adapters.helpers import reference_loss, reference_steps, tiny_llama, 
 from tests.adapters.rank import RUNS
 from tests.adapters.trainers import KINDS, make_trainer
 from tests.support import ROOT
+from tests.weights.plain import descend, metrics_of, reasoned_store, terms, weighted_mean
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +84,16 @@ def test_shared_prefixes_train_as_examples_alone_do_also_through_a_resume(kind, 
         assert resumed["batches"] == whole["batches"][1:] != []
         for run in (whole, resumed):
             torch.testing.assert_close(run["weights"], expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_loss_weights_and_the_loss_of_each_role(kind, ranks, tmp_path):
+    data, model = reasoned_store(tmp_path / "store", 5), tiny_llama()
+    descend(model, weighted_mean(terms(model, data)))
+    for rank in ranks:
+        run = rank[f"{kind}, weighted"]
+        torch.testing.assert_close(run["weights"], weights(model), atol=1e-5, rtol=0)
+        assert run["losses"] == pytest.approx(metrics_of(terms(model, data)), abs=1e-5)
 
 
 def test_nothing_is_evaluated_twice(ranks, data):

@@ -1,6 +1,5 @@
 """What makes a `transformers.Trainer` train on a store: its batches, and resuming."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from tokentint.adapters.attention.for_trainers import PackedModels
 from tokentint.adapters.checkpoint_settings import saved_tokenizer
 from tokentint.adapters.losses.evaluation import EvaluationCollator, evaluation_dataset
 from tokentint.adapters.model_inputs import ModelInputs, backbone, takes_colors
-from tokentint.adapters.resuming import ResumeGuard
 from tokentint.adapters.torch import DataLoader, Dataset
+from tokentint.adapters.trainer_batches import TrainingBatches, worker_options
 from tokentint.adapters.trainer_loss import TokenLoss
 from tokentint.batch.collating import Batch
 from tokentint.config.batching import Arranging, Fitting, Padding
@@ -39,13 +38,10 @@ class StoreTraining(TokenLoss):
 
         if getattr(getattr(self.model, "config", None), "is_encoder_decoder", False):
             self._fitting.setdefault("encoder_decoder", True)
-        self._arranging = trainer_settings.from_strategy(self.args) | self._arranging
-        self._refuse_other_parallelism()
+        self._batches = TrainingBatches(self, self._fitting | self._arranging)
         trainer_settings.check_vocabulary(self.model, data)
         self._packed_models = PackedModels(self, data.tokenizer_info.vocab_size, check_model)
         self._eval_sets: dict[int, tuple[Any, Dataset]] = {}
-        self._resume_guard = ResumeGuard()
-        self.add_callback(self._resume_guard)
         self._stop_where_trained(data)
         # Fitted now, so that a set with nothing left fails before training and not after it.
         evaluation = self.eval_dataset if isinstance(self.eval_dataset, dict) else {None: self.eval_dataset}
@@ -56,18 +52,6 @@ class StoreTraining(TokenLoss):
     def _before_start(self, options: dict[str, Any]) -> dict[str, Any]:
         """The keywords for the trainer's own constructor. It must not take a mix for a stream."""
         return options | {"train_dataset": None}
-
-    def _refuse_other_parallelism(self) -> None:
-        if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
-            raise SettingError(
-                "This trainer deals whole rows to ranks, so it does no tensor, context or sequence "
-                "parallelism.\nUse transformers' own Trainer with tokentint.adapters.torch.Dataset."
-            )
-        if self.args.n_gpu > 1:
-            raise SettingError(
-                f"One process sees {self.args.n_gpu} GPUs, and nn.DataParallel cannot weigh their tokens.\n"
-                "Start with torchrun or accelerate launch, or choose one with CUDA_VISIBLE_DEVICES."
-            )
 
     def _model_inputs(self) -> ModelInputs:
         if not self.args.remove_unused_columns:
@@ -80,42 +64,18 @@ class StoreTraining(TokenLoss):
         model = self.accelerator.unwrap_model(self.model)
         return model.get_base_model() if hasattr(model, "get_base_model") else model
 
-    def _worker_options(self) -> dict[str, Any]:
-        names = "num_workers", "pin_memory", "prefetch_factor", "multiprocessing_context"
-        return {name: getattr(self.args, f"dataloader_{name}", None) for name in names}
-
     def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
-        self._resume_guard.read(resume_from_checkpoint, self.args)
+        self._batches.go_on_from(resume_from_checkpoint)
         try:
             return super().train(resume_from_checkpoint, *more, **options)
         finally:
             self._packed_models.release()
 
     def get_train_dataloader(self) -> DataLoader:
-        """Not given to accelerate, which would divide one rank's batches among all ranks."""
-        if self.train_dataset is None:
-            raise SettingError("There is nothing to train on. Pass a store or a mix as train_dataset.")
-        args = self.args
-        loader = DataLoader(
-            self.train_dataset,
-            self._train_batch_size,
-            collate_fn=self._model_inputs(),
-            seed=args.seed if args.data_seed is None else args.data_seed,
-            rank=args.process_index,
-            world_size=args.world_size,
-            drop_last=args.dataloader_drop_last,
-            persistent_workers=args.dataloader_persistent_workers,
-            **self._worker_options(),
-            **self._fitting,
-            **self._arranging,
-        )
-        self._resume_guard.watch(loader, args)
-        return loader
+        return self._batches.loader(self._model_inputs())
 
     def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
-        updates = math.ceil(len(dataloader) / self.args.gradient_accumulation_steps)
-        dataloader.seek(self.state.global_step // updates, num_batches)
-        return dataloader
+        return self._batches.resumed(dataloader, num_batches)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if isinstance(eval_dataset, str):
@@ -126,7 +86,7 @@ class StoreTraining(TokenLoss):
         """Never packed or shuffled, so that predictions come a row for each example, in source order."""
         examples = self._evaluation_examples(test_dataset, "The data to evaluate")
         collate = EvaluationCollator(examples.collate, self._model_inputs())
-        options = self._worker_options() | {"batch_size": self.args.eval_batch_size, "collate_fn": collate}
+        options = worker_options(self.args) | {"batch_size": self.args.eval_batch_size, "collate_fn": collate}
         return self.accelerator.prepare_data_loader(torch.utils.data.DataLoader(examples, **options))
 
     def _evaluation_examples(self, data: Any, name: str) -> Dataset:
