@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from tokentint.clean.block_scan import scan
 from tokentint.clean.collecting import RemovalList
 from tokentint.clean.dropping import Verdicts, check_roles, judge
 from tokentint.clean.duplicates import DuplicateFinder, Fingerprints, fingerprints_of
@@ -22,8 +23,7 @@ from tokentint.clean.overlap.overlapping import OverlapFinder
 from tokentint.clean.overlap.prompts import PromptSet, read_test_sets
 from tokentint.clean.own_text import OwnText
 from tokentint.clean.prompt_digests import prompt_digests
-from tokentint.clean.scanning import scan
-from tokentint.clean.words import Hashes
+from tokentint.clean.word_hashes import Hashes
 from tokentint.config.cleaning import CleanSettings, DropRule
 from tokentint.core.arrays import Bools, Ints
 from tokentint.core.progress import Bar
@@ -111,14 +111,18 @@ def find_removals(
     for name, results in groupby(
         scan(stores, task, workers=workers, bar=bar, label="Cleaning"), itemgetter(0)
     ):
-        blocks = [block for _, block in results]
+        blocks = []
+        for _, block in results:
+            if duplicates is not None and block.fingerprints is not None:
+                duplicates.add(name, block.fingerprints)
+            blocks.append(block._replace(fingerprints=None))
         records[name] = np.concatenate([block.records for block in blocks])
         digests[name] = np.concatenate([block.prompts for block in blocks])
         applied = _filters_that_apply(filters[name], blocks, lists[name], name)
         for block in blocks:
             is_left = _remove_from(block, applied, lists[name])
-            if duplicates is not None and block.fingerprints is not None:
-                duplicates.add(name, block.fingerprints, is_left)
+            if duplicates is not None:
+                duplicates.leave_out(name, block.records[~is_left])
     if duplicates is not None:
         for twin in duplicates.duplicates(workers=workers, bar=bar):
             lists[twin.store].add_duplicate(

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.clean.words import Words, words_in
+from tokentint.clean.word_hashes import HashedWords, words_in
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
 from tokentint.core.spans import Layout
 
@@ -50,7 +50,7 @@ class OwnText:
         return np.repeat(np.arange(len(self.records)), np.diff(self.first_passages))
 
     @functools.cached_property
-    def words(self) -> Words:
+    def words(self) -> HashedWords:
         """Each passage's words. `words.joined(first_passages)` gives each record's."""
         return words_in(self.utf8, self.offsets)
 

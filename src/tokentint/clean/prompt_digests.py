@@ -3,17 +3,17 @@
 import numpy as np
 
 from tokentint.clean.own_text import CONTEXT_ROLES, OwnText
-from tokentint.clean.words import Hashes, Words
+from tokentint.clean.word_hashes import HashedWords, Hashes
 from tokentint.core.arrays import Bools, ranges, row_sums, splitmix
 
 
-def digests_of(words: Words) -> Hashes:
+def digests_of(words: HashedWords) -> Hashes:
     """For each text, a hash of all its words in their order."""
     places = ranges(np.zeros_like(words.counts), words.counts).view(np.uint64)
     return row_sums(splitmix(words.hashes + places, 0).view(np.int64), words.offsets).view(np.uint64)
 
 
-def words_by_record(text: OwnText, chosen: Bools) -> Words:
+def words_by_record(text: OwnText, chosen: Bools) -> HashedWords:
     """For each record, the words of its chosen passages."""
     passages = np.flatnonzero(chosen)
     return text.words.take(passages).joined(text.first_of_each(passages))

@@ -5,9 +5,9 @@ import re
 
 import numpy as np
 
+from tokentint.clean.block_scan import scan
 from tokentint.clean.duplicates import DuplicateFinder, fingerprints_of
-from tokentint.clean.scanning import scan
-from tokentint.clean.words import WITHOUT_SPACES
+from tokentint.clean.word_hashes import WITHOUT_SPACES
 
 WORD = re.compile(rf"[^\W{WITHOUT_SPACES}]+|\w")
 VOCABULARY = [

@@ -4,7 +4,7 @@ import pytest
 
 from tests.clean.duplicates import plain
 from tests.clean.duplicates.plain import chat, duplicates_in, made_up, matches
-from tokentint.clean import scanning
+from tokentint.clean import block_scan
 from tokentint.clean.duplicates import comparing, spill
 from tokentint.errors import StoreError
 
@@ -181,7 +181,7 @@ def test_records_with_other_labels_are_no_duplicates(prepare, prepare_with, gpt2
 def test_workers_blocks_and_temporary_files_change_nothing(prepare, monkeypatch):
     store = as_store(prepare, families(random.Random(10)))
     expected = duplicates_in(store)
-    monkeypatch.setattr(scanning, "_BLOCK_TOKENS", 2**14)
+    monkeypatch.setattr(block_scan, "_BLOCK_TOKENS", 2**14)
     monkeypatch.setattr(spill, "_IN_MEMORY", 1000)
     assert duplicates_in(store, workers=2) == expected
 

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.clean.duplicates import plain
-from tokentint.clean.words import words_of
+from tokentint.clean.word_hashes import words_of
 
 AWKWARD = "aAzZ_09 \n\0.'ΣσςİıßẞǅKÅ\u0301é猫犬の、。ー々กั่๑ກកမ한글²½٣😀\U00020000\U00010400\u00a0\u200d"
 any_character = (st.integers(0, 0xD7FF) | st.integers(0xE000, 0x10FFFF)).map(chr)

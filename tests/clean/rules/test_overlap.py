@@ -16,7 +16,7 @@ from tests.clean.rules.records import chat, removed
 from tests.support import DATA, needs_shared, write_jsonl
 from tokentint.clean import read_test_sets
 from tokentint.clean.overlap import coverage
-from tokentint.clean.words import words_of
+from tokentint.clean.word_hashes import words_of
 from tokentint.config.cleaning import CleanSettings
 from tokentint.errors import DataError, SettingError
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.clean.duplicates.sketches import differing_bins, most_differing_bins
-from tokentint.clean.words import Hashes
+from tokentint.clean.word_hashes import Hashes
 from tokentint.core.arrays import Bools, Ints
 
 _LARGEST_BUCKET = 8

@@ -10,18 +10,18 @@ from numpy.typing import NDArray
 from tokentint.clean.duplicates.fingerprints import compared_text, ngrams_of
 from tokentint.clean.duplicates.spill import Spill
 from tokentint.clean.own_text import CONTEXT_ROLES, OwnText
-from tokentint.clean.words import Hashes, Words
+from tokentint.clean.word_hashes import HashedWords, Hashes
 from tokentint.core.arrays import Bools, Ints, offsets_of
 
 
 class NgramSets(NamedTuple):
     """For each record of a block, the sorted and distinct 5-grams of some parts of its text."""
 
-    whole: Words
-    conversation: Words
+    whole: HashedWords
+    conversation: HashedWords
     """Only for a record whose system message counts."""
-    chosen: Words
-    rejected: Words
+    chosen: HashedWords
+    rejected: HashedWords
     """Only for a preference pair, as is `chosen`."""
     parities: Hashes
     """A row of bits for each record. Each n-gram of `whole` flips one, so shared n-grams cancel out."""
@@ -44,21 +44,21 @@ def ngram_sets_of(text: OwnText, system_counts: Bools) -> NgramSets:
     return NgramSets(whole, conversation, chosen, rejected, _parities(whole))
 
 
-def _parities(sets: Words) -> Hashes:
+def _parities(sets: HashedWords) -> Hashes:
     flips = np.zeros((len(sets.counts), _PARITY_BITS), np.uint8)
     first_bits = np.repeat(np.arange(len(flips)) * _PARITY_BITS, sets.counts)
     np.add.at(flips.ravel(), first_bits + (sets.hashes.view(np.int64) & (_PARITY_BITS - 1)), np.uint8(1))
     return np.packbits(flips & 1, axis=1).view(np.uint64)
 
 
-def _as_sets(ngrams: Words) -> Words:
+def _as_sets(ngrams: HashedWords) -> HashedWords:
     hashes, filled = ngrams.hashes, np.unique(ngrams.offsets)
     for start, end in pairwise(filled.tolist()):
         hashes[start:end].sort()
     is_new = np.ones(len(hashes), bool)
     is_new[1:] = hashes[1:] != hashes[:-1]
     is_new[filled[:-1]] = True
-    return Words(hashes[is_new], offsets_of(is_new)[ngrams.offsets])
+    return HashedWords(hashes[is_new], offsets_of(is_new)[ngrams.offsets])
 
 
 class Comparer:

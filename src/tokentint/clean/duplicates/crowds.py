@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokentint.clean.words import Hashes
+from tokentint.clean.word_hashes import Hashes
 from tokentint.core.arrays import Ints
 
 _RECORDS_PER_NGRAM = 16

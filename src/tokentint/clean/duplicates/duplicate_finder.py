@@ -12,6 +12,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from tokentint.clean.block_scan import scan
 from tokentint.clean.duplicates.buckets import Candidates, Keys, candidates_among
 from tokentint.clean.duplicates.comparing import Comparer, ngram_sets_of
 from tokentint.clean.duplicates.fingerprints import Fingerprints, compared_text, ngrams_of
@@ -19,8 +20,7 @@ from tokentint.clean.duplicates.greedy import GreedyPass
 from tokentint.clean.duplicates.sketches import SIGNATURE_WIDTH, Sketches, bands_for, sketches_of
 from tokentint.clean.duplicates.spill import Spill
 from tokentint.clean.own_text import OwnText
-from tokentint.clean.scanning import scan
-from tokentint.clean.words import Hashes
+from tokentint.clean.word_hashes import Hashes
 from tokentint.core.arrays import Bools, Ints, offsets_of
 from tokentint.core.progress import Bar
 from tokentint.store import Store
@@ -55,7 +55,7 @@ class DuplicateFinder:
         self._conversations, self._systems = np.empty((room, 2), np.uint64), np.empty(room, np.uint64)
         self._sketches = None if isinstance(threshold, str) else _AllSketches(room, threshold)
 
-    def add(self, store: str, fingerprints: Fingerprints, is_left: Bools | None = None) -> None:
+    def add(self, store: str, fingerprints: Fingerprints) -> None:
         """The records of one block."""
         start, count = sum(self._counts.values()), len(fingerprints.records)
         numbers = slice(start, start + count)
@@ -65,8 +65,6 @@ class DuplicateFinder:
         self._systems[numbers] = fingerprints.systems
         if self._sketches and fingerprints.sketches:
             self._sketches.put(numbers, fingerprints.sketches)
-        if is_left is not None:
-            self.leave_out(store, fingerprints.records[~is_left])
 
     def leave_out(self, store: str, records: Ints) -> None:
         """Records that were added, and that another rule removes. They are no duplicates, and match none."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokentint.clean.duplicates.sketches import Sketches, sketches_of
 from tokentint.clean.own_text import CONTEXT_ROLES, OwnText
-from tokentint.clean.words import Hashes, Words
+from tokentint.clean.word_hashes import HashedWords, Hashes
 from tokentint.core.arrays import Bools, ranges
 
 NGRAM = 5
@@ -54,11 +54,11 @@ def compared_text(text: OwnText, system_counts: Bools) -> OwnText:
     return text.only(is_own_system | ~text.has_role(*CONTEXT_ROLES))
 
 
-def ngrams_of(text: OwnText, *, or_whole: bool = False) -> Words:
+def ngrams_of(text: OwnText, *, or_whole: bool = False) -> HashedWords:
     """Each record's 5-grams, which run on from passage to passage. Records with other labels share none."""
     ngrams = text.words.joined(text.first_passages).ngrams(NGRAM, or_whole=or_whole)
     if (labels := _label_hashes(text)).any():
-        return Words(ngrams.hashes + labels.repeat(ngrams.counts), ngrams.offsets)
+        return HashedWords(ngrams.hashes + labels.repeat(ngrams.counts), ngrams.offsets)
     return ngrams
 
 

@@ -9,7 +9,7 @@ from tokentint.clean.duplicates.buckets import Candidates
 from tokentint.clean.duplicates.comparing import Comparer
 from tokentint.clean.duplicates.crowds import Crowd
 from tokentint.clean.duplicates.sketches import differing_bins, most_differing_bins
-from tokentint.clean.words import Hashes
+from tokentint.clean.word_hashes import Hashes
 from tokentint.core.arrays import Ints
 
 _TRIED_FROM_CROWD = 16

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.clean.words import Hashes, Words
+from tokentint.clean.word_hashes import HashedWords, Hashes
 from tokentint.core.arrays import Bools, Ints, splitmix
 
 _BINS = 128
@@ -38,7 +38,7 @@ class Sketches:
     """A row for each record: two numbers hold one bit of every bin, the next two another bit, and so on."""
 
 
-def sketches_of(ngrams: Words, threshold: float) -> Sketches:
+def sketches_of(ngrams: HashedWords, threshold: float) -> Sketches:
     counts = ngrams.counts
     least = np.full((_BINS, len(counts)), 2**32 - 1, np.uint32)
     places = (ngrams.hashes >> np.uint64(57)).view(np.int64) * len(counts)

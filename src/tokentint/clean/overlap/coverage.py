@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokentint.clean.words import Hashes
+from tokentint.clean.word_hashes import Hashes
 from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums, splitmix
 
 GRAM = 8

@@ -9,7 +9,7 @@ import numpy as np
 from tokentint.clean.overlap.coverage import GRAM, CoverageIndex, Covered, find_sorted
 from tokentint.clean.own_text import OwnText
 from tokentint.clean.prompt_digests import digests_of, said_by_user, words_by_record
-from tokentint.clean.words import Words, words_of
+from tokentint.clean.word_hashes import HashedWords, words_of
 from tokentint.core.arrays import Bools, Ints
 
 
@@ -50,7 +50,7 @@ class OverlapFinder:
         records = np.flatnonzero(item >= 0)
         return Covered(records, self._item_of_form[item[records]], share[records])
 
-    def _equal_items(self, words: Words, wanted: Bools) -> tuple[Ints, Ints]:
+    def _equal_items(self, words: HashedWords, wanted: Bools) -> tuple[Ints, Ints]:
         """The wanted texts that have exactly the words of an item, and those items."""
         texts = np.flatnonzero(wanted & np.isin(words.counts, self._lengths))
         places, is_equal = find_sorted(digests_of(words.take(texts)), self._digests)

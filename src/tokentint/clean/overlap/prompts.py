@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from tokentint.clean.block_scan import scan
 from tokentint.clean.overlap.prompt_fields import PromptReader
 from tokentint.clean.own_text import OwnText
 from tokentint.clean.prompt_digests import said_by_user
-from tokentint.clean.scanning import scan
 from tokentint.config.cleaning import CleanSettings, OverlapSet
 from tokentint.config.preparing import ReadSettings
 from tokentint.core.progress import Bar

@@ -39,7 +39,7 @@ _OTHER_ODD = np.uint64(0xBF58476D1CE4E5B9)
 
 
 @dataclass(frozen=True)
-class Words:
+class HashedWords:
     """The hashed words, or n-grams, of some texts. Text t has `hashes[offsets[t] : offsets[t + 1]]`."""
 
     hashes: Hashes
@@ -49,16 +49,16 @@ class Words:
     def counts(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
 
-    def take(self, texts: Ints) -> "Words":
+    def take(self, texts: Ints) -> "HashedWords":
         """Those of some of the texts."""
         counts = self.counts[texts]
-        return Words(self.hashes[ranges(self.offsets[texts], counts)], offsets_of(counts))
+        return HashedWords(self.hashes[ranges(self.offsets[texts], counts)], offsets_of(counts))
 
-    def joined(self, first_texts: Ints) -> "Words":
+    def joined(self, first_texts: Ints) -> "HashedWords":
         """The same words in fewer texts: new text n is the old ones from `first_texts[n]` up to the next."""
-        return Words(self.hashes, self.offsets[first_texts])
+        return HashedWords(self.hashes, self.offsets[first_texts])
 
-    def ngrams(self, size: int, *, or_whole: bool = False) -> "Words":
+    def ngrams(self, size: int, *, or_whole: bool = False) -> "HashedWords":
         """Each run of `size` words within a text, in order.
 
         A shorter text has none. With `or_whole` it has one, of all its words, unless it has no word.
@@ -85,10 +85,10 @@ class Words:
             from_each_word[starts[short]], kept[short] = whole, 1
         is_kept = np.ones(len(self.hashes), bool)
         is_kept[ranges(starts + kept, counts - kept)] = False
-        return Words(_mixed(from_each_word[is_kept]), offsets_of(kept))
+        return HashedWords(_mixed(from_each_word[is_kept]), offsets_of(kept))
 
 
-def words_of(texts: Iterable[str]) -> Words:
+def words_of(texts: Iterable[str]) -> HashedWords:
     """The words of each text.
 
     >>> words = words_of(["It's IT_2, it.", "猫と猫"])
@@ -98,7 +98,7 @@ def words_of(texts: Iterable[str]) -> Words:
     return words_in(*_one_after_another([text.encode(errors="replace") for text in texts]))
 
 
-def words_in(utf8: bytes, offsets: Ints) -> Words:
+def words_in(utf8: bytes, offsets: Ints) -> HashedWords:
     """The words of texts in valid UTF-8. Text t starts at `offsets[t]`, and ends in a byte of white space."""
     places, sizes, kinds = _outside_ascii(utf8)
     if len(upper_case := places[kinds == _UPPER_CASE]):
@@ -122,7 +122,7 @@ def words_in(utf8: bytes, offsets: Ints) -> Words:
         starts, lengths = np.append(starts, places[is_word]), np.append(lengths, sizes[is_word])
         order = np.argsort(starts, kind="stable")  # It merges two sorted runs in one pass.
         starts, lengths = starts[order], lengths[order]
-    return Words(_hashes(letters, starts, lengths), np.searchsorted(starts, offsets))
+    return HashedWords(_hashes(letters, starts, lengths), np.searchsorted(starts, offsets))
 
 
 def _one_after_another(texts: list[bytes]) -> tuple[bytes, NDArray[np.int64]]:
