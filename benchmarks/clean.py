@@ -40,6 +40,19 @@ class Timer:
             tokentint("prepare", path, *options, "--out", store, "--json", *rules), watch_every=watch_every
         )
 
+    def with_copies(self) -> Iterator[Path]:
+        """Each file, with some of its rows again at its end, where they have one more word."""
+        for given in self.args.files:
+            path, draw = self.folder / given.name, random.Random(0)
+            shutil.copyfile(given, path)
+            with given.open(encoding="utf-8") as lines, path.open("a", encoding="utf-8") as file:
+                for row in (json.loads(line) for line in lines if draw.random() < self.args.copies):
+                    last, key = (row["messages"][-1], "content") if "messages" in row else (row, "output")
+                    last[key] = f"{last[key] or ''} Again."
+                    print(json.dumps(row, ensure_ascii=False), file=file)
+            yield path
+            path.unlink()
+
     def medians(self, path: Path, *rules: object) -> tuple[float, float, int]:
         """The seconds of preparing and of cleaning, and how many records cleaning removed."""
         pairs = [(self.prepare(path), self.prepare(path, *rules)) for _ in range(self.args.repeat)]
@@ -60,7 +73,7 @@ def beside_rensa(timer: Timer) -> Iterator[list[str]]:
         "ratio",
         "ratio with tokenizing",
     ]
-    for path in timer.args.files:
+    for path in timer.with_copies():
         preparing, cleaning, removed = timer.medians(path, "--duplicates", THRESHOLD)
         for way in ("strings", "hashes"):
             script = [
@@ -80,7 +93,7 @@ def beside_rensa(timer: Timer) -> Iterator[list[str]]:
 def every_rule(timer: Timer) -> Iterator[list[str]]:
     yield ["data", "preparing, s", "cleaning, s", "ratio", "removed", "peak MB of all processes"]
     rules = "--duplicates", THRESHOLD, "--overlap", timer.args.overlap, *FILTERS
-    for path in timer.args.files:
+    for path in timer.with_copies():
         preparing, cleaning, removed = timer.medians(path, *rules)
         timer.prepare(path)
         peak = timer.prepare(path, *rules, watch_every=0.05).peak_mb
@@ -119,6 +132,7 @@ def main() -> None:
     parser.add_argument("files", nargs="*", type=Path)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--overlap", help="a test set, for rules")
+    parser.add_argument("--copies", type=float, default=0.05, help="the share of rows to add again")
     parser.add_argument("--rows", type=int, default=100_000, help="the most, for alike")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--repeat", type=int, default=3)
