@@ -63,9 +63,10 @@ class Bench:
         if self.device.type != "cpu":
             for way in ways:
                 self._time(way, way.steps[0])  # A first step also loads kernels and reserves memory.
-        for turn in zip(*(way.steps for way in ways), strict=True):
+        turns = list(zip(*(way.steps for way in ways), strict=False))
+        for turn in turns:
             seconds += [self._time(way, step) for way, step in zip(ways, turn, strict=True)]
-        batches = [[batch for step in way.steps for batch in step] for way in ways]
+        batches = [[batch for step in way.steps[: len(turns)] for batch in step] for way in ways]
         trained = np.array([sum(int((batch["labels"] != -100).sum()) for batch in each) for each in batches])
         speeds = trained / seconds
         for way, each, speed in zip(ways, batches, speeds, strict=True):
@@ -104,7 +105,9 @@ def row_lengths(store: tt.Store, options: argparse.Namespace) -> Iterator[Way]:
     fitting = store[np.flatnonzero(store.lengths <= SHORT_ROW)]
     for packed_attention in [True, False] if options.default_attention else [True]:
         for width in SHORT_ROW, LONG_ROW:
-            loader = DataLoader(fitting, LONG_ROW // width, width, pack=True, beyond_model=True)
+            loader = DataLoader(
+                fitting, LONG_ROW // width, width, pack=True, drop_last=True, beyond_model=True
+            )
             name = f"rows of {width:,}" + ("" if packed_attention else ", transformers' attention")
             yield Way(name, [[batch] for batch in islice(loader, options.steps)], packed_attention)
 

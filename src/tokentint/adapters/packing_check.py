@@ -44,14 +44,14 @@ def check_packing(model: "str | PreTrainedModel") -> PackingCheck:
     loaded = _load(model) if isinstance(model, str) else model
     name = model if isinstance(model, str) else type(model).__name__
     # Only now, since _load says what to install if torch is missing.
-    from tokentint.adapters.attention import choosing
+    from tokentint.adapters.attention import trials
     from tokentint.adapters.attention.adapting import PackedAttention
 
-    prober = choosing.prober_of(loaded)
+    prober = trials.prober_of(loaded)
     as_it_is = prober.packed()
     in_force = PackedAttention.on(loaded)
-    adaptation = in_force.adaptation if in_force else choosing.choose(loaded, prober)
-    changes = choosing.describe_changes(adaptation) if adaptation else ""
+    adaptation = in_force.adaptation if in_force else trials.choose(loaded, prober)
+    changes = trials.describe_changes(adaptation) if adaptation else ""
     if as_it_is.fault is None:
         also = ", and equal those for it alone" if prober.is_exact else ""
         finding = f"do not depend on the example before it{also}"
@@ -63,7 +63,7 @@ def check_packing(model: "str | PreTrainedModel") -> PackingCheck:
             f"They give it {changes}."
         )
     else:
-        explanation = choosing.not_safe(name, as_it_is.fault)
+        explanation = trials.not_safe(name, as_it_is.fault)
     why_not_shared = adaptation.why_not_shared if adaptation else "it does not keep packed examples apart"
     measures = as_it_is.leak, as_it_is.difference
     return PackingCheck(as_it_is.fault is None, explanation, *measures, changes, why_not_shared)
@@ -98,7 +98,7 @@ def _load(name: str) -> Any:
             model=name,
         ) from error
     if model is None:
-        from tokentint.adapters.attention.choosing import not_causal
+        from tokentint.adapters.attention.trials import not_causal
 
         raise not_causal(name)
     return model.float() if model.num_parameters() < _FULL_PRECISION_PARAMETERS else model

@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 
 from tokentint.adapters.attention.adapting import PackedAttention
-from tokentint.adapters.attention.choosing import adapt
+from tokentint.adapters.attention.trials import adapt
 from tokentint.adapters.trainer_mixin import StoreTraining
 from tokentint.wording import warn
 

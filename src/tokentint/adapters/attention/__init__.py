@@ -7,6 +7,6 @@ varlen         attention with one call for all branches, on a GPU, once it has c
 registered     the attention and mask functions that transformers calls
 adapting       hooks that hand a model's packed batches to those, and can be removed again
 probing        runs a model on made-up rows, to see whether it keeps examples apart
-choosing       finds by probing what a model needs, and what it can do
+trials         finds by probing what a model needs, and what it can do
 for_trainers   what makes a trainer do all this
 """

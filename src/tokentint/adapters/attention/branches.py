@@ -75,7 +75,8 @@ class Branches:
         """For one branch after the other, its ancestors and then itself."""
         itself = map(np.arange, self.starts, self.starts + self.lengths)
         parts: list[Ints] = [places for pair in zip(self.ancestors, itself, strict=True) for places in pair]
-        return np.concatenate(parts)
+        joined: Ints = np.concatenate(parts)
+        return joined
 
     def within(self, window: int | None) -> Self:
         """Without the ancestors that no token sees, if each sees `window` tokens, itself included."""

@@ -4,9 +4,9 @@ import sys
 from typing import Any
 
 from tokentint.adapters.attention.adapting import Adaptation, PackedAttention, as_one_row, transformers_model
-from tokentint.adapters.attention.choosing import adapt, adapt_unchecked, describe_changes
 from tokentint.adapters.attention.probing import Prober
 from tokentint.adapters.attention.registered import cannot_share
+from tokentint.adapters.attention.trials import adapt, adapt_unchecked, describe_changes
 from tokentint.adapters.model_inputs import ModelInputs
 from tokentint.batch.collating import Batch
 

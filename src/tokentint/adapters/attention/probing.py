@@ -21,7 +21,7 @@ _BEFORE, _PROBED = 17, 7
 
 
 @dataclass(frozen=True)
-class Finding:
+class ProbeVerdict:
     """The measures are those of `PackingCheck`."""
 
     fault: str | None
@@ -39,7 +39,7 @@ class Prober:
     inputs_of: ModelInputs
     autocast: bool = False
 
-    def packed(self, always_compare: bool = False) -> Finding:
+    def packed(self, always_compare: bool = False) -> ProbeVerdict:
         """Two rows of two examples, split at different places. The last example is the one watched."""
         example, changed = self._ids(0, _PROBED), self._ids(1, 2)
 
@@ -50,7 +50,7 @@ class Prober:
         changed = np.concatenate([changed, example[2:]])
         return self._compare(example, changed, batch, "the example before it in the row", always_compare)
 
-    def shared(self, prefix_length: int) -> Finding:
+    def shared(self, prefix_length: int) -> ProbeVerdict:
         """A row with one example, and a row with this tree, whose last branch is the one watched:
 
         prefix ─┬─ uncle
@@ -83,7 +83,7 @@ class Prober:
 
     def _compare(
         self, example: Ints, changed: Ints, batch: Callable[[int], Batch], others: str, always_compare: bool
-    ) -> Finding:
+    ) -> ProbeVerdict:
         """`changed` is the example with other early tokens. `batch` has it last, among others by a seed."""
         with torch.no_grad(), _evaluating(self.model):
             alone = self._predict(_collated([example]))
@@ -93,7 +93,7 @@ class Prober:
                 raise
             except Exception as error:  # Kernels and models refuse with errors of every kind.
                 first_line = str(error).partition("\n")[0].rstrip(".")
-                return Finding(f"it refuses packed rows ({first_line})")
+                return ProbeVerdict(f"it refuses packed rows ({first_line})")
             # Random weights barely heed their context, so no absolute threshold could tell a leak from none.
             context = max(_distance(self._predict(_collated([changed]))[2:], alone[2:]), 1e-30)
             noise = _distance(self._predict(batch(2)), packed) / context
@@ -113,7 +113,7 @@ class Prober:
             fault = f"an example's predictions change with {others}, by {share}"
         elif difference > allowed_difference:
             fault = "an example's predictions in a packed row differ from those for the example alone"
-        return Finding(fault, leak, difference)
+        return ProbeVerdict(fault, leak, difference)
 
     @property
     def is_exact(self) -> bool:
