@@ -1,19 +1,29 @@
 """Ray and S3, with every server on loopback and started here."""
 
+import contextlib
+import gzip
 import ipaddress
 import subprocess
 import sys
 import threading
 import time
 
+import fsspec
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import tokentint as tt
+from tests.compatibility.test_format_2 import STORE
 from tests.support import made_up_rows, run_command, shard_bytes, write_jsonl
 from tokentint.errors import DataError, StoreError
+from tokentint.run.build import shards_taken_over
+from tokentint.run.building.cluster_helpers import ClusterHelpers
 from tokentint.run.local_ray import private_ray
+from tokentint.sources.chunks.chunk import FileRange
 from tokentint.store.opening import verify_store
+from tokentint.store.provenance import manifest_of
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -34,6 +44,12 @@ def source(tmp_path_factory):
 @pytest.fixture(scope="module")
 def clean(source, gpt2, tmp_path_factory):
     return shard_bytes(tt.prepare(source, gpt2, out=tmp_path_factory.mktemp("clean"), workers=1).path)
+
+
+@pytest.fixture(scope="module")
+def small():
+    """A tokenizer that the nodes load quickly."""
+    return tt.open(STORE).tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -89,10 +105,70 @@ def test_a_local_ray_stays_on_loopback(source, gpt2_folder, clean, tmp_path):
     assert [address for address in addresses if not is_loopback(address)] == []
 
 
+@contextlib.contextmanager
+def a_worker_killed(is_time):
+    """Kills one of this test's Ray workers while it is making a shard."""
+    killed, done = [], threading.Event()
+
+    def title(process):
+        try:
+            return " ".join(process.cmdline())
+        except psutil.Error:
+            return ""
+
+    def kill_a_busy_worker():
+        while not killed and not done.wait(0.01):
+            if is_time():
+                killed.extend([p for p in psutil.Process().children(True) if "_make_shard" in title(p)][:1])
+                for process in killed:
+                    process.kill()
+
+    killer = threading.Thread(target=kill_a_busy_worker)
+    killer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        killer.join()
+    assert killed
+
+
+@contextlib.contextmanager
+def caller_traffic(monkeypatch):
+    """The size of each S3 body, task and answer that passes this process, except the tokenizer's."""
+    import ray
+    from ray.remote_function import RemoteFunction
+    from s3fs import S3FileSystem
+
+    sizes, call_s3, get, submit = [], S3FileSystem._call_s3, ray.get, RemoteFunction._remote
+
+    async def counted_call(system, method, *arguments, **named):
+        answer = await call_s3(system, method, *arguments, **named)
+        if "/tokenizer/" not in named.get("Key", ""):
+            sizes.append(len(named.get("Body", b"")))
+            sizes.append(answer["ContentLength"] if "Body" in answer else 0)
+        return answer
+
+    def counted_get(*arguments, **named):
+        sizes.append(len(ray.cloudpickle.dumps(answer := get(*arguments, **named))))
+        return answer
+
+    def counted_submit(function, args=(), **named):
+        sizes.append(len(ray.cloudpickle.dumps(args[-1])))
+        return submit(function, args=args, **named)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(S3FileSystem, "_call_s3", counted_call)
+        patch.setattr(ray, "get", counted_get)
+        patch.setattr(RemoteFunction, "_remote", counted_submit)
+        yield sizes
+
+
 class TestTwoNodes:
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
-    def nodes(cls):
+    def nodes(cls, s3):
+        """They start after the S3 server, and so inherit its address."""
         from ray.cluster_utils import Cluster
 
         node = {"num_cpus": 1, "resources": {"TPU": 0}, "object_store_memory": 100 * 2**20}
@@ -104,37 +180,56 @@ class TestTwoNodes:
             yield
             cluster.shutdown()
 
-    def test_a_worker_killed_midway(self, source, gpt2, clean, tmp_path):
-        killed, done = [], threading.Event()
-
-        def kill_a_busy_worker():
-            while not killed and not done.wait(0.002):
-                if any(tmp_path.glob("builds/*/*.shard")):
-                    busy = [p for p in psutil.Process().children(True) if "_make_shard" in title(p)]
-                    killed.extend(busy[:1])
-                    for process in killed:
-                        process.kill()
-
-        def title(process):
-            try:
-                return " ".join(process.cmdline())
-            except psutil.Error:
-                return ""
-
-        killer = threading.Thread(target=kill_a_busy_worker)
-        killer.start()
-        try:
+    def test_a_shared_disk_and_a_worker_killed_midway(self, source, gpt2, clean, tmp_path, monkeypatch):
+        for name in ("tokentint.run.cluster.write_atomically", "tokentint.sources.source.open_file"):
+            monkeypatch.setattr(name, None)  # The caller neither reads the source nor writes a shard.
+        monkeypatch.setattr(FileRange, "load", None)
+        with a_worker_killed(lambda: any(tmp_path.glob("builds/*/*.shard"))):
             tt.prepare(source, gpt2, out=tmp_path, executor="ray")
-        finally:
-            done.set()
-            killer.join()
-        assert killed
         assert shard_bytes(tmp_path) == clean
+        assert not list(tmp_path.rglob("*.partial"))
 
-    def test_from_s3_to_s3(self, s3, source, gpt2, clean):
-        s3.put_file(str(source), "tuning/train.jsonl")
-        tt.prepare("s3://tuning/train.jsonl", gpt2, out="s3://tuning/by-ray", executor="ray")
-        assert [s3.cat_file(path) for path in sorted(s3.glob("tuning/by-ray/builds/*/*.shard"))] == clean
+    def test_from_s3_to_s3_no_data_passes_through_the_caller(self, s3, small, tmp_path, monkeypatch):
+        monkeypatch.setenv("TOKENTINT_CHUNK_BYTES", "500000")
+        rows = [{"text": row["output"] * 2} for row in made_up_rows(36_000)]
+        paths = [write_jsonl(tmp_path / "0.jsonl", rows), tmp_path / "1.jsonl.gz", tmp_path / "2.parquet"]
+        paths[1].write_bytes(gzip.compress(write_jsonl(paths[1], rows[:400]).read_bytes(), 1))
+        pq.write_table(pa.Table.from_pylist(rows[400:800]), paths[2])
+        urls = [f"s3://tuning/in/{path.name}" for path in paths]
+        for path, url in zip(paths, urls, strict=True):
+            s3.put_file(str(path), url)
+        alone = tt.prepare(paths, small, out=tmp_path / "alone", workers=1)
+
+        with a_worker_killed(lambda: True), caller_traffic(monkeypatch) as sizes:
+            store = tt.prepare(urls, small, out="s3://tuning/by-ray", executor="ray")
+        assert 0 < sum(sizes) < sum(path.stat().st_size for path in paths) / 100
+        shards = [s3.cat_file(path) for path in sorted(s3.glob("tuning/by-ray/builds/*/*.shard"))]
+        assert (store.key, shards) == (alone.key, shard_bytes(alone.path))
+        assert not list(store.path.rglob("*.shard"))
+        assert store[-1].text == alone[-1].text
+
+        s3.put_file(str(write_jsonl(paths[0], [*rows, {"text": "One more."}])), urls[0])
+        store = tt.prepare(urls, small, out="s3://tuning/by-ray", executor="ray")
+        assert shards_taken_over(manifest_of(store)) >= len(shards) - 1
+        assert store[len(rows)].text.startswith("One more.")
+        assert verify_store("s3://tuning/by-ray").totals.examples == len(alone) + 1
+
+    def test_storage_that_no_node_can_see(self, small, tmp_path):
+        path = write_jsonl(tmp_path / "a.jsonl", made_up_rows(500))
+        fsspec.filesystem("memory").put_file(str(path), "/only-here/a.jsonl")
+        store = tt.prepare("memory://only-here/a.jsonl", small, out="memory://only-here-too", executor="ray")
+        assert shard_bytes(store.path) == shard_bytes(tt.prepare(path, small, out=tmp_path / "alone").path)
+        verify_store("memory://only-here-too")
+
+    @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc/self")
+    @pytest.mark.parametrize("probed", [True, False], ids=["at the probe", "only in a task"])
+    def test_a_path_that_means_something_else_on_the_nodes(self, small, tmp_path, monkeypatch, probed):
+        path = write_jsonl(tmp_path / "a.jsonl", made_up_rows(500))
+        alone = tt.prepare(path, small, out=tmp_path / "alone")
+        monkeypatch.setattr(ClusterHelpers, "are_worth_it", lambda *_: probed)
+        monkeypatch.chdir(tmp_path)
+        tt.prepare("/proc/self/cwd/a.jsonl", small, out="/proc/self/cwd/store", executor="ray")
+        assert shard_bytes(tmp_path / "store") == shard_bytes(alone.path)
 
     def test_a_bad_row_is_named(self, gpt2, tmp_path):
         path = write_jsonl(tmp_path / "bad.jsonl", [{"text": "fine"}, {"text": None}])

@@ -11,6 +11,7 @@ from tokentint.clean.own_text import OwnText
 from tokentint.clean.own_text_reader import OwnTextReader
 from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.progress import Bar
+from tokentint.run.building.helpers import pass_on_cluster
 from tokentint.run.capacity import default_workers
 from tokentint.run.executor import InProcess
 from tokentint.store import Store
@@ -102,6 +103,8 @@ def _start(job: Any, blocks: Sequence[Block], workers: int | None) -> Any:
     import contextlib
     import multiprocessing
 
+    if len(blocks) > 1 and (on_cluster := pass_on_cluster(job, blocks[0])):
+        return on_cluster
     tokens = sum(block.tokens for block in blocks)
     count = min(workers or min(default_workers(_WORKER_BYTES), tokens // _TOKENS_FOR_A_WORKER), len(blocks))
     if count > 1 and not multiprocessing.current_process().daemon:

@@ -13,8 +13,8 @@ from tokentint.core.progress import Bar
 from tokentint.core.spans import Layout
 from tokentint.errors import DataError
 from tokentint.render.recipes.values import class_number
+from tokentint.run.building.making import ShardMaking
 from tokentint.run.job import Job, WrongFastIdsError
-from tokentint.run.making import ShardMaking
 from tokentint.run.unread import unread_in_store
 from tokentint.sources import Source
 from tokentint.store import writing

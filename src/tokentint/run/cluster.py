@@ -9,10 +9,9 @@ import dataclasses
 import logging
 import os
 import pickle
-import sys
 import uuid
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from tokentint.errors import DataError, SettingError, StoreError, TokentintError
 from tokentint.run.head_start import ONE_THREAD
@@ -21,11 +20,9 @@ from tokentint.run.local_ray import private_ray
 from tokentint.store.format.disk import write_atomically
 from tokentint.wording import option
 
-Result = TypeVar("Result")
-
-_RETRIES = 5
+RETRIES = 5
 _SECONDS_TO_STOP = 60
-_loaded: dict[str, Job] = {}
+_loaded: dict[str, Any] = {}
 
 
 class _Answer(NamedTuple):
@@ -34,8 +31,8 @@ class _Answer(NamedTuple):
     """Those that the worker could not put in place."""
 
 
-def _make_shard(run: str, job: list[Any], task: ShardTask) -> _Answer | TokentintError | None:
-    """Runs on a Ray worker, which keeps the job between tasks. None asks for each chunk to be sent.
+def job_on_worker(run: str, job: list[Any]) -> Any:
+    """A Ray worker keeps the job between tasks.
 
     `job` is a list of one reference, since Ray would fetch a bare reference for every task.
     """
@@ -45,12 +42,18 @@ def _make_shard(run: str, job: list[Any], task: ShardTask) -> _Answer | Tokentin
         os.environ.update(ONE_THREAD)
         _loaded.clear()
         _loaded[run] = pickle.loads(ray.get(job[0]))
+    return _loaded[run]
+
+
+def _make_shard(run: str, job: list[Any], task: ShardTask) -> _Answer | TokentintError | None:
+    """Runs on a Ray worker. None asks for each chunk to be sent."""
+    loaded = job_on_worker(run, job)
     shared = task.shared if task.shared and task.shared.is_reachable() else None
     if shared is None and len(task.orders) > 1:
         return None
     shards: dict[str, bytes] = {}
     try:
-        outcome = _loaded[run].make(task, shared.write if shared else shards.__setitem__)
+        outcome = loaded.make(task, shared.write if shared else shards.__setitem__)
     except (TokentintError, OSError) as error:
         # This node may not see the file, or may have no room. Where the fault is real, it shows again.
         if isinstance(error, DataError) and any(order.chunk.extract for order in task.orders):
@@ -68,10 +71,10 @@ class Cluster:
 
     def __init__(self, job: Job, workers: int | None) -> None:
         with contextlib.ExitStack() as stack:
-            self._ray = ray = _connect(workers, stack)
-            self.window = _window(ray, workers)
+            self._ray = ray = connect(workers, stack)
+            self.window = window_for(ray, workers)
             self._run, self._job = uuid.uuid4().hex, [ray.put(pickle.dumps(job))]
-            self._remote = ray.remote(num_cpus=1, max_retries=_RETRIES)(_make_shard)
+            self._remote = ray.remote(num_cpus=1, max_retries=RETRIES)(_make_shard)
             self._pending: set[Any] = set()
             self._stack = stack.pop_all()
 
@@ -122,57 +125,11 @@ class Cluster:
                 self._ray.wait(pending, num_returns=len(pending), timeout=_SECONDS_TO_STOP, fetch_local=False)
 
 
-def _attempt(task: Callable[[], Result]) -> Result | None:
-    try:
-        return task()
-    except Exception:
-        return None
-
-
-class ClusterHelpers:
-    """`Helpers` on Ray. They join it when first needed, and stay until `stack` closes."""
-
-    reach_remote_files = True
-
-    def __init__(self, workers: int | None, stack: contextlib.ExitStack) -> None:
-        self._workers, self._stack = workers, stack
-
-    def are_worth_it(self, size: int) -> bool:
-        """Starting a Ray of our own takes seconds, which a store that can be reused should not cost."""
-        is_running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        return is_running or (os.environ.get("RAY_ADDRESS") or "local") != "local" or size >= 2**33
-
-    def pause(self) -> None:
-        pass
-
-    def run(self, tasks: Sequence[Callable[[], Result]]) -> list[Result | None]:
-        if not tasks:
-            return []
-        ray = _connect(self._workers, self._stack)
-        remote, window = ray.remote(num_cpus=1, max_retries=_RETRIES)(_attempt), _window(ray, self._workers)
-        results: list[Result | None] = [None] * len(tasks)
-        running: dict[Any, int] = {}
-
-        def finish_one() -> None:
-            (reference,), _ = ray.wait(list(running))
-            number = running.pop(reference)
-            with contextlib.suppress(ray.exceptions.RayError):
-                results[number] = ray.get(reference)
-
-        for number, task in enumerate(tasks):
-            running[remote.remote(task)] = number
-            if len(running) >= window:
-                finish_one()
-        while running:
-            finish_one()
-        return results
-
-
-def _window(ray: Any, workers: int | None) -> int:
+def window_for(ray: Any, workers: int | None) -> int:
     return workers or 2 * max(1, int(ray.cluster_resources().get("CPU", 1)))
 
 
-def _connect(workers: int | None, stack: contextlib.ExitStack) -> Any:
+def connect(workers: int | None, stack: contextlib.ExitStack) -> Any:
     try:
         import ray
     except ImportError:

@@ -13,7 +13,7 @@ import msgspec
 from tokentint.config.preparing import ChatSettings, PrepareSettings, ReadSettings, RecipeSettings
 from tokentint.core.progress import Progress
 from tokentint.render.recipes.template import TemplateRenderer
-from tokentint.run.helpers import helpers_for
+from tokentint.run.building.helpers import helpers_for
 from tokentint.run.job import Job
 from tokentint.sources import Source, open_source
 from tokentint.sources.chunks.chunk import chunk_bytes

@@ -16,7 +16,7 @@ from tokentint.core.positions import positions_at
 from tokentint.core.spans import SPAN, Sequences, ends_kept
 from tokentint.errors import TokentintError
 from tokentint.render.base import Rendered, Renderer
-from tokentint.run.remarks import problems_by_record, remarks_on, with_siblings
+from tokentint.run.shards.remarks import problems_by_record, remarks_on, with_siblings
 from tokentint.run.shards.shared_folder import SharedFolder
 from tokentint.run.unread import WatchfulRenderer
 from tokentint.sources import Chunk

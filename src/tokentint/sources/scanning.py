@@ -15,7 +15,6 @@ import xxhash
 
 from tokentint.config.preparing import ReadSettings
 from tokentint.core import limits
-from tokentint.core.filesystems import holds_in_time
 from tokentint.errors import DataError
 from tokentint.sources.chunks.chunk import SourcePart
 from tokentint.sources.chunks.fingerprint import Watch
@@ -73,8 +72,11 @@ def scan_elsewhere(
 ) -> list[SourcePart | None]:
     """For each file, the part that `open_file` would give, or None."""
     reading = replace(options, transform=None)  # A function may not be picklable.
-    remote = {each.file.address: each.file for each in files if isinstance(each.file, RemoteFile)}
-    if not all(helpers.run([functools.partial(holds_in_time, file.is_current) for file in remote.values()])):
+    # One file of each bucket or host tells whether the helpers can get there.
+    remote = {
+        each.file.address.url.split("/")[2]: each.file for each in files if isinstance(each.file, RemoteFile)
+    }
+    if not all(helpers.run([file.is_reachable for file in remote.values()])):
         return [None] * len(files)
     stamps = [None if not isinstance(each.file, str) else stamp_of(each.file, each.name) for each in files]
     opened = helpers.run(

@@ -110,7 +110,7 @@ class RemoteStore:
             for other in earlier:
                 other.remove()
 
-    def damage(self, _scratch: Path | None = None) -> tuple[Manifest, dict[str, str]]:
+    def damage(self) -> tuple[Manifest, dict[str, str]]:
         """Check the remote files themselves, by reading each afresh."""
         manifest = remote_manifest(self.address)
         return manifest, self._problems(manifest, list(checksums(manifest)))

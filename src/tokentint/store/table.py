@@ -18,8 +18,8 @@ from tokentint.core.spans import SPAN, Layout, Sequences
 from tokentint.errors import StoreError
 from tokentint.store.checking import damaged
 from tokentint.store.format.disk import Lease
-from tokentint.store.format.fetching import Fetcher, address_of
-from tokentint.store.format.manifest import ShardEntry, shard_name
+from tokentint.store.format.fetching import Fetcher, address_of, copy_folder
+from tokentint.store.format.manifest import MARKER, ShardEntry, build_folder, shard_name
 from tokentint.store.format.shard import Shard, check_file, section_of
 
 _MAPPED_AT_MOST = 16_384
@@ -37,12 +37,14 @@ class Shards:
     def __init__(
         self, folder: Path, entries: list[ShardEntry], layout: Layout, address: Address | None = None
     ) -> None:
+        if address and not folder.exists():  # It was pickled on another machine.
+            folder = build_folder(copy_folder(address.url), folder.name)
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder.parent.parent / MARKER).touch()
         self.folder, self.entries, self.layout = folder, entries, layout
         self._address = address or address_of(folder)
         self._fetcher = Fetcher(self._address, folder, entries) if self._address else None
         """For the copy of a remote store, which has only the shards that have been needed."""
-        if self._fetcher:
-            folder.mkdir(parents=True, exist_ok=True)  # This may be a process on another machine.
         self._lease = Lease(folder)
         self._mapped: dict[int, Shard] = {}
         self._checked: set[int] = set()

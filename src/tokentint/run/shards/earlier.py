@@ -89,7 +89,7 @@ def _checked(
     reads: Mapping[int, _Read], origins: Sequence[str], helpers: Helpers | None
 ) -> dict[int, ShardEntry]:
     """The entry of each shard that is whole and has its origin. What helpers do not find is tried here."""
-    numbers, entries = list(reads), {}
+    numbers, entries = list(reads), dict[int, ShardEntry]()
     if helpers is not None:
         batches = [numbers[at : at + _SHARDS_IN_A_TASK] for at in range(0, len(numbers), _SHARDS_IN_A_TASK)]
         tasks = [functools.partial(_entries, [reads[number] for number in batch]) for batch in batches]

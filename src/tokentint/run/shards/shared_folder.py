@@ -34,6 +34,8 @@ class SharedFolder:
 @functools.lru_cache(maxsize=4)
 def _sees_probe(shared: SharedFolder) -> bool:
     if remote := shared.remote:
+        with contextlib.suppress(Exception):
+            remote.store.open()  # Its imports may be slow, which says nothing about the server.
         return holds_in_time(lambda: remote.read(shared.probe) is not None)
     return holds_in_time((shared.folder / shared.probe).exists)
 

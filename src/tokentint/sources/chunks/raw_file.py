@@ -1,12 +1,13 @@
 """A source's bytes, on this machine or in object storage."""
 
 import contextlib
+import io
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from tokentint.core.filesystems import Address, version_of
+from tokentint.core.filesystems import Address, holds_in_time, version_of
 from tokentint.sources.explaining import changed
 
 
@@ -30,6 +31,10 @@ class RemoteFile:
         except Exception as error:
             raise OSError(0, str(error)) from None
 
+    def is_reachable(self) -> bool:
+        self.address.open()  # Its imports may be slow, which says nothing about the server.
+        return holds_in_time(self.is_current)
+
     def is_current(self) -> bool:
         with self.system() as system:
             system.invalidate_cache()
@@ -45,8 +50,8 @@ def open_raw(file: RawFile) -> IO[bytes]:
     if isinstance(file, str):
         return open(file, "rb")
     with file.system() as system:
-        stream: IO[bytes] = system.open(file.path, "rb", block_size=2**20)
-    return stream
+        # fsspec's own `readline` takes no limit.
+        return io.BufferedReader(system.open(file.path, "rb", block_size=2**20))
 
 
 def read_range(file: RawFile, start: int, size: int) -> bytes:

@@ -4,18 +4,26 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokentint.config.preparing import PrepareSettings
 from tokentint.sources.scanning import Helpers
+
+if TYPE_CHECKING:
+    from tokentint.run.building.cluster_helpers import ClusterHelpers, Pass
 
 Result = TypeVar("Result")
 
 WORTH_HELPERS = 2**29
 """Fewer bytes are hashed sooner by the calling process than helpers start."""
 
+_HELPER_BYTES = 150 * 2**20
 _MOST = 8
 """More would only wait for the disk or for memory."""
+
+
+_cluster: "ContextVar[ClusterHelpers | None]" = ContextVar("cluster", default=None)
 
 
 class LocalHelpers:
@@ -24,12 +32,17 @@ class LocalHelpers:
     reach_remote_files = False
 
     def __init__(self, workers: int | None) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._count = min(workers or cores, _MOST)
+        self._workers = workers
         self._pool: Any = None
 
+    @property
+    def _count(self) -> int:
+        from tokentint.run.capacity import default_workers
+
+        return min(self._workers or default_workers(_HELPER_BYTES), _MOST)
+
     def are_worth_it(self, size: int) -> bool:
-        if self._count < 2 or size < WORTH_HELPERS:
+        if size < WORTH_HELPERS or self._count < 2:
             return False
         import multiprocessing
 
@@ -72,10 +85,18 @@ class LocalHelpers:
 def helpers_for(settings: PrepareSettings) -> Iterator[Helpers]:
     with contextlib.ExitStack() as stack:
         if settings.executor == "ray":
-            from tokentint.run.cluster import ClusterHelpers
+            from tokentint.run.building.cluster_helpers import ClusterHelpers
 
-            yield ClusterHelpers(settings.workers, stack)
+            cluster = ClusterHelpers(settings.workers, stack)
+            stack.callback(_cluster.reset, _cluster.set(cluster))
+            yield cluster
         else:
             helpers = LocalHelpers(settings.workers)
             stack.push(lambda error, *_: helpers.pause(at_once=error is not None))
             yield helpers
+
+
+def pass_on_cluster(job: Any, first_task: Any) -> "Pass | None":
+    """Within `helpers_for` on Ray, an executor for a pass over a store, if the nodes can read that store."""
+    cluster = _cluster.get()
+    return cluster.start_pass(job, first_task) if cluster else None
