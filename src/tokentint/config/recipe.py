@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from tokentint.config.user_paths import to_open
 from tokentint.errors import RecipeError
 from tokentint.wording import option
 
@@ -133,9 +134,7 @@ def built_in_names() -> list[str]:
 
 def recipe_text(source: str | os.PathLike[str]) -> str:
     """The TOML of a built-in recipe or of a file."""
-    path = (
-        BUILT_IN_FOLDER / f"{source}.toml" if source in built_in_names() else Path(os.path.expanduser(source))
-    )
+    path = BUILT_IN_FOLDER / f"{source}.toml" if source in built_in_names() else Path(to_open(source))
     try:
         with path.open("rb") as file:
             data = file.read(_FILE_BYTES + 1)

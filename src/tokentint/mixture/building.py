@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tokentint import clean
 from tokentint.config.mixture_file import KEYS, MixtureFile, SourceTable, errors_at, read_mixture_file
+from tokentint.config.user_paths import paths_start_at, to_open
 from tokentint.core.progress import Bar
 from tokentint.core.user_cache import cache_folder
 from tokentint.errors import DataError, SettingError, StoreError
@@ -75,7 +76,7 @@ def build_mixture(
     folder = _folder_for(file, out)
     with writing.explained(folder):
         on_disk.refuse_foreign_folder(folder)
-    with _in_folder(file.folder), contextlib.ExitStack() as stack:
+    with paths_start_at(file.folder), _in_folder(file.folder), contextlib.ExitStack() as stack:
         with errors_at(file.name):
             check_named_files(file)
             check_rule_roles(file)
@@ -163,7 +164,7 @@ def _prepare(folder: Path, source: SourceTable, tokenizer: Tokenizer) -> Store:
     if isinstance(settings.transform, str):
         # An export as messages runs it again, perhaps from another working folder.
         home, _, function = settings.transform.rpartition(":")
-        home = os.path.abspath(os.path.expanduser(home)) if home.endswith(".py") else home
+        home = os.path.abspath(to_open(home)) if home.endswith(".py") else home
         remember_inputs(store, LiveInputs(transform=f"{home}:{function}"))
     return store
 

@@ -17,6 +17,7 @@ from tokentint.config.recipe import (
     built_in_names,
     load_recipe,
 )
+from tokentint.config.user_paths import to_open
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
@@ -28,7 +29,7 @@ from tokentint.sources.splits import data_suffix
 
 
 def check_named_files(file: MixtureFile) -> None:
-    """The working folder must be the file's."""
+    """Paths must start at the file's folder."""
     for source in file.sources:
         with errors_at(f"{source.key}.path"):
             for path in source.paths:
@@ -85,19 +86,19 @@ def toml_recipe(source: SourceTable) -> Recipe | None:
 def _check_data(path: str, settings: ReadSettings) -> None:
     is_url = "://" in path.removeprefix("file://") or path.startswith(("flan:", "hf:"))
     looks_like_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path, re.ASCII) and not data_suffix(path)
-    if not is_url and not (looks_like_hub_name and not os.path.isdir(path.partition("/")[0])):
+    if not is_url and not (looks_like_hub_name and not os.path.isdir(to_open(path.partition("/")[0]))):
         locate(path, settings, None)
 
 
 def _check_test_sets(test_sets: Iterable[OverlapSet]) -> None:
     for test_set in test_sets:
         for path in test_set.path if isinstance(test_set.path, list) else [test_set.path]:
-            if isinstance(path, str) and not os.path.exists(path):
+            if isinstance(path, str) and not os.path.exists(to_open(path)):
                 _check_data(path, ReadSettings(split=test_set.split, config=test_set.config))
 
 
 def _check_transform(named: object) -> None:
     home = str(named).rpartition(":")[0] or str(named)
-    if home.endswith(".py") and not os.path.isfile(os.path.expanduser(home)):
+    if home.endswith(".py") and not os.path.isfile(to_open(home)):
         message = f"There is no file {home}.\nWrite FILE.py:NAME, with the path from the mixture file."
         raise SettingError(message, code="invalid_value", setting="transform", value=named)

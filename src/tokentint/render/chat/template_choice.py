@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tokentint.config.preparing import ChatSettings
 from tokentint.config.recipe import BUILT_IN_FOLDER
+from tokentint.config.user_paths import to_open
 from tokentint.core.pieces import TokenizerFacts
 from tokentint.errors import RecipeError
 from tokentint.wording import option
@@ -14,7 +15,7 @@ CHATML = "chatml"
 
 def _is_chatml(settings: ChatSettings) -> bool:
     """A file of that name comes first."""
-    return settings.chat_template == CHATML and not os.path.isfile(CHATML)
+    return settings.chat_template == CHATML and not os.path.isfile(to_open(CHATML))
 
 
 def tokens_to_add(settings: ChatSettings) -> tuple[str, ...]:
@@ -52,7 +53,7 @@ def _template_text(template: str | os.PathLike[str]) -> str:
     if isinstance(template, str) and ("{{" in template or "{%" in template):
         return template
     try:
-        return Path(os.path.expanduser(template)).read_text(encoding="utf-8-sig")
+        return Path(to_open(template)).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         advice = f"Give {option('chat_template')} a Jinja file, or {CHATML} for the built-in template."
