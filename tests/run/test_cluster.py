@@ -22,6 +22,7 @@ from tokentint.run.build import shards_taken_over
 from tokentint.run.building.cluster_helpers import ClusterHelpers
 from tokentint.run.local_ray import private_ray
 from tokentint.sources.chunks.chunk import FileRange
+from tokentint.store.format.fetching import Fetcher
 from tokentint.store.opening import verify_store
 from tokentint.store.provenance import manifest_of
 
@@ -230,6 +231,15 @@ class TestTwoNodes:
         monkeypatch.chdir(tmp_path)
         tt.prepare("/proc/self/cwd/a.jsonl", small, out="/proc/self/cwd/store", executor="ray")
         assert shard_bytes(tmp_path / "store") == shard_bytes(alone.path)
+
+    def test_cleaning_reads_a_shared_store_on_the_nodes(self, source, small, tmp_path, monkeypatch):
+        monkeypatch.setenv("TOKENTINT_CHUNK_BYTES", "500000")
+        settings = {"drop": [{"role": "response", "matches": "moss moss"}]}
+        alone = tt.prepare(source, small, out=tmp_path / "alone", **settings)
+        monkeypatch.setattr(Fetcher, "_fetch_shard", None)  # The caller fetches no ids.
+        with pytest.warns(UserWarning, match="skipped"):
+            store = tt.prepare(source, small, out="s3://tuning/cleaned", executor="ray", **settings)
+        assert [each.place for each in store.skipped()] == [each.place for each in alone.skipped()]
 
     def test_a_bad_row_is_named(self, gpt2, tmp_path):
         path = write_jsonl(tmp_path / "bad.jsonl", [{"text": "fine"}, {"text": None}])
