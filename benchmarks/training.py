@@ -105,11 +105,10 @@ def row_lengths(store: tt.Store, options: argparse.Namespace) -> Iterator[Way]:
     fitting = store[np.flatnonzero(store.lengths <= SHORT_ROW)]
     for packed_attention in [True, False] if options.default_attention else [True]:
         for width in SHORT_ROW, LONG_ROW:
-            loader = DataLoader(
-                fitting, LONG_ROW // width, width, pack=True, drop_last=True, beyond_model=True
-            )
+            loader = DataLoader(fitting, LONG_ROW // width, width, pack=True, beyond_model=True)
+            steps = min(options.steps, max(len(loader) - 1, 1))  # An epoch's last step is not full.
             name = f"rows of {width:,}" + ("" if packed_attention else ", transformers' attention")
-            yield Way(name, [[batch] for batch in islice(loader, options.steps)], packed_attention)
+            yield Way(name, [[batch] for batch in islice(loader, steps)], packed_attention)
 
 
 def shared_prefixes(store: tt.Store, options: argparse.Namespace) -> Iterator[Way]:

@@ -69,14 +69,14 @@ class Branches:
 
     @property
     def key_lengths(self) -> Ints:
-        return self.lengths + np.array([len(places) for places in self.ancestors])
+        depths: Ints = np.array([len(places) for places in self.ancestors])
+        return self.lengths + depths
 
     def key_places(self) -> Ints:
         """For one branch after the other, its ancestors and then itself."""
         itself = map(np.arange, self.starts, self.starts + self.lengths)
         parts: list[Ints] = [places for pair in zip(self.ancestors, itself, strict=True) for places in pair]
-        joined: Ints = np.concatenate(parts)
-        return joined
+        return np.concatenate(parts)
 
     def within(self, window: int | None) -> Self:
         """Without the ancestors that no token sees, if each sees `window` tokens, itself included."""
