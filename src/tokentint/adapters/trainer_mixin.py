@@ -71,11 +71,6 @@ class StoreTraining(TokenLoss):
         finally:
             self._packed_models.release()
 
-    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
-        if self.args.should_save:
-            self._resume_guard.note_in(self.state)
-        super()._save_checkpoint(*arguments, **options)
-
     def get_train_dataloader(self) -> DataLoader:
         return self._batches.loader(self._model_inputs())
 
