@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.progress import Bar
 from tokentint.run.building.helpers import pass_on_cluster
 from tokentint.run.capacity import default_workers
-from tokentint.run.executor import InProcess
+from tokentint.run.executor import Executor, start_workers
 from tokentint.store import Store
 
 BlockResult = TypeVar("BlockResult")
@@ -99,17 +99,11 @@ def _blocks(name: str, store: Store, wanted: Ints | None) -> list[Block]:
     ]
 
 
-def _start(job: Any, blocks: Sequence[Block], workers: int | None) -> Any:
-    import contextlib
-    import multiprocessing
-
+def _start(
+    job: _Scan[BlockResult], blocks: Sequence[Block], workers: int | None
+) -> Executor[Block, BlockResult]:
     if len(blocks) > 1 and (on_cluster := pass_on_cluster(job, blocks[0])):
         return on_cluster
     tokens = sum(block.tokens for block in blocks)
-    count = min(workers or min(default_workers(_WORKER_BYTES), tokens // _TOKENS_FOR_A_WORKER), len(blocks))
-    if count > 1 and not multiprocessing.current_process().daemon:
-        from tokentint.run.processes import Processes
-
-        with contextlib.suppress(OSError, NotImplementedError):
-            return Processes(job, count, fork=False)
-    return InProcess(job)
+    count = workers or min(default_workers(_WORKER_BYTES), tokens // _TOKENS_FOR_A_WORKER)
+    return start_workers(job, min(count, len(blocks)))

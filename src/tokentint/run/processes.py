@@ -14,24 +14,23 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
-from typing import Any
+from typing import Any, Generic
 
 from tokentint.errors import StoreError
 from tokentint.run import worker
 from tokentint.run.head_start import KEEP_MEMORY, ONE_THREAD
-from tokentint.run.job import Job, Outcome, ShardTask
+from tokentint.run.worker import Assigned, Done, Work
 from tokentint.wording import option
 
 
-class Processes:
+class Processes(Generic[Assigned, Done]):
     """An `Executor` on a pool of processes."""
 
-    def __init__(self, job: Job, count: int, *, fork: bool) -> None:
+    def __init__(self, job: Work[Assigned, Done], count: int, *, fork: bool) -> None:
         self.window = 4 * count
         self._workers: list[Any] = []
         self._unfinished = 0
         if fork and sys.version_info >= (3, 11, 5):  # Before that, a dead worker could hang the pool.
-            job.encoder  # noqa: B018  Built once, for all.
             context = self._noting_workers(multiprocessing.get_context("fork"))
             self._pool = ProcessPoolExecutor(count, context, worker.start, (job, os.getpid()))
         else:
@@ -59,13 +58,13 @@ class Processes:
         noting.Process = make_process
         return noting
 
-    def submit(self, task: ShardTask) -> Callable[[], Outcome]:
+    def submit(self, task: Assigned) -> Callable[[], Done]:
         self._unfinished += 1
         with self._explaining_a_death():
             future = self._pool.submit(worker.run, task)
         return lambda: self._wait(future)
 
-    def _wait(self, future: Future[Outcome]) -> Outcome:
+    def _wait(self, future: Future[Done]) -> Done:
         with self._explaining_a_death():
             outcome = future.result()
         self._unfinished -= 1

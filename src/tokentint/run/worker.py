@@ -11,17 +11,24 @@ import sys
 import threading
 import time
 import traceback
-from typing import TYPE_CHECKING
+from typing import Any, Protocol, TypeVar
 
 from tokentint.errors import TokentintError
 
-if TYPE_CHECKING:
-    from tokentint.run.job import Job, Outcome, ShardTask
-
-_job: "Job"
+Assigned = TypeVar("Assigned", contravariant=True)
+Done = TypeVar("Done", covariant=True)
 
 
-def start(job: "Job | bytes", parent: int) -> None:
+class Work(Protocol[Assigned, Done]):
+    """What each worker is given once, such as a `Job`."""
+
+    def run(self, task: Assigned, /) -> Done: ...
+
+
+_job: Work[Any, Any]
+
+
+def start(job: Work[Any, Any] | bytes, parent: int) -> None:
     """A forked worker inherits the job itself. A fresh interpreter gets it pickled."""
     global _job
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent stops the workers.
@@ -31,7 +38,7 @@ def start(job: "Job | bytes", parent: int) -> None:
     _job = pickle.loads(job) if isinstance(job, bytes) else job
 
 
-def run(task: "ShardTask") -> "Outcome":
+def run(task: object) -> Any:
     try:
         return _job.run(task)
     except (TokentintError, OSError, MemoryError):

@@ -128,7 +128,7 @@ class ShardMaking:
         return shared if all(helpers.run([shared.is_reachable])) else None
 
     def _made(
-        self, missing: list[int], executor: Executor, shared: SharedFolder | None
+        self, missing: list[int], executor: Executor[ShardTask, Outcome], shared: SharedFolder | None
     ) -> Iterator[ShardEntry]:
         """The missing shards in order, with a bounded number of tasks running ahead."""
         pending: deque[tuple[list[int], Callable[[], Outcome]]] = deque()
