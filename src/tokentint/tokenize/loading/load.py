@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tokentint.config.preparing import TokenizerSettings
+from tokentint.config.user_paths import to_open
 from tokentint.core.pieces import Json
 from tokentint.errors import TokenizerError
 from tokentint.tokenize import mistakes
@@ -128,7 +129,7 @@ def _refuse_rank_options(name: str, options: _RankOptions) -> None:
 
 
 def _from_name(name: str, revision: str | None, options: _RankOptions) -> Spec:
-    path = Path(os.path.expanduser(name))
+    path = Path(to_open(name))
     warnings: list[str] = []
     if name and os.path.exists(path):
         _refuse_revision(name, revision)
