@@ -1,5 +1,6 @@
 """Keeping the loader's checkpoint in a trainer's, and checking it before the trainer resumes."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ class ResumeGuard(transformers.TrainerCallback):
     """Trainer resumes by its step count alone, which means other examples if the data has changed."""
 
     _saved: dict[str, Any] | None = None
+    _at_the_start: Any = None
 
     def read(self, checkpoint: Any, args: Any) -> None:
         """Takes `resume_from_checkpoint`. Trainer itself reads the state only after counting the steps."""
@@ -47,4 +49,10 @@ class ResumeGuard(transformers.TrainerCallback):
             raise error.within(after="\nTo go on regardless, set ignore_data_skip=True.") from None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        state.stateful_callbacks[_KEY] = {"loader": self._loader.state_dict(), "rows_in_update": self._rows}
+        self._at_the_start = copy.copy(self._loader)
+
+    def note_in(self, state: Any) -> None:
+        """Not before the first checkpoint: it reads all ids, which a remote store would have to download."""
+        if self._at_the_start is not None:
+            noted = {"loader": self._at_the_start.state_dict(), "rows_in_update": self._rows}
+            state.stateful_callbacks[_KEY] = noted

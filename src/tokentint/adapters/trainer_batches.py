@@ -24,6 +24,10 @@ class TrainingBatches:
         """Takes `resume_from_checkpoint`, before training starts."""
         self._resume_guard.read(checkpoint, self._trainer.args)
 
+    def before_saving(self) -> None:
+        if self._trainer.args.should_save:
+            self._resume_guard.note_in(self._trainer.state)
+
     def loader(self, keep: Callable[[Batch], Batch]) -> DataLoader:
         """Not given to accelerate, which would divide one rank's batches among all ranks."""
         data, args = self._trainer.train_dataset, self._trainer.args

@@ -71,6 +71,10 @@ class StoreTraining(TokenLoss):
         finally:
             self._packed_models.release()
 
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        self._batches.before_saving()
+        super()._save_checkpoint(*arguments, **options)
+
     def get_train_dataloader(self) -> DataLoader:
         return self._batches.loader(self._model_inputs())
 

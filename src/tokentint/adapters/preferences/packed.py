@@ -67,6 +67,11 @@ class PackedPairTraining(PaddedPairTraining):
             self._packed_models.release()
             self._share_of_pair = None
 
+    def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        if self._batches is not None:
+            self._batches.before_saving()
+        super()._save_checkpoint(*arguments, **options)
+
     def get_train_dataloader(self) -> Any:
         if self._batches is None:
             return super().get_train_dataloader()
