@@ -50,7 +50,8 @@ class PackedPairTraining(PaddedPairTraining):
         self._metric_sums = MetricSums()
         super().__init__(model, ref_model, args, **options)
         if self._packs:
-            refusals.refuse_unprobed_faults(self.model)
+            for each in filter(None, [self.model, self.ref_model]):
+                refusals.refuse_unprobed_faults(each)
             self.train_dataset = self._data
             self._batches = TrainingBatches(self, self._fitting | self._arranging)
 
@@ -108,14 +109,19 @@ class PackedPairTraining(PaddedPairTraining):
         padded = sides.as_padded() | dict(zip(REFERENCE_KEYS, reference.T, strict=True))
         outputs = sides.scores(model, self.aux_loss_enabled)
 
-        ranks = UnevenRanks(self.accelerator, sides)
+        ranks, metrics = UnevenRanks(self.accelerator, sides), self._metrics["train"]
+        lengths_before = {name: len(means) for name, means in metrics.items()}
         with self._as_if_precomputed_on(ranks):
             loss = super()._compute_loss(lambda **_: outputs, padded, False)
         if not sides.pairs:
             loss = outputs.log_probs.sum()  # 0, yet part of the graph, so that the ranks stay in step.
         if not self.model.training:
             return loss
-        self._metric_sums.add(self._metrics["train"], ranks)
+        # A subclass may keep metrics of its own in the same lists.
+        latest = {
+            name: means[-1] for name, means in metrics.items() if len(means) > lengths_before.get(name, 0)
+        }
+        self._metric_sums.add(latest, ranks)
         return loss if self._share_of_pair is None else loss * (sides.pairs * self._share_of_pair)
 
     @contextlib.contextmanager
@@ -131,7 +137,6 @@ class PackedPairTraining(PaddedPairTraining):
     def _sides_for(self, model: Any, batch: Batch) -> PackedSides:
         """Before a model's first batch, this checks it and gives it attention for forests."""
         inputs_of = ModelInputs.of(transformers_model(model).forward)
-        refusals.refuse_unprobed_faults(model)
         with refusals.in_terms_of_pairs(model):
             return PackedSides(self._packed_models.prepare(model, batch, inputs_of))
 
@@ -144,6 +149,7 @@ class PackedPairTraining(PaddedPairTraining):
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         if not self._packs or dataset is not self.train_dataset:
             return super()._precompute_ref_logps(dataset, name, batch_size)
+        refusals.refuse_unprobed_faults(self._reference_model())
         loader = self._every_pair(batch_size)
         stores = loader.loader.pool.mix.stores.values()
         log_probs = torch.zeros(sum(map(len, stores)), 2, device=self.args.device)

@@ -42,18 +42,17 @@ class MetricSums:
         self._sums: dict[str, float] = defaultdict(float)
         self._counts: dict[str, int] = defaultdict(int)
 
-    def add(self, metrics: dict[str, list[float]], batch: UnevenRanks) -> None:
-        """Takes the means of the latest batch, which are last in TRL's lists."""
+    def add(self, means: dict[str, float], batch: UnevenRanks) -> None:
         targets = {
             "entropy": batch.chosen_targets + batch.rejected_targets,
             "mean_token_accuracy": batch.chosen_targets,
             "logits/chosen": batch.chosen_targets,
             "logits/rejected": batch.rejected_targets,
         }
-        for name, means in metrics.items():
+        for name, mean in means.items():
             # The number of tokens is a running total.
             if name != "num_tokens" and (count := targets.get(name, batch.pairs)):
-                self._sums[name] += means[-1] * count
+                self._sums[name] += mean * count
                 self._counts[name] += count
 
     def take_means(self) -> dict[str, list[float]]:
