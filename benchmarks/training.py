@@ -1,10 +1,10 @@
-"""Trained tokens a second: packed rows of two lengths, and agent traces with and without shared prefixes.
+"""Trained tokens a second: packed rows of two lengths, traces with and without shared prefixes, and DPO.
 
-    python benchmarks/training.py --chats chat.jsonl --traces retail.jsonl --tokenizer Qwen/Qwen3-0.6B
+    python benchmarks/training.py --chats chat.jsonl --traces retail.jsonl --pairs pairs.jsonl
 
 On a GPU the model is a random Llama of 1B parameters in bf16, and times are wall time. On a CPU it is a small
 one in float32, and times are processor time on one core. A step is forward, backward and AdamW. The ways that
-are compared take turns, so that a machine's drift affects them alike.
+are compared step by step take turns, so that a machine's drift affects them alike.
 """
 
 import argparse
@@ -77,12 +77,12 @@ class Bench:
 
     def _time(self, way: Way, step: list[Batch]) -> float:
         with use_packed_attention(self.model) if way.packed_attention else nullcontext():
-            started = self._now()
+            started = self.now()
             for batch in step:
                 self.model(**self._for_model(batch)).loss.backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
-            return self._now() - started
+            return self.now() - started
 
     def _for_model(self, batch: Batch) -> Batch:
         """Ids are folded into the model's vocabulary, so that any tokenizer will do."""
@@ -93,7 +93,7 @@ class Bench:
             key: value.to(self.device) if torch.is_tensor(value) else value for key, value in inputs.items()
         }
 
-    def _now(self) -> float:
+    def now(self) -> float:
         if self.device.type == "cpu":
             return time.process_time()
         torch.accelerator.synchronize()
@@ -122,11 +122,12 @@ def shared_prefixes(store: tt.Store, options: argparse.Namespace) -> Iterator[Wa
     yield Way(f"shared, in rows of {options.shared_row:,}", [[rows.collate([row])] for row in chosen])
 
 
-CASES: dict[str, tuple[str, Callable[[tt.Store, argparse.Namespace], Iterator[Way]]]] = {
+CASES: dict[str, tuple[str, Callable[[tt.Store, argparse.Namespace], Iterator[Way]] | None]] = {
     "chats": ("Packed rows (target: long rows within 15% of short ones)", row_lengths),
     "traces": ("Shared prefixes (target: 1.3x on a CPU, 1.7x on a GPU)", shared_prefixes),
+    "pairs": ("DPO (target: 2x on a CPU)", None),
 }
-"""For each flag that names a source: a heading, and the ways to compare on it."""
+"""For each flag that names a source: a heading, and the ways to compare. DPO compares whole trainers."""
 
 
 def main() -> None:
@@ -160,7 +161,12 @@ def main() -> None:
                 store = tt.prepare(source, options.tokenizer, out=Path(folder, "store"), progress=False)
             heading, ways = CASES[flag]
             print(f"{heading}, in trained tokens:")
-            bench.compare(list(ways(store, options)))
+            if ways is not None:
+                bench.compare(list(ways(store, options)))
+            else:
+                from training_pairs import compare_on_pairs  # Only this case needs TRL.
+
+                compare_on_pairs(store, bench.model, bench.now, options.steps, options.checkpointing)
 
 
 if __name__ == "__main__":

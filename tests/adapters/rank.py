@@ -12,6 +12,7 @@ import tokentint as tt
 from tests.adapters.attention.forests import tiny
 from tests.adapters.helpers import numbers_in, tiny_llama, watch, weights
 from tests.adapters.on_lightning.lightning_parts import Tuned, quiet_trainer
+from tests.adapters.preferences.on_ranks import train_on_packed_pairs
 from tests.adapters.trainers import KINDS, make_trainer
 from tests.weights.plain import BY_ROLE, losses_in, reasoned_store
 from tokentint.adapters.lightning import DataModule
@@ -81,6 +82,7 @@ def main(data, prefixed, folder):
             kind, prefixed, run / "again", run / "checkpoint-1"
         )
 
+    results["DPOTrainer"] = train_on_packed_pairs(folder / "DPOTrainer")
     results["torch"] = [numbers_in(batch["input_ids"]) for batch in DataLoader(data, 2)]
     module, rank = Tuned(), torch.distributed.get_rank()
     launched = [TorchElasticEnvironment()]

@@ -10,6 +10,8 @@ import torch
 
 from tests.adapters.attention.forests import store_with_prefixes, tiny
 from tests.adapters.helpers import reference_loss, reference_steps, tiny_llama, weights
+from tests.adapters.preferences.made_pairs import descend_alone, loss_alone, other_weights, pair_store
+from tests.adapters.preferences.on_ranks import PAIRS
 from tests.adapters.rank import RUNS
 from tests.adapters.trainers import KINDS, make_trainer
 from tests.support import ROOT
@@ -94,6 +96,24 @@ def test_loss_weights_and_the_loss_of_each_role(kind, ranks, tmp_path):
         run = rank[f"{kind}, weighted"]
         torch.testing.assert_close(run["weights"], weights(model), atol=1e-5, rtol=0)
         assert run["losses"] == pytest.approx(metrics_of(terms(model, data)), abs=1e-5)
+
+
+def test_packed_pairs_train_as_sides_alone_do_also_through_a_resume(ranks, tmp_path):
+    left, right = (rank["DPOTrainer"][0]["batches"] for rank in ranks)
+    assert right[-1] == [], "the last step should leave a rank with nothing but filler"
+    assert list(map(len, left[:-1])) != list(map(len, right[:-1])), "ranks should differ in their pairs"
+    steps = [one + other for one, other in zip(left, right, strict=True)]
+    assert sorted(number for step in steps for number in step) == list(range(PAIRS))
+
+    pairs, model, reference = pair_store(tmp_path / "store", PAIRS), tiny("mistral"), other_weights("mistral")
+    updates = [pairs[[n for step in steps[at : at + 2] for n in step]] for at in range(0, len(steps), 2)]
+    logs = descend_alone(model, reference, updates)
+    for whole, resumed in (rank["DPOTrainer"] for rank in ranks):
+        assert resumed["batches"] == whole["batches"][2:] != []
+        for run in (whole, resumed):
+            torch.testing.assert_close(run["weights"], weights(model), atol=1e-5, rtol=0)
+            assert run["logs"] == pytest.approx(logs, abs=1e-4)
+            assert run["eval_loss"] == pytest.approx(loss_alone(model, reference, pairs[:4]).item(), abs=1e-4)
 
 
 def test_nothing_is_evaluated_twice(ranks, data):

@@ -14,7 +14,7 @@ from tokentint.adapters.attention.adapting import transformers_model
 from tokentint.adapters.attention.for_trainers import PackedModels
 from tokentint.adapters.losses.unweighted import refuse_weights
 from tokentint.adapters.model_inputs import ModelInputs
-from tokentint.adapters.preferences import refusals
+from tokentint.adapters.preferences import unpackable
 from tokentint.adapters.preferences.padded import REFERENCE_KEYS, PaddedPairTraining
 from tokentint.adapters.preferences.scoring import PAIR_KEYS, PackedSides
 from tokentint.adapters.preferences.uneven import MetricSums, UnevenRanks
@@ -44,14 +44,14 @@ class PackedPairTraining(PaddedPairTraining):
         self._arranging = trainer_settings.take_settings(options, Arranging)
         self._packs = bool(self._arranging.get("pack"))
         if not self._packs:
-            refusals.refuse_without_packing(self._arranging)
+            unpackable.refuse_without_packing(self._arranging)
         self._data = trainer_settings.first_prepared(options)
         self._packed_models = PackedModels(self, self._data.tokenizer_info.vocab_size, check_model)
         self._metric_sums = MetricSums()
         super().__init__(model, ref_model, args, **options)
         if self._packs:
             for each in filter(None, [self.model, self.ref_model]):
-                refusals.refuse_unprobed_faults(each)
+                unpackable.refuse_unprobed_faults(each)
             self.train_dataset = self._data
             self._batches = TrainingBatches(self, self._fitting | self._arranging)
 
@@ -137,7 +137,7 @@ class PackedPairTraining(PaddedPairTraining):
     def _sides_for(self, model: Any, batch: Batch) -> PackedSides:
         """Before a model's first batch, this checks it and gives it attention for forests."""
         inputs_of = ModelInputs.of(transformers_model(model).forward)
-        with refusals.in_terms_of_pairs(model):
+        with unpackable.in_terms_of_pairs(model):
             return PackedSides(self._packed_models.prepare(model, batch, inputs_of))
 
     def _reference_log_probs(self, batch: Batch) -> torch.Tensor:
@@ -149,7 +149,7 @@ class PackedPairTraining(PaddedPairTraining):
     def _precompute_ref_logps(self, dataset: Any, name: str, batch_size: int) -> Any:
         if not self._packs or dataset is not self.train_dataset:
             return super()._precompute_ref_logps(dataset, name, batch_size)
-        refusals.refuse_unprobed_faults(self._reference_model())
+        unpackable.refuse_unprobed_faults(self._reference_model())
         loader = self._every_pair(batch_size)
         stores = loader.loader.pool.mix.stores.values()
         log_probs = torch.zeros(sum(map(len, stores)), 2, device=self.args.device)
