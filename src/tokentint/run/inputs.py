@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from tokentint.config.preparing import ChatSettings, PrepareSettings, ReadSettings, RecipeSettings
+from tokentint.config.user_paths import start_of_paths, to_open
 from tokentint.core.progress import Progress
 from tokentint.render.recipes.template import TemplateRenderer
 from tokentint.run.building.helpers import helpers_for
@@ -48,7 +49,7 @@ def note_inputs(given: Any, source: Source, job: Job) -> StoreInputs:
         sources = list(source.names)
     folder = ""
     with contextlib.suppress(OSError):  # The working folder may have been removed.
-        folder = os.getcwd()
+        folder = start_of_paths()
     inputs = StoreInputs(
         sources=sources,
         folder=folder,
@@ -90,7 +91,7 @@ def _noted_settings(job: Job) -> dict[str, Any]:
     if settings.allow_special:
         noted["allow_special"] = True
     if settings.download_dir is not None:
-        noted["download_dir"] = os.path.abspath(os.path.expanduser(settings.download_dir))
+        noted["download_dir"] = os.path.abspath(to_open(settings.download_dir))
     if settings.url is not None:
         from tokentint.sources.find.copies import shown
 

@@ -25,7 +25,7 @@ from tokentint.sources.chunks.text_file import TextFile, looks_like_windows
 from tokentint.sources.formats.detect import can_be_read_in_place, open_file, plain_json_lines
 from tokentint.sources.formats.json_lines import lines_part
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 _CHUNKS_IN_A_TASK = 32
 
@@ -42,7 +42,7 @@ class Helpers(Protocol):
     def pause(self) -> None:
         """End what would run beside the build's workers. `run` starts it again."""
 
-    def run(self, tasks: Sequence[Callable[[], Result]]) -> list[Result | None]:
+    def run(self, tasks: Sequence[Callable[[], T]]) -> list[T | None]:
         """Each task's result, or None where it raised or could not be run."""
 
 

@@ -18,6 +18,7 @@ from tokentint.clean import read_test_sets
 from tokentint.clean.overlap import coverage
 from tokentint.clean.word_hashes import words_of
 from tokentint.config.cleaning import CleanSettings
+from tokentint.config.user_paths import paths_start_at
 from tokentint.errors import DataError, SettingError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -149,8 +150,9 @@ def test_a_record_overlaps_itself_though_its_parts_are_short(row, smollm2):
     assert removed(tt.prepare([other, row], smollm2, overlap=[row])) == [1]
 
 
-def read(*test_sets, folder=None):
-    return read_test_sets(CleanSettings(overlap=list(test_sets)), folder)
+def read(*test_sets, folder="."):
+    with paths_start_at(folder):
+        return read_test_sets(CleanSettings(overlap=list(test_sets)))
 
 
 def prompts(test_set):

@@ -17,6 +17,7 @@ from tokentint.clean.own_text import OwnText
 from tokentint.clean.prompt_digests import said_by_user
 from tokentint.config.cleaning import CleanSettings, OverlapSet
 from tokentint.config.preparing import ReadSettings
+from tokentint.config.user_paths import to_open
 from tokentint.core.progress import Bar
 from tokentint.core.records import Problem
 from tokentint.errors import DataError, SettingError, marked_text
@@ -40,27 +41,21 @@ class PromptSet:
     warnings: list[str] = field(default_factory=list)
 
 
-def read_test_sets(
-    settings: CleanSettings, folder: Path | None = None, bar: Bar | None = None
-) -> list[PromptSet]:
-    """The sets of `settings.overlap`. Relative paths start from `folder`, and are named without it."""
-    return [_read(test_set, folder, bar or Bar(False)) for test_set in settings.overlap]
+def read_test_sets(settings: CleanSettings, bar: Bar | None = None) -> list[PromptSet]:
+    return [_read(test_set, bar or Bar(False)) for test_set in settings.overlap]
 
 
-def _read(test_set: OverlapSet, folder: Path | None, bar: Bar) -> PromptSet:
-    given, prefix = test_set.path, ""
+def _read(test_set: OverlapSet, bar: Bar) -> PromptSet:
+    given = test_set.path
     name = os.fsdecode(given) if isinstance(given, str | os.PathLike) else ""
-    if name and folder is not None and _is_relative_path(name, folder):
-        prefix = os.path.join(folder, "")
-        given = prefix + name
-    if name and _is_store(Path(os.path.expanduser(given))):
-        given = open_store(given)
+    if name and _is_store(Path(to_open(name))):
+        given = open_store(to_open(name))
     try:
         if isinstance(given, Store):
             return _from_store(given, name or "the test store", test_set)
         source, guesses = _opened(given, test_set, bar)
         with source:
-            return _from_source(source, test_set, prefix, guesses, bar)
+            return _from_source(source, test_set, guesses, bar)
     except (DataError, SettingError) as error:
         shown = name if name and "://" not in name else "SOURCE"
         named = [key for key in vars(test_set) if key != "column" and option(key)[:-1] in marked_text(error)]
@@ -73,13 +68,6 @@ def _read(test_set: OverlapSet, folder: Path | None, bar: Bar) -> PromptSet:
 
 def _is_store(folder: Path) -> bool:
     return os.path.isfile(folder / MANIFEST) and format_of((folder / MANIFEST).read_bytes()) is not None
-
-
-def _is_relative_path(name: str, folder: Path) -> bool:
-    """Whether the name is a path from `folder`, and not a URL or a hub name."""
-    if os.path.isabs(os.path.expanduser(name)) or ":" in name.partition("/")[0]:
-        return False
-    return name.count("/") != 1 or (folder / name.partition("/")[0]).exists() or bool(data_suffix(name))
 
 
 def _opened(given: Any, test_set: OverlapSet, bar: Bar) -> tuple[Source, list[str]]:
@@ -103,10 +91,10 @@ def _opened(given: Any, test_set: OverlapSet, bar: Bar) -> tuple[Source, list[st
 
 def _left_out(name: str, source: Source, split: str) -> list[str]:
     """A warning about the choice of a split, unless it is clear that this left nothing out."""
-    path, others = Path(os.path.expanduser(name)), ""
+    path, others = Path(to_open(name)), ""
     if name and path.exists():
         files = [file for file in sorted(path.rglob("*")) if data_suffix(file.name)]
-        read = {Path(os.path.expanduser(each)) for each in source.names}
+        read = {Path(to_open(each)) for each in source.names}
         if not (unread := [str(file.relative_to(path)) for file in files if file not in read]):
             return []
         others = f", and not {listed(unread, 5)}"
@@ -114,10 +102,8 @@ def _left_out(name: str, source: Source, split: str) -> list[str]:
     return [f'only the split "{split}" was taken as a test set{others}. For another, add {way}.']
 
 
-def _from_source(
-    source: Source, test_set: OverlapSet, prefix: str, guesses: list[str], bar: Bar
-) -> PromptSet:
-    names = [name.removeprefix(prefix) for name in dict.fromkeys(source.names)]
+def _from_source(source: Source, test_set: OverlapSet, guesses: list[str], bar: Bar) -> PromptSet:
+    names = list(dict.fromkeys(source.names))
     name = (
         names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more" if names else "the records"
     )
@@ -131,17 +117,15 @@ def _from_source(
         records = chunk.read(reader.columns)
         for at, prompts in enumerate(reader.prompts(records)):
             file, position = records.place(at)
-            place = f"{file.removeprefix(prefix)}, {position}"
+            place = f"{file}, {position}"
             if not isinstance(prompts, Problem):
                 items += [OverlapItem(place, prompt) for prompt in dict.fromkeys(prompts)]
             elif test_set.on_error == "skip":
                 unusable.append(f"{place}: {prompts.message}")
             else:
-                raise _bad_item(file.removeprefix(prefix), position, prompts)
+                raise _bad_item(file, position, prompts)
     source.check_unchanged()
-    warnings = [warning.replace(prefix, "") for warning in source.warnings] + [
-        f"{name}: {guess}" for guess in guesses
-    ]
+    warnings = [*source.warnings, *(f"{name}: {guess}" for guess in guesses)]
     if unusable:
         warnings.append(
             f"{len(unusable):,} of the rows of the test set {name} were skipped. The first: {unusable[0]}"

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 from tokentint.core.filesystems import holds_in_time
 from tokentint.run.cluster import RETRIES, connect, job_on_worker, window_for
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 _WORTH_A_LOCAL_RAY = 2**33
 
 
-def _attempt(task: Callable[[], Result]) -> Result | None:
+def _attempt(task: Callable[[], T]) -> T | None:
     try:
         return task()
     except Exception:
@@ -84,12 +84,12 @@ class ClusterHelpers:
         started = Pass(connect(self._workers, self._stack), job, self._workers)
         return started if started.works(first_task) else None
 
-    def run(self, tasks: Sequence[Callable[[], Result]]) -> list[Result | None]:
+    def run(self, tasks: Sequence[Callable[[], T]]) -> list[T | None]:
         if not tasks:
             return []
         ray = connect(self._workers, self._stack)
         remote, window = ray.remote(num_cpus=1, max_retries=RETRIES)(_attempt), window_for(ray, self._workers)
-        results: list[Result | None] = [None] * len(tasks)
+        results: list[T | None] = [None] * len(tasks)
         running: dict[Any, int] = {}
 
         def finish_one() -> None:

@@ -13,7 +13,7 @@ from tokentint.sources.scanning import Helpers
 if TYPE_CHECKING:
     from tokentint.run.building.cluster_helpers import ClusterHelpers, Pass
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 WORTH_HELPERS = 2**29
 """Fewer bytes are hashed sooner by the calling process than helpers start."""
@@ -48,7 +48,7 @@ class LocalHelpers:
 
         return not multiprocessing.current_process().daemon  # That may have no children.
 
-    def run(self, tasks: Sequence[Callable[[], Result]]) -> list[Result | None]:
+    def run(self, tasks: Sequence[Callable[[], T]]) -> list[T | None]:
         futures = []
         # Some sandboxes have no semaphores, and a helper may be killed.
         with contextlib.suppress(OSError, RuntimeError):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import xxhash
 
+from tokentint.config.user_paths import to_open
 from tokentint.core.user_cache import cache_folder
 from tokentint.errors import StoreError
 from tokentint.sources.scanning import Helpers
@@ -116,7 +117,7 @@ class LatestStores:
 
     def __init__(self, job_key: str, names: Sequence[str]) -> None:
         some = {*names[:_NAMES_NOTED], *names[-_NAMES_NOTED:]}
-        paths = (os.path.abspath(name) if os.path.exists(name) else name for name in some)
+        paths = (os.path.abspath(to_open(name)) if os.path.exists(to_open(name)) else name for name in some)
         digests = (xxhash.xxh3_128_hexdigest(ascii((job_key, path)).encode()) for path in paths)
         self._notes = [cache_folder("latest-stores") / digest for digest in digests]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from tokentint.config.preparing import ReadSettings
+from tokentint.config.user_paths import to_open
 from tokentint.core.user_cache import cache_folder
 from tokentint.sources.chunks.chunk import digest_of
 from tokentint.sources.explaining import CHOOSE_DOWNLOAD_DIR, source_error
@@ -25,7 +26,7 @@ def shown(url: str) -> str:
 
 def download_folder(options: ReadSettings) -> Path:
     folder = options.download_dir
-    return (cache_folder("downloads") if folder is None else Path(os.path.expanduser(folder))).absolute()
+    return (cache_folder("downloads") if folder is None else Path(to_open(folder))).absolute()
 
 
 def target_for(url: str, options: ReadSettings) -> Path:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tokentint.config.preparing import ReadSettings
+from tokentint.config.user_paths import to_open
 from tokentint.sources.explaining import listed, source_error, unreadable
 from tokentint.sources.find.cards import declared_configs, read_card
 from tokentint.sources.find.layouts import FileChoice
@@ -35,7 +36,7 @@ def outside_stores(paths: list[str]) -> list[str]:
     def is_store(folder: Path) -> bool:
         return os.path.isfile(folder / _MARKER) or _is_manifest(_head(folder / "manifest.json"))
 
-    return [path for path in paths if not any(map(is_store, Path(os.path.abspath(path)).parents))]
+    return [path for path in paths if not any(map(is_store, Path(os.path.abspath(to_open(path))).parents))]
 
 
 def without_stores(paths: list[str], head: Callable[[str], bytes], where: str) -> tuple[list[str], list[str]]:
@@ -58,10 +59,10 @@ def folder_files(folder: str, options: ReadSettings) -> LocalFiles:
     def refuse(error: OSError) -> None:
         raise unreadable(error.filename, error)
 
-    root, paths, seen = Path(folder), [], set()
+    root, paths, seen = Path(to_open(folder)), [], set()
     card = read_card(lambda name: (root / name).read_bytes() if _head(root / name) else b"")
     declared = str(declared_configs(card))
-    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+    for parent, folders, files in os.walk(to_open(folder), onerror=refuse, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:
             folders.clear()
             continue
@@ -72,4 +73,4 @@ def folder_files(folder: str, options: ReadSettings) -> LocalFiles:
     paths, warnings = without_stores(paths, lambda path: _head(root / path), folder)
     choice = FileChoice(options, folder, lambda path: str(root / path), warnings=warnings)
     paths = [os.path.join(folder, path) for path in choice.files(paths, card)]
-    return LocalFiles({path: path for path in paths}, choice.warnings, has_splits=True)
+    return LocalFiles({path: to_open(path) for path in paths}, choice.warnings, has_splits=True)

@@ -5,6 +5,7 @@ import os
 import re
 
 from tokentint.config.preparing import ReadSettings
+from tokentint.config.user_paths import to_open
 from tokentint.core.progress import Progress
 from tokentint.errors import DataError
 from tokentint.sources.explaining import listed, source_error
@@ -20,12 +21,12 @@ def locate(
 ) -> LocalFiles:
     """A path that exists is always taken as a path. `in_place` leaves files in object storage there."""
     path = os.path.expanduser(source.removeprefix("file://"))
-    if os.path.isdir(path):
+    if os.path.isdir(to_open(path)):
         from tokentint.sources.find.folders import folder_files
 
         return folder_files(path, options)
-    if os.path.exists(path):
-        return LocalFiles({source: path})
+    if os.path.exists(to_open(path)):
+        return LocalFiles({source: to_open(path)})
     if source.startswith("flan:"):
         return flan_files(source.removeprefix("flan:"), options, progress, locate)
     if re.match("(?i)https?://", source):
@@ -41,7 +42,7 @@ def locate(
         return remote_files(source, options, progress, in_place=in_place)
     if glob.has_magic(path):
         return _matches(path)
-    could_be_path = data_suffix(source) or os.path.isdir(source.split("/")[0])
+    could_be_path = data_suffix(source) or os.path.isdir(to_open(source.split("/")[0]))
     if source.startswith("hf:") or (_HUB_NAME.fullmatch(source) and not could_be_path):
         from tokentint.sources.find.hub_datasets import hub_files
 
@@ -52,14 +53,14 @@ def locate(
 def _matches(pattern: str) -> LocalFiles:
     from tokentint.sources.find.folders import outside_stores
 
-    matches = sorted(glob.glob(pattern, recursive=True))
-    files = outside_stores([path for path in matches if os.path.isfile(path)])
+    matches = sorted(glob.glob(pattern, root_dir=to_open(os.curdir), recursive=True))
+    files = outside_stores([path for path in matches if os.path.isfile(to_open(path))])
     if not files:
         message = f"No file matches {pattern}.\nCheck the pattern, or name a folder without one."
         raise DataError(message, code="source_not_found", source=pattern)
-    folders = [path for path in matches if os.path.isdir(path) and "**" not in pattern]
+    folders = [path for path in matches if os.path.isdir(to_open(path)) and "**" not in pattern]
     warnings = [f"{pattern}: left out the folders {listed(folders, 5)}."] if folders else []
-    return LocalFiles({path: path for path in files}, warnings)
+    return LocalFiles({path: to_open(path) for path in files}, warnings)
 
 
 def _not_found(source: str, path: str) -> DataError:
@@ -67,7 +68,7 @@ def _not_found(source: str, path: str) -> DataError:
 
     folder, name = os.path.split(path)
     try:
-        near = difflib.get_close_matches(name, os.listdir(folder or "."), n=1)
+        near = difflib.get_close_matches(name, os.listdir(to_open(folder or os.curdir)), n=1)
     except (OSError, ValueError):
         near = []
     hub = "" if data_suffix(source) else " For a data set on the hub, write hf:OWNER/NAME."

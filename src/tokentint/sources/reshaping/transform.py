@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tokentint.config.user_paths import start_of_paths, to_open
 from tokentint.core.records import Problem
 from tokentint.errors import DataError, SettingError
 from tokentint.sources.chunks.bare_lists import is_message_list, is_only_a_message
@@ -43,10 +44,10 @@ def load_transform(named: str) -> Transform:
     home, _, name = named.rpartition(":")
     if not home or not name.isidentifier():
         raise _cannot_load(named, "it names no function.\nWrite it as FILE.py:NAME or module:NAME.")
-    path = os.path.abspath(os.path.expanduser(home)) if home.endswith(".py") else None
+    path = os.path.abspath(to_open(home)) if home.endswith(".py") else None
     if path and not os.path.isfile(path):
         raise _cannot_load(named, f"there is no file {home}.")
-    folder = os.path.dirname(path) if path else os.getcwd()
+    folder = os.path.dirname(path) if path else start_of_paths()
     sys.path.insert(0, folder)
     try:
         # `run_path` leaves no compiled copy, which could hide an edit that is made within the same second.

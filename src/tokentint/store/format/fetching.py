@@ -20,8 +20,8 @@ from tokentint.store.format.manifest import ShardEntry, shard_name
 from tokentint.store.format.remote_build import RemoteBuild, remote_manifest
 from tokentint.store.format.shard import ID_BLOCK_BYTES, Shard
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+S = TypeVar("S")
+T = TypeVar("T")
 
 _TRANSFERS = 8
 _URL = "url.txt"
@@ -29,7 +29,7 @@ _PARTS = "parts"
 """In a build's folder, it holds outlines, blocks of ids, locks and files on their way."""
 
 
-def side_by_side(transfer: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+def side_by_side(transfer: Callable[[S], T], items: Sequence[S]) -> Iterator[T]:
     """`map`, several at a time. No thread outlives it, so the process may fork afterwards."""
     if len(items) < 2:
         yield from map(transfer, items)
