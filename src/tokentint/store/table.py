@@ -25,8 +25,8 @@ from tokentint.store.format.shard import Shard, check_file, section_of
 _MAPPED_AT_MOST = 16_384
 """For all stores together. Linux allows a process 65,530 mappings, and its libraries need some."""
 
-_Run = tuple[int, int, int]
-"""Neighbouring examples: their shard's number, and where they start and stop within it."""
+_Run = tuple[int, Shard, int, int]
+"""Neighbouring examples: their shard's number, that shard, and where they start and stop within it."""
 
 _open_in_this_process: "weakref.WeakSet[Shards]" = weakref.WeakSet()
 
@@ -164,12 +164,15 @@ class Shards:
         firsts = np.flatnonzero(starts_run)
         starts = rows[firsts] - self.first_example[numbers[firsts]]
         stops = starts + (np.append(firsts[1:], len(rows)) - firsts)
-        runs = list(zip(numbers[firsts].tolist(), starts.tolist(), stops.tolist(), strict=True))
+        # A run holds its shard. Of very many, each would else be mapped again for each section.
+        run_numbers = numbers[firsts].tolist()
+        runs = list(
+            zip(run_numbers, map(self.shard, run_numbers), starts.tolist(), stops.tolist(), strict=True)
+        )
 
         views, width = len(self.layout.views), 4
         tokens, spans, span_starts, span_ends, records = [], [], [], [], []
-        for number, start, stop in runs:
-            shard = self.shard(number)
+        for _, shard, start, stop in runs:
             sections, first, last = shard.sections, start * views, stop * views
             at = sections["span_offsets"].cast("q")
             spans.append(sections["spans"][at[first] * SPAN.itemsize : at[last] * SPAN.itemsize])
@@ -199,8 +202,8 @@ class Shards:
     def _column(self, column: Column, runs: list[_Run]) -> NDArray[Any]:
         (section, dtype), views = section_of(column), len(self.layout.views)
         parts = [column.filled(0)]
-        for number, start, stop in runs:
-            sections = self.shard(number).sections
+        for _, shard, start, stop in runs:
+            sections = shard.sections
             if column.level != "example":
                 offsets = sections[f"{column.level}_offsets"].cast("q")
                 start, stop = offsets[start * views], offsets[stop * views]
@@ -218,8 +221,8 @@ class Shards:
 
     def _labels(self, runs: list[_Run]) -> NDArray[np.int32]:
         parts = [np.empty(0, np.int32)]
-        for number, start, stop in runs:
-            section = self.shard(number).sections.get("label")
+        for number, shard, start, stop in runs:
+            section = shard.sections.get("label")
             if section is None:
                 parts.append(np.full(stop - start, -1, np.int32))
             else:
@@ -227,11 +230,11 @@ class Shards:
         return np.concatenate(parts)
 
     def _extras(self, runs: list[_Run]) -> list[dict[str, Any]] | None:
-        if not any("extra" in self.shard(number).sections for number, _, _ in runs):
+        if not any("extra" in shard.sections for _, shard, _, _ in runs):
             return None
         extras: list[dict[str, Any]] = []
-        for number, start, stop in runs:
-            sections = self.shard(number).sections
+        for _, shard, start, stop in runs:
+            sections = shard.sections
             if "extra" in sections:
                 at, blob = sections["extra_offsets"].cast("q"), sections["extra"]
                 extras += [msgspec.json.decode(blob[at[row] : at[row + 1]]) for row in range(start, stop)]
