@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-floors lint reference
 
 demo: .venv/core
-	$(BIN)/tokentint prepare examples/data/alpaca.jsonl --tokenizer openai-community/gpt2 --out out/demo
+	$(BIN)/tokentint prepare examples/data/chat.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --out out/demo
 	$(BIN)/tokentint show out/demo
 
 test: .venv/test

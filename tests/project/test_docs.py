@@ -25,12 +25,14 @@ from markdown_it import MarkdownIt
 from tests.support import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 NOT_RUN = re.compile(r"<!-- not run: \S.* -->\s*")
 
 
 def run_shell(text, names):
     done = subprocess.run(["bash", "-eo", "pipefail", "-c", text], capture_output=True, text=True)
     assert done.returncode == 0, f"{text}\n{done.stderr}"
+    print(done.stdout)
 
 
 def run_console(text, names):
@@ -110,6 +112,7 @@ def run_blocks(page):
         except Exception as error:
             error.add_note(f"In the block at {page.name}, line {block.line}.")
             raise
+    return names
 
 
 def anchors(page):
@@ -150,13 +153,42 @@ def test_every_block_runs_or_is_marked(page):
     )
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_to_run(page)], ids=name_of)
-def test_blocks_run(page, tmp_path, monkeypatch):
-    shutil.copy(ROOT / "examples/data/alpaca.jsonl", tmp_path / "train.jsonl")
-    shutil.copy(ROOT / "examples/data/chat.jsonl", tmp_path / "chat.jsonl")
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working folder, with `tokentint` on the path."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks_to_run(page) and page != TUTORIAL], ids=name_of
+)
+def test_blocks_run(page, folder):
+    shutil.copy(ROOT / "examples/data/alpaca.jsonl", folder / "train.jsonl")
+    shutil.copy(ROOT / "examples/data/chat.jsonl", folder / "chat.jsonl")
     run_blocks(page)
+
+
+def test_the_tutorial_prints_what_it_shows_and_its_model_learns(folder, capsys):
+    shutil.copytree(ROOT / "examples/tutorial", folder, dirs_exist_ok=True)
+    trainer = run_blocks(TUTORIAL)["trainer"]
+    printed = capsys.readouterr().out
+
+    *exact_outputs, _tuned_answers = [token.content for token in parsed(TUTORIAL) if token.info == "text"]
+    for output in exact_outputs:
+        assert output in printed
+    assert "removed by cleaning" in (folder / "report.html").read_text(encoding="utf-8")
+
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert round(losses[0]) == 4
+    assert losses[-1] < 1
+    assert "eval_faq_loss" in printed
+
+    # Rounding differs between processors, and may change a word of the answers.
+    ferry, capital = printed.splitlines()[-2:]
+    assert re.fullmatch(r"Ahoy! .*Marigold.* Fair winds!<\|im_end\|>", ferry)
+    assert re.fullmatch(r"Ahoy! .*Rome.* Fair winds!<\|im_end\|>", capital)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
