@@ -8,21 +8,25 @@ import pytest
 
 from tests.compatibility import interface
 
-RELEASE = Path(__file__).with_name("440f836")
-MODULES = json.loads((RELEASE / "python.json").read_text()) | json.loads(
-    (RELEASE / "litgpt.json").read_text()
-)
-COMMANDS = json.loads((RELEASE / "commands.json").read_text())
+
+def recorded(*files):
+    """What each release offered, by the release and the module or command."""
+    paths = sorted(path for file in files for path in Path(__file__).parent.glob(f"*/{file}"))
+    return [
+        pytest.param(name, offered, id=f"{path.parent.name}-{name}")
+        for path in paths
+        for name, offered in json.loads(path.read_text()).items()
+    ]
+
 
 MADE_FOR_THE_USER = {"Example", "Export", "Mix", "PackingCheck", "Store", "Tokenizer"}
 """Functions give these, and no program calls their constructors."""
 
 
-@pytest.mark.parametrize("module", MODULES)
-def test_names_and_arguments_stay(module):
+@pytest.mark.parametrize(("module", "released"), recorded("python.json", "litgpt.json"))
+def test_names_and_arguments_stay(module, released):
     if module.endswith("litgpt"):
         pytest.importorskip("litgpt", reason="litgpt has an environment of its own")
-    released = MODULES[module]
     names = [name for name in released if "." not in name]
     if module == "tokentint":
         assert set(names) <= set(importlib.import_module(module).__all__)
@@ -39,9 +43,9 @@ def test_names_and_arguments_stay(module):
         assert [argument for argument in required if argument not in then] == [], name
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_flags_stay(command):
-    released, today = COMMANDS[command], interface.describe_commands()[command]
+@pytest.mark.parametrize(("command", "released"), recorded("commands.json"))
+def test_flags_stay(command, released):
+    today = interface.describe_commands()[command]
     assert released.keys() <= today.keys()
     for flag, then in released.items():
         now = today[flag]

@@ -20,7 +20,7 @@ from tokentint.paint.phrases import counted
 from tokentint.plan import Mix, Pool, describe, ordering
 from tokentint.plan.costs import percent
 from tokentint.plan.pool import Shares
-from tokentint.plan.sharing.pairs import fit_together
+from tokentint.plan.sharing.pair_fitting import fit_together
 from tokentint.plan.sharing.planner import SharingPlanner
 from tokentint.plan.shuffling import Items
 from tokentint.store import Store

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokentint.plan.ordering import Rows, Seeds, in_rows, places_of_rows
 from tokentint.plan.pool import Pool
 from tokentint.plan.sharing.bundling import Bundles, bundle
-from tokentint.plan.sharing.pairs import PairFit
+from tokentint.plan.sharing.pair_fitting import PairFit
 from tokentint.plan.sharing.prefix_order import PrefixOrder, in_layers, sort_by_prefix
 from tokentint.plan.shuffling import Items, permutation, sorted_by
 
