@@ -97,6 +97,17 @@ def test_with_label_smoothing(kind, chats, tmp_path):
     assert_one_step(trainer, plain, weighted_mean(terms(plain, chats, smoothing=0.3)))
 
 
+def test_with_label_smoothing_in_half_precision(tmp_path):
+    """transformers then rounds its own loss, which must not be taken for a loss of another kind."""
+    data = reasoned_store(tmp_path / "store", 20)
+    arguments = {"gradient_accumulation_steps": 10, "label_smoothing_factor": 0.1}
+    trainer = make_trainer(
+        "Trainer", tiny_llama().bfloat16(), data, tmp_path, arguments, loss_weights=BY_ROLE
+    )
+    expected = weighted_mean(terms(tiny_llama(), data, smoothing=0.1)).item()
+    assert trainer.train().training_loss == pytest.approx(expected, abs=0.02)
+
+
 def test_with_dynamic_fine_tuning(chats, tmp_path):
     arguments, plain = ONE_UPDATE | {"loss_type": "dft"}, tiny_llama()
     trainer = make_trainer("SFTTrainer", tiny_llama(), chats, tmp_path, arguments, loss_weights=BY_ROLE)
@@ -156,6 +167,20 @@ def test_roles_are_measured_without_weights_too(kind, tmp_path):
     }
     expected = metrics_of(terms(model, data))["eval_loss_response"]
     assert metrics["eval_loss_response"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_validation_set_whose_roles_all_weigh_0_is_still_measured(both, tasks, tmp_path):
+    model, muted = tiny_llama(), {"loss_weights": {"response": 0}}
+    metrics = make_trainer("Trainer", model, both, tmp_path, eval_dataset=tasks, **muted).evaluate()
+    assert losses_in(metrics) == pytest.approx(metrics_of(terms(model, tasks)), abs=1e-5)
+    assert next(iter(DataModule(both, tasks, **muted).val_dataloader()))["loss_weights"].any()
+
+
+def test_after_training_compute_loss_gives_a_batchs_own_mean(chats, tmp_path):
+    trainer = make_trainer("Trainer", tiny_llama(), chats, tmp_path, ONE_UPDATE, shuffle=False)
+    trainer.train()
+    loss = trainer.compute_loss(trainer.model, next(iter(trainer.get_train_dataloader())))
+    assert loss.item() == pytest.approx(weighted_mean(terms(trainer.model, chats[:2], {})).item(), abs=1e-5)
 
 
 def test_an_update_without_weight_changes_nothing(both, tmp_path):

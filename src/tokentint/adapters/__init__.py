@@ -8,6 +8,7 @@ The other modules are parts of those:
 trainer_mixin         what makes a trainer of transformers or TRL train on a store
 trainer_batches       a trainer's training batches, dealt to its ranks and resumed
 preferences           what makes DPOTrainer train on pairs, padded or packed
+trainer_loss          a trainer's loss, as a weighted mean over trained tokens; `losses` has its parts
 trainer_settings      checks of a trainer's arguments and data sets
 resuming              the loader's place, kept in a trainer's checkpoint
 checkpoint_settings   the chat template and stop tokens that a checkpoint is saved with

@@ -6,7 +6,7 @@ from typing import Any
 import lightning
 import torch
 
-from tokentint.adapters.losses.evaluation import evaluation_settings
+from tokentint.adapters.losses.evaluation import for_evaluation
 from tokentint.adapters.losses.per_token import cross_entropies
 from tokentint.adapters.losses.unweighted import cannot_weight
 from tokentint.adapters.torch import DataLoader
@@ -48,7 +48,7 @@ class DataModule(lightning.LightningDataModule):
             self.val_dataloader = None  # type: ignore[assignment]
 
     def train_dataloader(self) -> DataLoader:
-        loader = self._loader("train")
+        loader = self._loader(self._parts["train"], **self._settings)
         if self._training is None:
             self._check_evaluation_sets()
         self._training = loader
@@ -120,11 +120,11 @@ class DataModule(lightning.LightningDataModule):
         with naming(f"The {part} set"):
             data = self._parts[part]
             assert data is not None
-            with evaluation_settings(data, self._settings, self._parts["train"]) as settings:
-                return self._loader(part, **settings | {"shuffle": False, "drop_last": False})
+            settings = self._settings | {"shuffle": False, "drop_last": False}
+            return for_evaluation(self._loader, data, settings, self._parts["train"])
 
-    def _loader(self, part: str, **changes: Any) -> DataLoader:
+    def _loader(self, data: Any, **settings: Any) -> DataLoader:
         # Model-parallel strategies give the same batches to the ranks that share a model.
         ranks = (self.trainer and self.trainer.distributed_sampler_kwargs) or {"rank": 0, "num_replicas": 1}
         dealing = {"rank": ranks["rank"], "world_size": ranks["num_replicas"]}
-        return DataLoader(self._parts[part], **dealing | self._settings | changes)  # type: ignore[arg-type]
+        return DataLoader(data, **dealing | settings)

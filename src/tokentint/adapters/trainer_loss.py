@@ -27,6 +27,7 @@ class TokenLoss(SavesStopTokens):
     _eval_sums: LossSums | None = None
     _eval_batches: BatchesWithRoles | None = None
     _weights_unused = False
+    """Whether the last update had weights, and `compute_loss` has not been called since."""
 
     def get_batch_samples(self, epoch_iterator: Iterator[Batch], num_batches: int, device: Any) -> Any:
         """Also sums the weights of this update, over all its batches and ranks."""
@@ -60,7 +61,8 @@ class TokenLoss(SavesStopTokens):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
         labels, weight = inputs["labels"], _summed_weight(inputs)
-        is_target, sums = labels != IGNORE, None if model.training else self._eval_sums
+        is_target = labels != IGNORE
+        sums = None if model.training else self._eval_sums
         roles = None if sums is None else self._roles_of(labels)
         for_model = {
             key: value for key, value in inputs.items() if not is_weighted or key != LOSS_WEIGHTS.name
@@ -108,13 +110,14 @@ class TokenLoss(SavesStopTokens):
         loss = loss.detach().mean()
         if not recorded:
             return loss, outputs, None
-        bare = self.accelerator.unwrap_model(self.model)
-        bare = bare.get_base_model() if hasattr(bare, "get_base_model") else bare
-        return (
-            loss,
-            outputs,
-            token_losses(recorded[0], labels, loss, bare, self.args, self._router_factor(bare)),
-        )
+        bare = self._bare_model()
+        terms = token_losses(recorded[0], labels, loss, bare, self.args, self._router_factor(bare))
+        return loss, outputs, terms
+
+    def _bare_model(self) -> Any:
+        """Without the wrappers of DDP, `torch.compile` and PEFT."""
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
 
     def _router_factor(self, model: Any) -> float:
         """How much of the load-balancing loss of a mixture of experts is added. TRL has its own setting."""

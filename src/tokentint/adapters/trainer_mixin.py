@@ -7,7 +7,7 @@ import torch
 from tokentint.adapters import trainer_settings
 from tokentint.adapters.attention.for_trainers import PackedModels
 from tokentint.adapters.checkpoint_settings import saved_tokenizer
-from tokentint.adapters.losses.evaluation import EvaluationCollator, evaluation_dataset
+from tokentint.adapters.losses.evaluation import EvaluationCollator, for_evaluation
 from tokentint.adapters.model_inputs import ModelInputs, backbone, takes_colors
 from tokentint.adapters.torch import DataLoader, Dataset
 from tokentint.adapters.trainer_batches import TrainingBatches, worker_options
@@ -60,16 +60,13 @@ class StoreTraining(TokenLoss):
         colors = ["colors"] if takes_colors(backbone(model)) else []
         return ModelInputs.of(model.forward, [*self.label_names, *colors, "loss_weights"])
 
-    def _bare_model(self) -> Any:
-        model = self.accelerator.unwrap_model(self.model)
-        return model.get_base_model() if hasattr(model, "get_base_model") else model
-
     def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
         self._batches.go_on_from(resume_from_checkpoint)
         try:
             return super().train(resume_from_checkpoint, *more, **options)
         finally:
             self._packed_models.release()
+            self._share_of_unit_weight, self._weights_unused = None, False
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         self._batches.before_saving()
@@ -97,7 +94,8 @@ class StoreTraining(TokenLoss):
         if id(data) not in self._eval_sets:
             trainer_settings.first_prepared({"train_dataset": self.train_dataset, "eval_dataset": data})
             with trainer_settings.naming(name):
-                self._eval_sets[id(data)] = data, evaluation_dataset(data, self._fitting, self.train_dataset)
+                examples = for_evaluation(Dataset, data, self._fitting, self.train_dataset)
+            self._eval_sets[id(data)] = data, examples
         return self._eval_sets[id(data)][1]
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Any:

@@ -1,45 +1,45 @@
 """Evaluation batches that know each target's role, and the sums from which the validation losses come."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from tokentint.adapters.torch import Dataset
 from tokentint.batch.collating import Batch, Collator
 from tokentint.core.columns import COLORS, IGNORE, LABELS
+from tokentint.errors import SettingError
 from tokentint.plan import Mix
 from tokentint.store import Store
+
+_Made = TypeVar("_Made")
 
 _TARGET_ROLES = "target_roles"
 """The key under which each label's role number gets from the collator, perhaps in a worker, to the loop."""
 
 
-@contextlib.contextmanager
-def evaluation_settings(
-    data: Store | Mix, settings: dict[str, Any], trained_on: Store | Mix | None
-) -> Iterator[dict[str, Any]]:
-    """For making its loader: a validation set need not have each role that the training data weights."""
+def for_evaluation(
+    make: Callable[..., _Made], data: Store | Mix, settings: dict[str, Any], trained_on: Store | Mix | None
+) -> _Made:
+    """`make(data, **settings)`, a loader or a data set, with the weights by role that apply to this data.
+
+    It need not have each role that training weights. If its roles all weigh 0, it is still measured.
+    """
     weights = settings.get("loss_weights")
     if isinstance(weights, Mapping) and trained_on is not None:
         absent = set(trained_on.roles) - set(data.roles)
-        settings = settings | {
-            "loss_weights": {role: weights[role] for role in weights if role not in absent}
-        }
+        weights = {role: weight for role, weight in weights.items() if role not in absent}
+        settings = settings | {"loss_weights": weights}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* but no token of that role is trained")
-        yield settings
-
-
-def evaluation_dataset(
-    data: Store | Mix, settings: dict[str, Any], trained_on: Store | Mix | None
-) -> Dataset:
-    with evaluation_settings(data, settings, trained_on) as for_evaluation:
-        return Dataset(data, **for_evaluation)
+        try:
+            return make(data, **settings)
+        except SettingError as refusal:
+            if refusal.code != "no_weight":
+                raise
+        return make(data, **settings | {"loss_weights": {}})
 
 
 @dataclass

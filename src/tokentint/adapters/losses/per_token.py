@@ -50,18 +50,21 @@ def token_losses(
     if isinstance(outputs, MutableMapping) and torch.is_tensor(outputs.get("loss")):
         outputs["loss"] = outputs["loss"].detach()
 
-    if (log_probs := _field(outputs, "log_probs")) is not None:  # TRL's fused head makes no logits.
+    log_probs, logits = _field(outputs, "log_probs"), _logits(outputs)
+    if log_probs is not None:  # TRL's fused head makes no logits.
         losses = -_at_targets(log_probs, labels[:, 1:])
         if getattr(args, "loss_type", None) == "dft":
             losses = losses * (-losses).exp().detach()
     else:
-        losses = _from_logits(_logits(outputs), labels, _shifts(model), args.label_smoothing_factor)
+        losses = _from_logits(logits, labels, _shifts(model), args.label_smoothing_factor)
     if losses is None or len(losses) != (labels != IGNORE).sum():
         return None
     losses = losses.to(loss.device)
+    precision = loss.dtype
     if args.label_smoothing_factor and log_probs is None:
-        auxiliary = 0.0  # Both trainers then leave it out.
-    tolerance = 1e-3 if loss.dtype.itemsize >= 4 else 3e-2
+        # transformers' label smoother leaves out the auxiliary loss, and sums in the logits' precision.
+        auxiliary, precision = 0.0, logits.dtype
+    tolerance = 1e-3 if precision.itemsize >= 4 else 3e-2
     if len(losses) and (losses.mean() + auxiliary - loss).abs() > tolerance * (1 + loss.abs()):
         return None
     return TokenLosses(losses, auxiliary)
