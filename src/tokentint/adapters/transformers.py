@@ -5,7 +5,7 @@ from typing import Any
 import transformers
 
 from tokentint.adapters.attention.adapting import PackedAttention
-from tokentint.adapters.attention.trials import adapt
+from tokentint.adapters.attention.trials import adapt, describe_kept_attention
 from tokentint.adapters.trainer_mixin import StoreTraining
 from tokentint.wording import warn
 
@@ -52,5 +52,5 @@ def use_packed_attention(model: Any) -> PackedAttention:
     """
     attention = PackedAttention.on(model) or adapt(model)
     if reason := attention.adaptation.why_not_by_branch:
-        warn(f"The model keeps its attention: {reason}.", stacklevel=2)
+        warn(describe_kept_attention(model, reason), stacklevel=2)
     return attention

@@ -1,5 +1,6 @@
 """Both ways to attend, against scores that are masked one by one."""
 
+import functools
 import itertools
 import warnings
 
@@ -79,12 +80,29 @@ def compare(seed, window, dtype=torch.float32, run=lambda attend, *states: atten
     return mask
 
 
+def replace_cpu_kernel(monkeypatch, kernel):
+    monkeypatch.setattr(two_parts, "_FORWARD", kernel)
+    unchecked = functools.cache(two_parts._kernel_is_as_expected.__wrapped__)
+    monkeypatch.setattr(two_parts, "_kernel_is_as_expected", unchecked)
+
+
+def test_a_cpu_kernel_whose_meaning_has_changed_is_not_used(monkeypatch):
+    kernel = two_parts._FORWARD
+
+    def with_logarithms_to_base_2(*given, **options):
+        output, logarithms = kernel(*given, **options)
+        return output, logarithms / np.log(2)
+
+    replace_cpu_kernel(monkeypatch, with_logarithms_to_base_2)
+    compare(0, None)
+
+
 @pytest.mark.parametrize("window", [None, 1, 2, 7])
 @pytest.mark.parametrize("block", [3, 256])
 @pytest.mark.parametrize("has_cpu_kernel", [True, False])
 def test_branch_by_branch(window, block, has_cpu_kernel, monkeypatch):
     if not has_cpu_kernel:
-        monkeypatch.setattr(two_parts, "_FORWARD", None)
+        replace_cpu_kernel(monkeypatch, None)
     monkeypatch.setattr(by_branch, "_BLOCK", block)
     for seed in range(5):
         compare(seed, window)

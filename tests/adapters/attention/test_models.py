@@ -130,7 +130,7 @@ def test_a_forest_is_refused_once_the_attention_is_switched_away():
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 
 
-@pytest.mark.filterwarnings("ignore:The model keeps its attention")
+@pytest.mark.filterwarnings("ignore:.* keeps its attention")
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
@@ -183,6 +183,14 @@ def test_the_probe_finds_a_model_that_packs_rightly_but_loses_the_prefix(dtype):
     check = check_packing(model)
     assert check.safe
     assert "the other branches of its prefix" in check.why_not_shared
+
+
+def test_the_probe_compiles_nothing():
+    """Its many shapes would use up the compilations that torch allows for a function."""
+    graphs = []
+    model = torch.compile(tiny("llama"), backend=lambda graph, _: graphs.append(graph) or graph)
+    assert use_packed_attention(model).adaptation.why_not_shared is None
+    assert not graphs
 
 
 def test_a_model_that_leaks_is_refused():

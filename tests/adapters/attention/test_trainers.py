@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+import tokentint as tt
 from tests.adapters.attention.forests import FAMILIES, store_with_prefixes, tiny
 from tests.adapters.helpers import reference_loss, reference_steps, watch, weights
 from tests.adapters.trainers import KINDS, make_trainer
@@ -84,6 +85,23 @@ def test_the_users_attention_is_kept_and_so_cannot_share(kind, check_model, pref
     assert not any(part._forward_pre_hooks for part in model.modules())
     assert model.config._attn_implementation == "eager"
     assert torch.equal(weights(model), weights(tiny("llama")))
+
+
+def test_a_user_who_chose_eager_attention_is_told_what_packing_then_costs(prefixed, tmp_path, capsys):
+    make_trainer("Trainer", tiny("gemma3_text", "eager"), prefixed, tmp_path, ONE_STEP, **PACKED).train()
+    assert "square of its width, so keep rows short, or load the model without" in capsys.readouterr().err
+
+
+@both
+def test_weights_on_shared_prefixes(kind, prefixed, tmp_path):
+    """The second source repeats two examples, and counts double."""
+    sources = tt.mix([prefixed, prefixed[:2]], weights=[2, 1], size=12, loss_weight=[1, 2])
+    model, arguments = tiny("gemma3_text"), ONE_STEP | {"gradient_accumulation_steps": 4}
+    seen = watch(model)
+    make_trainer(kind, model, sources, tmp_path, arguments, **SHARED).train()
+    assert any(map(shares_prefixes, seen))
+    expected = reference_steps(tiny("gemma3_text"), [[*prefixed, *list(prefixed[:2]) * 4]], 1.0)
+    assert_close(weights(model), weights(expected))
 
 
 class WithoutKeywords(transformers.LlamaForCausalLM):

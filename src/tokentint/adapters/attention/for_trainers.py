@@ -6,7 +6,12 @@ from typing import Any
 from tokentint.adapters.attention.adapting import Adaptation, PackedAttention, as_one_row, transformers_model
 from tokentint.adapters.attention.probing import Prober
 from tokentint.adapters.attention.registered import cannot_share
-from tokentint.adapters.attention.trials import adapt, adapt_unchecked, describe_changes
+from tokentint.adapters.attention.trials import (
+    adapt,
+    adapt_unchecked,
+    describe_changes,
+    describe_kept_attention,
+)
 from tokentint.adapters.model_inputs import ModelInputs
 from tokentint.batch.collating import Batch
 
@@ -55,15 +60,14 @@ class PackedModels:
             attention = adapt_unchecked(unwrapped)
         self._to_remove.append(attention)
         if args.process_index == 0 and not (is_forest and attention.adaptation.why_not_shared):
-            name = type(transformers_model(unwrapped)).__name__
-            print(_announcement(name, attention.adaptation), file=sys.stderr)
+            print(_announcement(transformers_model(unwrapped), attention.adaptation), file=sys.stderr)
         return attention
 
 
-def _announcement(name: str, adaptation: Adaptation) -> str:
+def _announcement(model: Any, adaptation: Adaptation) -> str:
     sentences = []
     if changes := describe_changes(adaptation):
-        sentences.append(f"On packed rows, {name} gets {changes}.")
+        sentences.append(f"On packed rows, {type(model).__name__} gets {changes}.")
     if adaptation.why_not_by_branch:
-        sentences.append(f"{name} keeps its attention: {adaptation.why_not_by_branch}.")
+        sentences.append(describe_kept_attention(model, adaptation.why_not_by_branch))
     return " ".join(sentences)

@@ -85,7 +85,8 @@ class Prober:
         self, example: Ints, changed: Ints, batch: Callable[[int], Batch], others: str, always_compare: bool
     ) -> ProbeVerdict:
         """`changed` is the example with other early tokens. `batch` has it last, among others by a seed."""
-        with torch.no_grad(), _evaluating(self.model):
+        # A compiled model would be compiled for each of these shapes, until torch gave up on it for good.
+        with torch.no_grad(), _evaluating(self.model), torch.compiler.set_stance("force_eager"):
             alone = self._predict(_collated([example]))
             try:
                 packed = self._predict(batch(2))

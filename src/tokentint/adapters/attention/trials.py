@@ -39,8 +39,12 @@ def adapt_unchecked(model: Any) -> PackedAttention:
     if takes_forests(inner):
         return PackedAttention(model, Adaptation())
     obstacle = _why_not_switched(inner)
-    why_not_shared = obstacle or _why_not_shared(inner)
-    return PackedAttention(model, Adaptation(not obstacle, False, False, obstacle, why_not_shared))
+    adaptation = Adaptation(
+        by_branch=obstacle is None,
+        why_not_by_branch=obstacle,
+        why_not_shared=obstacle or _why_not_shared(inner),
+    )
+    return PackedAttention(model, adaptation)
 
 
 def prober_of(model: Any) -> Prober:
@@ -94,6 +98,18 @@ def describe_changes(adaptation: Adaptation) -> str:
         "four rows of positions": adaptation.four_positions,
     }
     return ", and ".join(change for change, is_made in changes.items() if is_made)
+
+
+def describe_kept_attention(model: Any, reason: str) -> str:
+    """Why the attention is not replaced, and what that costs."""
+    inner = transformers_model(model)
+    text = f"{type(inner).__name__} keeps its attention: {reason}."
+    attention = getattr(_text_config(inner), "_attn_implementation", None)
+    if attention in ("eager", DEFAULT) and not takes_forests(inner):
+        text += " A packed row then costs the square of its width, so keep rows short"
+        is_chosen = attention == "eager" and inner._supports_sdpa
+        text += ", or load the model without attn_implementation." if is_chosen else "."
+    return text
 
 
 def _why_not_switched(model: Any) -> str | None:

@@ -6,9 +6,12 @@ With those, two results merge exactly: if the ancestors' denominator is 3 and th
 is 3/4 of the first plus 1/4 of the second.
 """
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 _KERNEL = "_scaled_dot_product_flash_attention_for_cpu"
 _FORWARD: Any = getattr(torch.ops.aten, _KERNEL, None)
@@ -16,10 +19,32 @@ _BACKWARD: Any = getattr(torch.ops.aten, f"{_KERNEL}_backward", None)
 
 
 def can_attend_in_two_parts(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> bool:
-    has_kernel = query.device.type == "cpu" and _FORWARD is not None and _BACKWARD is not None
-    return has_kernel and all(
-        each.shape[-1] == query.shape[-1] and each.stride(-1) == 1 for each in (query, key, value)
-    )
+    suits = all(each.shape[-1] == query.shape[-1] and each.stride(-1) == 1 for each in (query, key, value))
+    return suits and query.device.type == "cpu" and _kernel_is_as_expected()
+
+
+@functools.cache
+def _kernel_is_as_expected() -> bool:
+    """The kernel is private, so any release of PyTorch may drop or change it. A mask then does the job."""
+    # A new thread is free of the caller's no_grad, autocast and gradient checkpointing.
+    with ThreadPoolExecutor(1) as thread:
+        trial = thread.submit(_agrees_with_a_mask)
+    return trial.exception() is None and trial.result()
+
+
+def _agrees_with_a_mask() -> bool:
+    """In the output and the three gradients, for a branch of 3 tokens with 4 ancestors."""
+    options: dict[str, Any] = {"generator": torch.Generator(), "dtype": torch.float32, "device": "cpu"}
+    states = [torch.randn(1, 2, tokens, 8, requires_grad=True, **options) for tokens in (3, 7, 7)]
+    query, key, value = states
+    is_seen = torch.ones(3, 7, dtype=torch.bool, device="cpu").tril(4)
+
+    def with_gradients(output: torch.Tensor) -> list[torch.Tensor]:
+        return [output, *torch.autograd.grad(output.square().sum(), states)]
+
+    in_parts = with_gradients(TwoPartAttention.apply(query, key, value, 0.3))
+    masked = with_gradients(scaled_dot_product_attention(query, key, value, is_seen, scale=0.3))
+    return all(torch.allclose(*pair, atol=1e-4) for pair in zip(in_parts, masked, strict=True))
 
 
 class TwoPartAttention(torch.autograd.Function):
