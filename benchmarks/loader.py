@@ -2,7 +2,8 @@
 
     python benchmarks/loader.py alpaca.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
 
-The source may also be a store. Times are processor time, on one core.
+The source may also be a store. `--large` instead times a document of 50 MB and a store of 50,000 shards.
+Times are processor time, on one core.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ import msgspec
 import numpy as np
 
 import tokentint as tt
+from tokentint.config.batching import Fitting
+from tokentint.report.stats import measure
 from tokentint.store import writing
 from tokentint.store.format.manifest import build_folder, shard_name
 from tokentint.store.format.shard import check_file
@@ -101,6 +104,29 @@ def race(store: tt.Store, width: int, repeat: int) -> str:
     return f"{fast:.1f} M tokens/s, {fast / slow:.1f} times the {slow:.2f} M of datasets with TRL's collator"
 
 
+def long_document(tokenizer: str, scratch: Path, width: int, repeat: int) -> Iterator[str]:
+    """Batches that all have part of one document: as chunks of a text, and as a chat's field that is cut."""
+    corpus = (Path(__file__).parents[1] / "examples/data/corpus.txt").read_text(encoding="utf-8")
+    for megabytes in (0.1, 50):
+        text = corpus * int(megabytes * 1e6 / len(corpus) + 1)
+        chat = [{"role": "user", "content": text}, {"role": "assistant", "content": "Yes."}]
+        for kind, row in (("text", {"text": text}), ("chat", {"messages": chat})):
+            store = tt.prepare([row], tokenizer, out=scratch / kind)
+            loader = tt.Loader(store, 8, width, beyond_model=True)
+            taken = seconds(lambda each=loader: [next(iter(each)) for _ in range(100)], repeat)
+            yield f"{megabytes:g} MB as {kind}: {taken * 10:.2f} ms a batch"
+
+
+def many_shards(store: tt.Store, scratch: Path) -> Iterator[str]:
+    """The numbers of `stats`, for ever more links to the shards of `store`."""
+    for wanted in (2_000, 10_000, 25_000, 50_000):
+        path = scratch / str(wanted)
+        enlarge(store, wanted * len(store) // len(store._manifest.shards), path)
+        shards = len(tt.open(path)._manifest.shards)
+        taken = seconds(lambda each=path: measure(tt.open(each), Fitting()).as_json(), 1)
+        yield f"{shards:,} shards: {taken:.1f} s, {taken / shards * 1e3:.2f} ms each"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("source", type=Path)
@@ -109,11 +135,25 @@ def main() -> None:
     parser.add_argument("--plan", type=int, default=10_000_000, help="examples to plan")
     parser.add_argument("--race", type=int, default=30_000, help="examples to race on")
     parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--large", action="store_true", help="time a long document and many shards")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
         small, large = Path(scratch, "small"), Path(scratch, "large")
         source = args.source
+        if args.large:
+            warnings.simplefilter("ignore")
+            for line in long_document(args.tokenizer, Path(scratch), args.width, args.repeat):
+                print("document ", line, flush=True)
+            os.environ["TOKENTINT_CHUNK_BYTES"] = "100"
+            store = (
+                tt.open(source)
+                if source.is_dir()
+                else tt.prepare(source, args.tokenizer, out=small, limit=500)
+            )
+            for line in many_shards(store, Path(scratch)):
+                print("stats    ", line, flush=True)
+            return
         store = tt.open(source) if source.is_dir() else tt.prepare(source, args.tokenizer, out=small)
         loader = packed(store, args.width)
         fill = loader.pool.lengths.sum() / (len(loader.rows()) * args.width)

@@ -1,21 +1,23 @@
 """A store under a fitting: which examples stay, how long each is, and what was cut or dropped."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.config.batching import Fitting
-from tokentint.core.arrays import Bools, Ints
-from tokentint.core.characters import CharacterEdges
+from tokentint.core.arrays import Bools, Ints, ranges
+from tokentint.core.characters import CharacterEdges, Ids
+from tokentint.core.columns import declared
 from tokentint.core.spans import Layout, Sequences
 from tokentint.core.trained import trained_per_sequence
 from tokentint.errors import DataError, SettingError
-from tokentint.plan.sequences import chunks, select, shorten
+from tokentint.plan.sequences import chunks, places_kept, select, shorten
 from tokentint.plan.truncate import LATER_TURNS, Cuts, plan_chunks, plan_cuts
 from tokentint.plan.windowed import (
+    CutWindows,
     cut_windows,
     is_chat,
     preamble_lengths,
@@ -40,6 +42,9 @@ LITTLE = 0.1
 
 _BLOCK = 1 << 14
 """Examples fitted at a time: their spans stay in the processor's cache."""
+_HUGE_TOKENS = 1 << 16
+_HUGE_TIMES = 16
+"""An example is huge above both. Picking a token out of the store costs about as much as copying 16."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +80,8 @@ class Fit:
     """The length of each chat's system message and tools, where they alone fill the maximum length."""
     windows_would_help: bool
     """Whether some chat with room for its preamble lost trained tokens with its turns, or was dropped."""
+    huge: NDArray[np.uint32]
+    """The examples so far over the maximum length that a batch reads only the tokens that it keeps."""
     edges: CharacterEdges | None
     """None where cuts may split characters."""
 
@@ -100,31 +107,51 @@ class Fit:
     def take(self, items: Sequence[int] | Ints, *, ids: bool = True) -> Sequences:
         """The fitted examples. With `ids=False`, only their spans."""
         items = np.asarray(items, np.int64)
+        if ids and len(self.huge) and np.isin(self.index[items], self.huge).any():
+            fitted, places, stored_ids = self._located(items)
+            if all(declared(name).level != "token" for name in fitted.columns):
+                id_type = np.min_scalar_type(self.store.tokenizer_info.vocab_size - 1)
+                return replace(fitted, ids=stored_ids[places].astype(id_type))
         if self.starts is None and self.windows is None:
             return _cut_to_fit(self.store, self.index[items], self.fitting, self.edges, ids=ids)
         examples, which = np.unique(self.index[items], return_inverse=True)
-        return self._parts_of(self.store.take(examples, ids=ids), examples, which, items)
-
-    def positions(self, item: int) -> Ints:
-        """Where each of an item's tokens stands in its uncut example: the same cut, made on positions."""
-        items = np.array([item])
-        whole = self.store.take(self.index[items], ids=False)
-        places = replace(whole, ids=np.arange(whole.token_offsets[-1]), columns={})
-        if self.starts is not None or self.windows is not None:
-            return self._parts_of(places, self.index[items], np.array([0]), items).ids
-        if self.lengths[item].sum() == len(places.ids):
-            return places.ids
-        cuts = self.cuts(item)
-        return shorten(places, cuts.heads, cuts.tails).ids
-
-    def _parts_of(self, whole: Sequences, examples: Ints, which: Ints, items: Ints) -> Sequences:
-        """Chunks or windows. `whole` holds `examples`, and `which` says which of them each item is from."""
+        whole = self.store.take(examples, ids=ids)
         if self.starts is not None:
             return chunks(whole, which, self.starts[items], self.lengths[items, 0])
+        return self._windows(whole, which, items, unread_ids(self.store, examples, whole.token_offsets)).batch
+
+    def positions(self, item: int) -> Ints:
+        """Where each of an item's tokens stands in its uncut example."""
+        return self._located(np.array([item]))[1]
+
+    def _located(self, items: Ints) -> tuple[Sequences, Ints, Ids]:
+        """The fitted examples without their ids, and their tokens' places among ids that are not read yet."""
+        examples, which = self.index[items], np.arange(len(items))
+        if self.starts is not None or self.windows is not None:
+            examples, which = np.unique(examples, return_inverse=True)
+        whole = self.store.take(examples, ids=False)
+        ids = unread_ids(self.store, examples, whole.token_offsets)
+        if self.starts is not None:
+            starts, lengths = self.starts[items], self.lengths[items, 0]
+            return (
+                chunks(whole, which, starts, lengths),
+                ranges(whole.token_offsets[which] + starts, lengths),
+                ids,
+            )
+        if self.windows is not None:
+            cut = self._windows(whole, which, items, ids)
+            return cut.batch, places_kept(whole, cut.places, cut.heads, cut.tails), ids
+        if self.lengths[items].sum(dtype=np.int64) == len(ids):
+            return whole, np.arange(len(ids)), ids
+        cuts = _plan(self.store, examples, whole, self.fitting, self.edges)
+        places = places_kept(whole, np.arange(len(whole.spans)), cuts.heads, cuts.tails)
+        return shorten(whole, cuts.heads, cuts.tails), places, ids
+
+    def _windows(self, chats: Sequences, which: Ints, items: Ints, ids: Ids) -> CutWindows:
+        """`which` says which of the chats each item is from."""
         assert self.windows is not None
         assert self.fitting.max_length is not None
-        ids = unread_ids(self.store, examples, whole.token_offsets)
-        return cut_windows(whole, which, self.windows[items], self.fitting.max_length, self.edges, ids).batch
+        return cut_windows(chats, which, self.windows[items], self.fitting.max_length, self.edges, ids)
 
     def cuts(self, item: int) -> Cuts:
         """How one item was cut, if it is no chunk or window."""
@@ -143,10 +170,32 @@ def fit(
     fitting = within_model(fitting or Fitting(), store)
     _check_roles(fitting, roles or store.layout.roles)
     parts, edges = _FitParts(), character_edges(store) if whole_characters else None
+    for examples, batch in _blocks(store):
+        _fit_block(store, fitting, edges, examples, batch, parts)
+    return _assembled(store, fitting, edges, parts)
+
+
+def try_fittings(store: Store, fittings: Sequence[Fitting]) -> Iterator[tuple[int, Fit]]:
+    """For each block of examples and each fitting, the fitting's number and a fit of only that block.
+
+    The store is read once for them all. The fittings are taken as they are, unchecked.
+    """
+    edges = character_edges(store)
+    for examples, batch in _blocks(store) if fittings else ():
+        for number, fitting in enumerate(fittings):
+            parts = _FitParts()
+            _fit_block(store, fitting, edges, examples, batch, parts)
+            yield number, _assembled(store, fitting, edges, parts)
+
+
+def _blocks(store: Store) -> Iterator[tuple[Ints, Sequences]]:
     for first in range(0, max(len(store), 1), _BLOCK):
         examples = np.arange(first, min(first + _BLOCK, len(store)), dtype=np.uint32)
-        _fit_block(store, fitting, edges, examples, parts)
+        yield examples, store.take(examples, ids=False)
         store.release()  # Or the spans of the whole store would stay resident.
+
+
+def _assembled(store: Store, fitting: Fitting, edges: CharacterEdges | None, parts: "_FitParts") -> Fit:
     return Fit(
         store,
         fitting,
@@ -164,6 +213,7 @@ def fit(
         trained_before=parts.trained_before,
         long_preambles=np.concatenate([np.zeros(0, np.int64), *parts.long_preambles]),
         windows_would_help=parts.windows_would_help,
+        huge=np.concatenate([np.zeros(0, np.uint32), *parts.huge]),
         edges=edges,
     )
 
@@ -217,6 +267,7 @@ class _FitParts:
     trained_before: int = 0
     long_preambles: list[Ints] = field(default_factory=list)
     windows_would_help: bool = False
+    huge: list[Ints] = field(default_factory=list)
 
     def add_items(self, index: Ints, lengths: Ints, trained: Ints) -> None:
         self.index.append(index)
@@ -229,11 +280,15 @@ class _FitParts:
 
 
 def _fit_block(
-    store: Store, fitting: Fitting, edges: CharacterEdges | None, examples: Ints, parts: _FitParts
+    store: Store,
+    fitting: Fitting,
+    edges: CharacterEdges | None,
+    examples: Ints,
+    batch: Sequences,
+    parts: _FitParts,
 ) -> None:
     """Drop, chunk, window or cut some examples, and add what comes of them to `parts`."""
     layout, views, limit = store.layout, len(store.layout.views), fitting.max_length
-    batch = store.take(examples, ids=False)
     whole = np.diff(batch.token_offsets).reshape(-1, views)
     trained = trained_per_sequence(batch, layout.roles, fitting.train_on).reshape(-1, views)
     lengths, stays = whole.copy(), np.ones(len(examples), bool)
@@ -257,6 +312,7 @@ def _fit_block(
     parts.trained_before += int(trained_before[stays].sum())
     splits = np.zeros(len(examples), bool)
     if limit and len(over):
+        parts.huge.append(examples[whole.max(axis=1) > max(_HUGE_TOKENS, _HUGE_TIMES * limit)])
         preambles = preamble_lengths(batch, layout)
         parts.long_preambles.append(preambles[long & (preambles >= limit)])
         splits = long & splittable(batch, layout) & (preambles < limit)

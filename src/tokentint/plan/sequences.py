@@ -65,10 +65,15 @@ def join(parts: list[Sequences]) -> Sequences:
 def shorten(source: Sequences, heads: Ints, tails: Ints) -> Sequences:
     """Each span with only so many tokens from its start, and so many from its end."""
     if len(source.ids):
-        offsets = offsets_of(source.spans["length"])
-        starts = np.stack([offsets[:-1], offsets[1:] - tails], axis=1).ravel()
-        source = _keep_tokens(source, ranges(starts, np.stack([heads, tails], axis=1).ravel()))
+        source = _keep_tokens(source, places_kept(source, np.arange(len(source.spans)), heads, tails))
     return _resized(source, heads + tails)
+
+
+def places_kept(source: Sequences, spans: Ints, heads: Ints, tails: Ints) -> Ints:
+    """Where the first `heads` and the last `tails` tokens of some spans are, among the tokens of `source`."""
+    offsets = offsets_of(source.spans["length"])
+    starts = np.stack([offsets[spans], offsets[spans + 1] - tails], axis=1).ravel()
+    return ranges(starts, np.stack([heads, tails], axis=1).ravel())
 
 
 def chunks(source: Sequences, examples: Ints, starts: Ints, lengths: Ints) -> Sequences:

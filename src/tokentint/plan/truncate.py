@@ -23,6 +23,7 @@ FIELD = "field shortened"
 
 Counts = NDArray[np.int64]
 _NEVER = np.iinfo(np.int64).max
+_AHEAD = 64
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,15 @@ def plan_chunks(starts: Ints, ends: Ints, limit: int, edges: CharacterEdges | No
     chunks = [starts]
     while (goes_on := ends - starts > limit).any():
         starts, ends = starts[goes_on], ends[goes_on]
+        if len(starts) <= _AHEAD:
+            # Few texts make a slow loop, so each takes all the full chunks that lie just ahead at once.
+            ahead = starts[:, None] + limit * np.arange(1, _AHEAD + 1)
+            is_full = ends[:, None] - ahead > limit
+            if edges is not None:
+                is_full[is_full] = ~edges.splits(ids[ahead[is_full]])
+            is_full = np.logical_and.accumulate(is_full, axis=1)
+            chunks.append(ahead[is_full])
+            starts = starts + limit * is_full.sum(axis=1)
         cuts = starts + limit
         if limit > 2:
             cuts[ends - cuts == 1] -= 1

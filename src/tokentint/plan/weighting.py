@@ -33,7 +33,7 @@ def with_source_weight(sequences: Sequences, weight: float) -> Sequences:
     return replace(sequences, columns=sequences.columns | {SPAN_WEIGHT.name: weights})
 
 
-def _span_weights(sequences: Sequences, roles: Sequence[str], fitting: Fitting) -> NDArray[np.float32]:
+def span_weights(sequences: Sequences, roles: Sequence[str], fitting: Fitting) -> NDArray[np.float32]:
     """Whether the span is trained or not."""
     by_role = np.array([(fitting.loss_weights or {}).get(role, 1) for role in roles], np.float32)
     weights: NDArray[np.float32] = by_role[sequences.spans["role"]]
@@ -44,7 +44,7 @@ def _span_weights(sequences: Sequences, roles: Sequence[str], fitting: Fitting) 
 
 def token_weights(sequences: Sequences, roles: Sequence[str], fitting: Fitting) -> NDArray[np.float32]:
     """Each token's weight, which is 0 if it is not trained."""
-    weights = sequences.per_token(_span_weights(sequences, roles, fitting))
+    weights = sequences.per_token(span_weights(sequences, roles, fitting))
     weights[~token_trained(sequences, roles, fitting.train_on)] = 0
     return weights
 
@@ -52,7 +52,7 @@ def token_weights(sequences: Sequences, roles: Sequence[str], fitting: Fitting) 
 def summed_weight(sequences: Sequences, roles: Sequence[str], fitting: Fitting) -> float:
     """The sum of `token_weights`, from the spans alone."""
     trained = trained_per_span(sequences, roles, fitting.train_on)
-    return float((_span_weights(sequences, roles, fitting).astype(np.float64) * trained).sum())
+    return float((span_weights(sequences, roles, fitting).astype(np.float64) * trained).sum())
 
 
 def check_weights(blocks: Iterable[Sequences], roles: Sequence[str], fitting: Fitting) -> None:
@@ -66,7 +66,7 @@ def check_weights(blocks: Iterable[Sequences], roles: Sequence[str], fitting: Fi
         is_trained = trained_per_span(block, roles, fitting.train_on) > 0
         never_trained -= {roles[number] for number in np.unique(block.spans["role"][is_trained])}
         has_targets |= bool(is_trained.any())
-        has_weight |= bool(_span_weights(block, roles, fitting)[is_trained].any())
+        has_weight |= bool(span_weights(block, roles, fitting)[is_trained].any())
         if has_weight and not never_trained:
             return
     if has_targets and not has_weight:

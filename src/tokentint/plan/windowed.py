@@ -28,8 +28,10 @@ class CutWindows:
     batch: Sequences
     places: Ints
     """The spans of the whole chats that the windows are made of, one window after another."""
-    kept: Ints
-    """The tokens that are left of each of those."""
+    heads: Ints
+    """The tokens that each of those keeps at its start."""
+    tails: Ints
+    """The tokens that each keeps at its end."""
     context: Bools
     """Which of those come before what their window trains."""
     counts: Ints
@@ -111,7 +113,7 @@ def cut_windows(
     least_kept = np.where(lacks_result, 0.0, cuts.least_kept)
     if cuts.reasons[FIELD].any():
         batch = shorten(batch, cuts.heads, cuts.tails)
-    return CutWindows(batch, places, cuts.heads + cuts.tails, context, counts, least_kept)
+    return CutWindows(batch, places, cuts.heads, cuts.tails, context, counts, least_kept)
 
 
 def window_chats(
@@ -144,7 +146,7 @@ def window_chats(
         fits[some] = (lengths[some] <= limit) & (trained[some] > 0)
         stays[some] = fits[some] & (cut.least_kept >= (fitting.min_kept or 0))
         used = np.repeat(stays[some], cut.counts)
-        np.maximum.at(most_kept, cut.places[used], cut.kept[used])
+        np.maximum.at(most_kept, cut.places[used], (cut.heads + cut.tails)[used])
         untrained[cut.places[used & ~cut.context]] = False
 
     reasons = _reasons(chats, untrained, chat[stays], windows[stays], least_kept[stays])
