@@ -98,7 +98,11 @@ def export(given: _ExportArguments) -> Export:
     if given.out == STANDARD_OUTPUT:
         return _export_to_standard_output(given.data, to, given)
     if validation is None:
-        return export_together({out: given.data}, to, given)[0]
+        replaces_a_file = any(map(os.path.isfile, _files_of(out, to, with_sources=False)))
+        written = export_together({out: given.data}, to, given)[0]
+        if isinstance(given.data, Mix) and given.data.path is not None and not is_stream(out):
+            _clear_old_validation(given.data, validation_path(out), to, given, replaces_a_file)
+        return written
     training, held_out = export_together({out: given.data, validation_path(out): validation}, to, given)
     return replace(training, validation=held_out)
 
@@ -112,6 +116,30 @@ def validation_path(out: Path) -> Path:
     return out.with_name(f"{out.name.removesuffix(suffix)}.validation{suffix}")
 
 
+def _files_of(out: Path, to: Format, *, with_sources: bool) -> tuple[Path, ...]:
+    target = Path(os.path.expanduser(out))
+    return megatron.paths(target, with_sources=with_sources) if to == "megatron" else (target,)
+
+
+def _clear_old_validation(
+    data: Mix, out: Path, to: Format, settings: ExportSettings, replaced_training: bool
+) -> None:
+    """What an earlier mixture held out may be trained on now, so it must not pass for validation."""
+    paths = _files_of(out, to, with_sources=True)
+    if not (old := [path for path in paths if path.is_file()]):
+        return
+    names = ", ".join(map(str, old))
+    outcome = f"{names} is from other data, and may overlap what was written."
+    if replaced_training and not any(path.is_symlink() for path in old):
+        with contextlib.suppress(SettingError, OSError):  # It is not as an export left it, or cannot go.
+            unforced = replace(ExportSettings.part_of(settings), force=False)
+            _check(Pool(data, Fitting.part_of(settings)), paths, to, unforced)
+            for path in old:
+                path.unlink()
+            outcome = f"The earlier export's {names} was removed."
+    warn(f"This mixture has no validation examples. {outcome}", stacklevel=4)
+
+
 def export_together(parts: Mapping[Path, Store | Mix], to: Format, settings: ExportSettings) -> list[Export]:
     """Several exports, such as training and validation data. If one cannot be made, none is."""
     pools: list[Pool] = []
@@ -122,10 +150,7 @@ def export_together(parts: Mapping[Path, Store | Mix], to: Format, settings: Exp
             raise error.within(f"{out}: " if pools else "") from None
     targets = [Path(os.path.expanduser(out)) for out in parts]
     with_sources = has_source_column(pools[0])
-    path_sets = [
-        megatron.paths(target, with_sources=with_sources) if to == "megatron" else (target,)
-        for target in targets
-    ]
+    path_sets = [_files_of(out, to, with_sources=with_sources) for out in parts]
     for pool, paths in zip(pools, path_sets, strict=True):
         _check(pool, paths, to, settings)
 

@@ -4,13 +4,21 @@ from pathlib import Path
 
 from tokentint.errors import StoreError
 from tokentint.store.format.disk import checksum
-from tokentint.store.format.manifest import Manifest, build_folder, shard_name
+from tokentint.store.format.manifest import MANIFEST, Manifest, build_folder, shard_name
 from tokentint.store.format.shard import Shard
+
+
+def command_that_made(path: Path | str) -> str:
+    """Of a store, or a file in it. A mixture keeps its stores in `sources`, beside its `lists`."""
+    holders = (parent.parent for parent in Path(path).parents[:6] if parent.name == "sources")
+    is_mixed = any((holder / "lists").is_dir() and (holder / MANIFEST).is_file() for holder in holders)
+    return "tokentint mix" if is_mixed else "tokentint prepare"
 
 
 def damaged(path: Path | str, problem: object) -> StoreError:
     return StoreError(
-        f"{path} is damaged: {problem}.\nRun the same tokentint prepare command again to mend the store.",
+        f"{path} is damaged: {problem}.\n"
+        f"Run the same {command_that_made(path)} command again to mend the store.",
         code="store_damaged",
         path=str(path),
     )

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tokentint.errors import StoreError
-from tokentint.store.checking import damage, damaged
+from tokentint.store.checking import command_that_made, damage, damaged
 from tokentint.store.format.manifest import BUILDS, Manifest, read_manifest
 from tokentint.store.store import Store
 
@@ -53,7 +53,8 @@ def verify_store(path: str | os.PathLike[str]) -> Manifest:
             f"  {BUILDS}/{manifest.key}/{name}: {problem}\n" for name, problem in problems.items()
         )
         raise StoreError(
-            f"{path} is damaged:\n{listed}Run the same tokentint prepare command again to remake these.",
+            f"{path} is damaged:\n{listed}"
+            f"Run the same {command_that_made(folder)} command again to remake these.",
             code="store_damaged",
             path=str(path),
         )
