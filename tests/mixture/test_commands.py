@@ -1,5 +1,6 @@
 """The commands take a mixture's folder as they take a store."""
 
+import dataclasses
 import json
 import re
 import shutil
@@ -12,7 +13,7 @@ import pytest
 import tokentint as tt
 from tests.mixture.project import places, task
 from tests.support import read_jsonl, write_jsonl
-from tokentint.errors import DataError, SettingError
+from tokentint.errors import DataError, SettingError, StoreError
 
 REMOVED = {
     "tasks": {"filter": 1, "overlap": 1, "duplicate": 1, "near-duplicate": 1},
@@ -23,7 +24,7 @@ REMOVED = {
 def test_mix_prints_what_each_source_gave(cli, project):
     done = cli("mix", project.file, "--out", project.out)
     assert re.search(r"tasks +chat +64 +-1 +-1 +-1 +-1 +60 +6 +54\n", done.stdout)
-    assert re.search(r"news +75% +54 +[\d,]+ +[\d,]+ +3\.00\n", done.stdout)
+    assert re.search(r"news +75% +54 +[\d,]+ +[\d,]+ +\d+% +3\.00\n", done.stdout)
     assert "Warning: news: Validation has only 2" in done.stderr
     again = json.loads(cli("mix", project.file, "--out", project.out, "--json").stdout)
     assert again["reused"]
@@ -79,7 +80,11 @@ def test_stats_report_also_where_no_epoch_can_be_made(cli, built, tmp_path):
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert all(
         text in page
-        for text in ("Source news", "source tasks, record", "It repeats data/tasks.jsonl, line 8")
+        for text in (
+            "examples of news",
+            "source tasks, record",
+            "Earlier record</b> data/tasks.jsonl, line 8",
+        )
     )
     with pytest.raises(SettingError, match="is part of the store"):
         cli("stats", built.out, "--html", built.out / "lists" / "report.html", "--force")
@@ -187,3 +192,25 @@ def test_messages_are_read_from_a_project_that_has_moved(cli, project, tmp_path)
         cli("export", apart, tmp_path / "second.jsonl", "--to", "messages")
     cli("export", apart, tmp_path / "second.jsonl", "--to", "messages", "--source", moved)
     assert read_jsonl(tmp_path / "first.jsonl") == read_jsonl(tmp_path / "second.jsonl")
+
+
+@pytest.mark.parametrize("name", ["tokens.jsonl", "tokens.bin"])
+def test_an_old_validation_export_does_not_outlive_its_split(built, tmp_path, name):
+    both = tt.mix(built.out)
+    old = tt.export(both, tmp_path / name).validation.files
+    with pytest.warns(UserWarning, match="was removed"):
+        tt.export(dataclasses.replace(both, validation={}), tmp_path / name)
+    assert not any(path.exists() for path in old)
+    old[0].write_text("My own.")
+    with pytest.warns(UserWarning, match="may overlap"):
+        tt.export(dataclasses.replace(both, validation={}), tmp_path / name, force=True)
+    assert old[0].read_text() == "My own."
+
+
+def test_a_damaged_shard_advises_the_command_that_made_it(cli, project):
+    project.build()
+    shard = next(project.out.glob("sources/news/builds/*/*.shard"))
+    shard.write_bytes(shard.read_bytes()[:-1])
+    for command in (("show", project.out), ("verify", project.out / "sources" / "news")):
+        with pytest.raises(StoreError, match="Run the same tokentint mix command"):
+            cli(*command)

@@ -13,6 +13,11 @@ from tokentint.store.internals import built_records
 from tokentint.store.removals import Removal
 
 
+class Passage(NamedTuple):
+    role: str
+    text: str
+
+
 class RemovalTexts(NamedTuple):
     """A record's text has a line or more for each message or field, such as `user: Why?`."""
 
@@ -25,32 +30,43 @@ def removal_texts(
     store: Store, removals: Sequence[Removal], others: Mapping[str, Store] | None = None
 ) -> list[RemovalTexts]:
     """For removals from `store`. `others` are the stores that were cleaned with it, or parts of them."""
+    return [
+        RemovalTexts(_as_lines(own), removal.matched_text or (_as_lines(matched) if matched else None))
+        for removal, (own, matched) in zip(removals, removal_passages(store, removals, others), strict=True)
+    ]
+
+
+def removal_passages(
+    store: Store, removals: Sequence[Removal], others: Mapping[str, Store] | None = None
+) -> list[tuple[list[Passage], list[Passage] | None]]:
+    """The same texts, message by message."""
     wanted: dict[str | None, set[int]] = defaultdict(set)
     for removal in removals:
         wanted[None].add(removal.record)
         if removal.matched_record is not None:
             wanted[removal.matched_source].add(removal.matched_record)
-    texts: dict[tuple[str | None, int | None], str] = {}
+    passages: dict[tuple[str | None, int | None], list[Passage]] = {}
     for name, records in wanted.items():
         if (holder := store if name is None else (others or {}).get(name)) is not None:
             chosen = np.array(sorted(records))
-            for _, block in scan({"": built_records(holder, chosen)}, _as_lines, workers=1):
-                texts |= {(name, record): text for record, text in block.items()}
-    return [
-        RemovalTexts(
-            texts[None, each.record], texts.get((each.matched_source, each.matched_record), each.matched_text)
-        )
-        for each in removals
-    ]
+            for _, block in scan({"": built_records(holder, chosen)}, _by_record, workers=1):
+                passages |= {(name, record): each for record, each in block.items()}
+
+    def matched(removal: Removal) -> list[Passage] | None:
+        if removal.matched_text is not None:
+            return [Passage("prompt", removal.matched_text)]
+        return passages.get((removal.matched_source, removal.matched_record))
+
+    return [(passages[None, each.record], matched(each)) for each in removals]
 
 
-def _as_lines(_: str, text: OwnText) -> dict[int, str]:
+def _as_lines(passages: list[Passage]) -> str:
+    return "\n".join(f"{role}: {text}" for role, text in passages)
+
+
+def _by_record(_: str, text: OwnText) -> dict[int, list[Passage]]:
     """The system message and tools come last: they are long, and seldom the reason."""
     order = np.lexsort((text.has_role(*CONTEXT_ROLES), text.owner))
     roles = [text.layout.roles[role] for role in text.role[order].tolist()]
-    lines = [f"{role}: {passage}" for role, passage in zip(roles, text.texts(order), strict=True)]
-    bounds = text.first_passages.tolist()
-    return {
-        record: "\n".join(lines[bounds[at] : bounds[at + 1]])
-        for at, record in enumerate(text.records.tolist())
-    }
+    passages, bounds = list(map(Passage, roles, text.texts(order))), text.first_passages.tolist()
+    return {record: passages[bounds[at] : bounds[at + 1]] for at, record in enumerate(text.records.tolist())}

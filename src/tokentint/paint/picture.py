@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import regex
+from numpy.typing import NDArray
 
 from tokentint.core.arrays import Bools, Ints
 from tokentint.core.escapes import printable
@@ -45,6 +46,15 @@ class Run:
     """Fitting removes these tokens."""
     count: int
     parts: tuple[Unit | Note, ...]
+    weight: float = 1
+    """Of each token's loss, if it is trained."""
+
+    @property
+    def state(self) -> str:
+        """What the margin says."""
+        if self.cut or not self.trained:
+            return "cut" if self.cut else ""
+        return "trained" if self.weight == 1 else f"trained x{self.weight:.4g}"
 
 
 @dataclass(frozen=True)
@@ -83,10 +93,12 @@ def make_rows(
     *,
     kept: Bools | None = None,
     chunks: Sequence[int] | Ints = (),
+    weights: NDArray[np.float32] | None = None,
 ) -> tuple[Run | Note, ...]:
     """A row for each run of tokens.
 
     `kept` marks the tokens that fitting keeps, and `chunks` are the places where a chunk starts.
+    `weights` are the trained tokens' loss weights.
 
     >>> ids, colors = np.array([*b"Q:yes"]), np.array([0, 0, 1, 1, 1])
     >>> rows = make_rows(ids, colors, colors == 1, lambda id_: bytes([id_]), None, kept=ids != ord("s"))
@@ -98,6 +110,8 @@ def make_rows(
     kept = np.ones(len(ids), bool) if kept is None else kept
     chunks = np.asarray(chunks, np.int64)
     changes = (colors[1:] != colors[:-1]) | (trained[1:] != trained[:-1]) | (kept[1:] != kept[:-1])
+    if weights is not None:
+        changes |= trained[1:] & (weights[1:] != weights[:-1])
     changes[chunks[chunks > 0] - 1] = True
     edges = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(ids)]])
 
@@ -108,7 +122,10 @@ def make_rows(
                 drawn.append(Note(f"chunk {starting[0] + 1:,} of {len(chunks):,}"))
             most = (folding.run_tokens if kept[start] else folding.cut_tokens) if folding else None
             parts = _folded(ids[start:stop], token_bytes, most)
-            drawn.append(Run(int(colors[start]), bool(trained[start]), not kept[start], stop - start, parts))
+            weight = 1 if weights is None else float(weights[start])
+            drawn.append(
+                Run(int(colors[start]), bool(trained[start]), not kept[start], stop - start, parts, weight)
+            )
         return drawn
 
     count = len(edges) - 1

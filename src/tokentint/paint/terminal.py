@@ -64,7 +64,8 @@ class _Painter:
         runs = runs_in(pictures)
         self.name_width = max((cell_len(self.names[run.role]) for run in runs), default=0)
         self.count_width = max((len(f"{run.count:,}") for run in runs), default=1)
-        self.margin = len("  trained  ") + self.name_width + 1 + self.count_width + 1
+        self.state_width = max([len("trained"), *(len(run.state) for run in runs)]) + 2
+        self.margin = 2 + self.state_width + self.name_width + 1 + self.count_width + 1
         self.width = max(console.width - self.margin - 3, 20)
 
     def legend(self, pictures: Sequence[Picture]) -> Iterator[Text]:
@@ -76,7 +77,8 @@ class _Painter:
         unshaded = f"A token starts at each space and {marks.boundary}; {marks.space} is a space inside one"
         tokens = "Shades alternate by token" if self.shaded else unshaded
         yield Text(f"{tokens}; {marks.newline} is a line feed.", "dim")
-        yield Text("Only rows marked trained have a loss.", "dim")
+        weights = ", times the weight after the x" if self.state_width > len("trained") + 2 else ""
+        yield Text(f"Only rows marked trained have a loss{weights}.", "dim")
 
     def picture(self, picture: Picture) -> Iterator[Text]:
         yield Text(one_line(picture.title), "bold")
@@ -93,8 +95,7 @@ class _Painter:
 
     def _run(self, run: Run) -> Iterator[Text]:
         name, color = self.names[run.role], self.colors[run.role]
-        state = "cut" if run.cut else "trained" if run.trained else ""
-        margin = Text("  ").append(f"{state:9}", "bold")
+        margin = Text("  ").append(run.state.ljust(self.state_width), "bold")
         margin.append(name + " " * (self.name_width - cell_len(name)), "bold" if run.trained else "")
         margin.append(f" {run.count:>{self.count_width},} ", "dim")
         for line in self._wrapped(run):

@@ -52,7 +52,7 @@ def picture_html(picture: Picture, roles: Sequence[str]) -> str:
 def _run(run: Run, role: str, color: str) -> str:
     state = "cut" if run.cut else "trained" if run.trained else ""
     return (
-        f'<div class="tt-run {color} tt-{state or "context"}"><div class="tt-state">{state}</div>'
+        f'<div class="tt-run {color} tt-{state or "context"}"><div class="tt-state">{run.state}</div>'
         f'<div class="tt-role">{escape(one_line(role, 24))}</div><div class="tt-count">{run.count:,}</div>'
         f'<div class="tt-text">{_text(run)}</div></div>'
     )

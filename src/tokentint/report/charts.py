@@ -7,10 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tokentint.paint.phrases import counted
+from tokentint.plan.costs import percent
+from tokentint.report.funnel.steps import Step
 from tokentint.report.stats import Spread
 
 _MOST_BARS = 56
 _MOST_TICKS = 9
+_THINNEST = 0.5
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,17 @@ def stack(parts: Sequence[tuple[str, str, int]], total: int | None = None) -> li
             boxes.append(Box(round(done * scale, 3), round(amount * scale, 3), kind, f"{name}: {amount:,}"))
         done += amount
     return boxes
+
+
+def share_box(share: float, name: str) -> Box:
+    return Box(0, round(100 * share, 3), "whole", f"{name}: {percent(share)}")
+
+
+def step_box(step: Step, most: int) -> Box:
+    """A total starts at 0, and a change hangs between the totals before and after it."""
+    size = max(100 * abs(step.tokens) / most, _THINNEST)
+    start = min(100 * min(step.after, step.after - step.tokens) / most, 100 - size)
+    return Box(round(start, 3), round(size, 3), f"is-{step.kind}", f"{step.name}: {step.tokens:,} tokens")
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,12 @@ def find(stats: Stats) -> list[Finding]:
     return most_serious_first(about_examples(stats) + tips)
 
 
-def about_examples(stats: Stats) -> list[Finding]:
-    """All but how to batch them, which in a mixture is not up to one source."""
-    return _records(stats) + _losses(stats) + _preparation(stats) + _training(stats)
+def about_examples(stats: Stats, least_removed: float = 0) -> list[Finding]:
+    """All but how to batch them, which in a mixture is not up to one source.
+
+    Cleaning is mentioned if it removed at least the share `least_removed` of the records.
+    """
+    return _records(stats, least_removed) + _losses(stats) + _preparation(stats) + _training(stats)
 
 
 def most_serious_first(findings: list[Finding]) -> list[Finding]:
@@ -60,22 +63,34 @@ def _level(lost: int, total: int) -> Level:
     return "problem" if lost >= _MUCH_LOST * total else "warning"
 
 
-def _records(stats: Stats) -> list[Finding]:
+def _records(stats: Stats, least_removed: float) -> list[Finding]:
     """What the user asked to have removed is no problem, however much it is."""
     summary, findings = stats.origin.summary, []
-    records, skipped = summary["records"], dict(summary["skipped_by_reason"])
-    # `dedupe` leaves out repeats as a store is built, and those count as skipped.
-    cleaning = [each for each in get_args(RemovalReason) if each != "duplicate" or not summary["duplicates"]]
-    removed = {reason: skipped.pop(reason) for reason in cleaning if reason in skipped}
+    records, skipped = summary["records"], summary["skipped_by_reason"]
+    removed = removed_by_cleaning(stats)
+    skipped = {reason: count for reason, count in skipped.items() if reason not in removed}
     if count := sum(skipped.values()):
         text = f"{counted(count, 'record')} skipped ({percent(count, records)})."
         findings.append(
             Finding(_level(count - skipped.get("duplicate", 0), records), text, _because(skipped))
         )
-    if count := sum(removed.values()):
-        text = f"{counted(count, 'record')} removed by cleaning ({percent(count, records)})."
-        findings.append(Finding("warning", text, _because(removed)))
+    if removed and sum(removed.values()) >= least_removed * records:
+        findings.append(about_cleaning(removed, records))
     return findings
+
+
+def removed_by_cleaning(stats: Stats) -> dict[str, int]:
+    """`dedupe` leaves out repeats as a store is built, and those count as skipped."""
+    summary = stats.origin.summary
+    skipped = summary["skipped_by_reason"]
+    cleaning = [each for each in get_args(RemovalReason) if each != "duplicate" or not summary["duplicates"]]
+    return {reason: skipped[reason] for reason in cleaning if reason in skipped}
+
+
+def about_cleaning(removed: Mapping[str, int], records: int) -> Finding:
+    count = sum(removed.values())
+    text = f"{counted(count, 'record')} removed by cleaning ({percent(count, records)})."
+    return Finding("warning", text, _because(removed))
 
 
 def _losses(stats: Stats) -> list[Finding]:

@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+import itertools
 import os
 import re
 from collections import Counter
@@ -24,10 +25,13 @@ from tokentint.paint.phrases import counted, one_line
 from tokentint.paint.picture import Folding
 from tokentint.report import charts
 from tokentint.report.findings import Finding, find, percent
+from tokentint.report.funnel.samples import sample_removals
+from tokentint.report.funnel.steps import steps_of
 from tokentint.report.showing import SourceInMixture, make_pictures
 from tokentint.report.stats import EpochNumbers, Stats
 from tokentint.report.text import batching_name, describe_fitting
 from tokentint.store import Store
+from tokentint.store.internals import removal_lists
 from tokentint.store.store import SkippedRecord
 
 _SKIPS_FOR_EACH_REASON = 10
@@ -127,7 +131,8 @@ def store_sections(stats: Stats, roles: Sequence[str], part: SourceInMixture | N
         fit=stats.fit,
         limit=limit,
         is_alone=part is None,
-        held_out=part.held_out if part else 0,
+        steps=steps_of(stats) if part is None else (),
+        rules=sample_removals(stats.store) if part is None else (),
         colors=[classes[role] for role in stats.store.roles],
         scale=scale,
         histogram=charts.histogram(stats.stored, scale, limit),
@@ -152,9 +157,11 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"n": "{:,}".format, "percent": percent, "counted": counted}
+    environment.filters |= {"n": "{:,}".format, "percent": percent, "counted": counted, "title_of": title_of}
     environment.globals |= {
         "stack": charts.stack,
+        "step_box": charts.step_box,
+        "share_box": charts.share_box,
         "batching_name": batching_name,
         "scale_for_roles": _scale_for_roles,
     }
@@ -190,18 +197,21 @@ def _verdict(findings: list[Finding]) -> Finding:
     return Finding("tip", "Nothing is skipped, lost or in doubt")
 
 
-def _skips(stats: Stats) -> dict[str, list[SkippedRecord]]:
-    """The first few for each reason, so that a common reason does not hide a rare one."""
-    counts = stats.origin.summary["skipped_by_reason"]
+def _skips(stats: Stats) -> dict[str, tuple[int, list[SkippedRecord]]]:
+    """For each reason its count and first few records. What cleaning removed has samples of its own."""
+    store = stats.origin
+    counts = Counter(store.summary["skipped_by_reason"])
+    for removals in removal_lists(store):
+        counts -= Counter(removals.counts())
     by_reason: dict[str, list[SkippedRecord]] = {reason: [] for reason in counts}
     wanted = sum(min(count, _SKIPS_FOR_EACH_REASON) for count in counts.values())
-    for skip in stats.origin.skipped():
+    for skip in itertools.islice(store.skipped(), counts.total()):
         if len(by_reason[skip.reason]) < _SKIPS_FOR_EACH_REASON:
             by_reason[skip.reason].append(skip)
             wanted -= 1
             if not wanted:
                 break
-    return by_reason
+    return {reason: (counts[reason], records) for reason, records in by_reason.items()}
 
 
 def _changes(stats: Stats, first_example: int) -> list[_Change]:

@@ -16,6 +16,7 @@ from tokentint.paint.phrases import counted
 from tokentint.paint.picture import Folding, Panel, Picture, describe_example, make_rows
 from tokentint.plan import Fit, fit
 from tokentint.plan.fitted import LABELLED_FALSE, NOTHING_TRAINED, TOO_LONG
+from tokentint.plan.weighting import span_weights
 from tokentint.plan.windowed import preamble_lengths
 from tokentint.store import Store
 from tokentint.store.internals import places_of
@@ -32,14 +33,14 @@ class SourceInMixture:
     first_example: int
     roles: tuple[str, ...]
     """The mixture's. Pictures take their colours from these."""
-    held_out: int
+    loss_weight: float
 
 
 def sources_in(mixture: Mixture) -> list[SourceInMixture]:
     sources = mixture.sources.values()
     firsts = itertools.accumulate((len(source.training) for source in sources), initial=0)
     return [
-        SourceInMixture(source.name, first, mixture.mix.roles, source.held_out)
+        SourceInMixture(source.name, first, mixture.mix.roles, source.loss_weight)
         for source, first in zip(sources, firsts, strict=False)
     ]
 
@@ -134,6 +135,9 @@ def _picture(
         trained[positions[token_trained(fitted.take(items), layout.roles, fitted.fitting.train_on)]] = True
     colors, chunks = color_of_role[whole.colors], () if fitted.starts is None else fitted.starts[items]
 
+    source_weight = np.float32(part.loss_weight if part else 1)
+    weights = whole.per_token(span_weights(whole, layout.roles, fitted.fitting) * source_weight)
+
     panels = []
     for view, start, stop in zip(layout.views, whole.token_offsets, whole.token_offsets[1:], strict=False):
         tokens = slice(start, stop)
@@ -145,6 +149,7 @@ def _picture(
             folding,
             kept=kept[tokens],
             chunks=chunks,
+            weights=weights[tokens],
         )
         panels.append(Panel(f"{view.name}: {_sizes(kept[tokens], trained[tokens])}", rows))
     title = f"Example {number}, record {whole.record[0]}"
@@ -155,7 +160,7 @@ def _picture(
     if fitted.windows is not None and len(items) > 1:
         title, panels = (
             f"{title}, in {len(items):,} windows",
-            _window_panels(fitted, items, folding, color_of_role),
+            _window_panels(fitted, items, folding, color_of_role, source_weight),
         )
 
     facts = [
@@ -170,7 +175,9 @@ def _picture(
     return Picture(f"{title} ({places_of(store, [number])[0]})", tuple(panels), tuple(facts))
 
 
-def _window_panels(fitted: Fit, items: Ints, folding: Folding | None, color_of_role: Ints) -> list[Panel]:
+def _window_panels(
+    fitted: Fit, items: Ints, folding: Folding | None, color_of_role: Ints, source_weight: np.float32
+) -> list[Panel]:
     """A panel for each window, with only its own tokens. Of many, `folding` leaves the first and the last."""
     numbers, panels = list(range(len(items))), []
     if folding is not None and len(items) > _MOST_WINDOWS:
@@ -179,7 +186,10 @@ def _window_panels(fitted: Fit, items: Ints, folding: Folding | None, color_of_r
         window = fitted.take(items[number : number + 1])
         trained = token_trained(window, fitted.layout.roles, fitted.fitting.train_on)
         colors = color_of_role[window.colors]
-        rows = make_rows(window.ids, colors, trained, fitted.store.tokenizer.token_bytes, folding)
+        weights = window.per_token(span_weights(window, fitted.layout.roles, fitted.fitting) * source_weight)
+        rows = make_rows(
+            window.ids, colors, trained, fitted.store.tokenizer.token_bytes, folding, weights=weights
+        )
         sizes = _sizes(np.ones_like(trained), trained)
         panels.append(Panel(f"window {number + 1:,} of {len(items):,}: {sizes}", rows))
     return panels

@@ -12,9 +12,11 @@ from tokentint.core.arrays import Ints
 from tokentint.core.spans import Layout
 from tokentint.core.trained import trained_per_span
 from tokentint.plan import Fit, Pool, fit
+from tokentint.plan.fitted import try_fittings
 from tokentint.plan.ordering import grouped
 from tokentint.plan.packing import best_fit
 from tokentint.plan.shuffling import Items, permutation
+from tokentint.plan.weighting import span_weights
 from tokentint.store import Store
 
 _BLOCK = 1 << 14
@@ -72,11 +74,14 @@ class RoleStats:
     trained: int
     lengths: Spread
     """Its tokens in each sequence that has any."""
+    weight: float
+    """The sum of its trained tokens' loss weights."""
 
     def as_json(self) -> dict[str, Any]:
         return {
             "tokens": self.lengths.total,
             "trained_tokens": self.trained,
+            "weighted_tokens": self.weight,
             "lengths": self.lengths.as_json(),
         }
 
@@ -128,6 +133,14 @@ class EpochNumbers:
     @property
     def trained_tokens(self) -> int:
         return sum(role.trained for role in self.roles)
+
+    @property
+    def weight(self) -> float:
+        return sum(role.weight for role in self.roles)
+
+    @property
+    def is_weighted(self) -> bool:
+        return any(role.weight != role.trained for role in self.roles)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -199,7 +212,7 @@ def measure_fit(
     if store.layout.task != "prompt":
         items = permutation(len(fitted), *_SEEDS)
     batching = ways_to_batch(fitted, items, batch_size, width)
-    choices = tuple(_choice(fitted, length, known_roles) for length in max_lengths)
+    choices = _choices(fitted, max_lengths)
     lost = None
     if fitted.windows_would_help:
         lost = fit(store, replace(fitted.fitting, overflow="window"), roles=known_roles).trained_lost
@@ -217,6 +230,7 @@ def tally_roles(fitted: Fit | Pool, items: Ints) -> tuple[tuple[RoleStats, ...],
     layout, count = fitted.layout, len(fitted.layout.roles)
     spreads = [Spread.of(np.zeros(0, np.int64))] * count
     trained, labels = np.zeros(count, np.int64), np.zeros(len(layout.label_names) + 1, np.int64)
+    weights = np.zeros(count)
     for first in range(0, len(items), _BLOCK):
         batch = fitted.take(items[first : first + _BLOCK], ids=False)
         role, length, sizes = batch.spans["role"], batch.spans["length"], np.diff(batch.span_offsets)
@@ -227,10 +241,11 @@ def tally_roles(fitted: Fit | Pool, items: Ints) -> tuple[tuple[RoleStats, ...],
 
         learnt = trained_per_span(batch, layout.roles, fitted.fitting.train_on)
         trained += np.bincount(role, learnt, count).astype(np.int64)
+        weights += np.bincount(role, learnt * span_weights(batch, layout.roles, fitted.fitting), count)
         labels += np.bincount(
             np.zeros_like(batch.record) if batch.label is None else batch.label + 1, None, len(labels)
         )
-    roles = zip(layout.roles, range(count), trained.tolist(), spreads, strict=True)
+    roles = zip(layout.roles, range(count), trained.tolist(), spreads, weights.tolist(), strict=True)
     by_name = dict(zip(layout.label_names, labels[1:].tolist(), strict=True)) if labels[1:].any() else {}
     if by_name and labels[0]:
         by_name["(no label)"] = int(labels[0])
@@ -273,12 +288,21 @@ def lengths_to_try(stored: Spread, fitted: Fit) -> list[int]:
     return sorted(lengths.union(filter(None, (model, fitted.fitting.max_length))))
 
 
-def _choice(fitted: Fit, length: int, known_roles: Sequence[str]) -> Choice:
-    store, fitting = fitted.store, fitted.fitting
-    if length != fitting.max_length:
-        overflow: Overflow = "cut" if fitting.overflow == "error" else fitting.overflow
-        fitting = replace(fitting, max_length=length, overflow=overflow, beyond_model=True)
-        fitted = fit(store, fitting, roles=known_roles)
-    cut, dropped = fitted.examples_cut, fitted.examples_dropped
-    tokens, trained = (int(counts.sum(dtype=np.int64)) for counts in (fitted.lengths, fitted.trained))
-    return Choice(length, len(store) - cut - dropped, cut, dropped, tokens, trained)
+def _choices(fitted: Fit, max_lengths: Sequence[int]) -> tuple[Choice, ...]:
+    def counts(tried: Fit) -> list[int]:
+        tokens, trained = (int(each.sum(dtype=np.int64)) for each in (tried.lengths, tried.trained))
+        return [tried.examples_cut, tried.examples_dropped, tokens, trained]
+
+    fitting = fitted.fitting
+    overflow: Overflow = "cut" if fitting.overflow == "error" else fitting.overflow
+    others = [length for length in max_lengths if length != fitting.max_length]
+    totals = np.zeros((len(others), 4), np.int64)
+    fittings = [replace(fitting, max_length=length, overflow=overflow) for length in others]
+    for number, block in try_fittings(fitted.store, fittings):
+        totals[number] += counts(block)
+    by_length = dict(zip(others, totals.tolist(), strict=True))
+    choices = []
+    for length in max_lengths:
+        cut, dropped, tokens, trained = by_length.get(length) or counts(fitted)
+        choices.append(Choice(length, len(fitted.store) - cut - dropped, cut, dropped, tokens, trained))
+    return tuple(choices)

@@ -46,11 +46,14 @@ def stats_lines(stats: Stats) -> Iterator[Text | Table]:
 
 
 def number_tables(
-    stats: EpochNumbers, roles: Sequence[str], max_length: int | None
+    stats: EpochNumbers, roles: Sequence[str], max_length: int | None, *, is_mixture: bool = False
 ) -> Iterator[Text | Table]:
-    for table in (_role_table(stats, roles), _length_table(stats, max_length), _batching_table(stats)):
+    lengths = _length_table(stats, max_length)
+    for table in (_role_table(stats, roles), lengths, _batching_table(stats)):
         if table.row_count:
             yield from (Text(), table)
+        if table is lengths and is_mixture:
+            yield Text("  Unlike the epoch, this table has each training example once.", "dim")
 
 
 def finding_lines(findings: Sequence[Finding]) -> Iterator[Text]:
@@ -71,6 +74,11 @@ def _overview(stats: Stats) -> Iterator[tuple[str, str]]:
     yield "Recipe", facts["recipe"]
     yield "Tokenizer", f"{facts['tokenizer']}, encoded by {facts['engine']}"
     yield "Fitting", describe_fitting(fitted)
+    for test_set in facts.get("test_sets", ()):
+        yield (
+            "Test set",
+            f"{test_set['name']}: {counted(test_set['items'], 'prompt')}, from {test_set['prompt']}",
+        )
     kept = facts["records"] - facts["skipped"]
     yield "Records", f"{facts['records']:,} read = {kept:,} kept + {facts['skipped']:,} skipped"
     if facts["skipped"]:
@@ -92,17 +100,19 @@ def _overview(stats: Stats) -> Iterator[tuple[str, str]]:
 
 
 def _role_table(stats: EpochNumbers, roles: Sequence[str]) -> Table:
-    def add_row(name: Text, tokens: int, trained: int, lengths: Spread) -> None:
+    def add_row(name: Text, tokens: int, trained: int, lengths: Spread, weight: float) -> None:
         spread = [f"{lengths.percentile(mark):,}" for mark in _PERCENTILES]
-        table.add_row(name, f"{tokens:,}", percent(tokens, stats.tokens), f"{trained:,}", *spread)
+        loss = [percent(weight, stats.weight)] if stats.is_weighted else []
+        table.add_row(name, f"{tokens:,}", percent(tokens, stats.tokens), f"{trained:,}", *loss, *spread)
 
-    table = _table("Role", "tokens", "share", "trained", "min", "median", "p90", "p99", "max")
+    weighted = ["weighted loss"] if stats.is_weighted else []
+    table = _table("Role", "tokens", "share", "trained", *weighted, "min", "median", "p90", "p99", "max")
     colors = role_colors(roles)
     for role in stats.roles:
         name = Text.assemble((one_line(role.name, 24), role_style(colors[role.color])))
-        add_row(name, role.lengths.total, role.trained, role.lengths)
+        add_row(name, role.lengths.total, role.trained, role.lengths, role.weight)
     if stats.roles:
-        add_row(Text("all"), stats.tokens, stats.trained_tokens, stats.lengths)
+        add_row(Text("all"), stats.tokens, stats.trained_tokens, stats.lengths, stats.weight)
     return table
 
 

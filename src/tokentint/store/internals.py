@@ -85,8 +85,27 @@ def removal_count(store: Store) -> int:
 
 def removals_of(store: Store) -> Iterator[Removal]:
     """What cleaning removed, in the order of `store.skipped()`. A selection has none."""
-    for removals in () if store._is_part else store._removals:
+    for removals in removal_lists(store):
         yield from removals.listed(store._places_of_records)
+
+
+def removal_lists(store: Store) -> tuple[Removals, ...]:
+    return () if store._is_part else store._removals
+
+
+def tokens_removed(store: Store) -> dict[str, int]:
+    """By reason, the tokens of the examples that were built and then left out. A selection has none."""
+    tokens = Counter[str]()
+    if store._manifest.totals.duplicates and not store._is_part:
+        tokens["duplicate"] = int(store._shards.lengths[store._duplicates()].sum(dtype=np.int64))
+    for removals in filter(None, removal_lists(store)):
+        records, lengths = store._shards.records(), store._shards.lengths.sum(axis=1)
+        if store._manifest.totals.duplicates:
+            lengths[store._duplicates()] = 0
+        by_record = np.bincount(records, lengths)[removals.record]
+        for rule, count in zip(removals.rules, np.bincount(removals.rule, by_record), strict=False):
+            tokens[rule.reason] += int(count)
+    return dict(+tokens)
 
 
 def built_records(store: Store, records: Sequence[int] | Ints) -> Store:

@@ -7,25 +7,13 @@ from typing import Any
 import numpy as np
 
 from tokentint.config.batching import Fitting
-from tokentint.core.arrays import Ints
 from tokentint.errors import TokentintError
 from tokentint.mixture import Mixture, MixtureSource
 from tokentint.plan import Fit, Pool, fit
 from tokentint.plan.shuffling import Items
+from tokentint.report.funnel.steps import Amount, order_of_reason
 
 _MANY_REPEATS = 4
-
-
-@dataclass(frozen=True)
-class Amount:
-    examples: int
-    tokens: int
-    trained_tokens: int
-
-    @classmethod
-    def of(cls, fitted: Fit, items: Ints | slice = slice(None)) -> "Amount":
-        lengths, trained = fitted.lengths[items], fitted.trained[items]
-        return cls(len(lengths), int(lengths.sum(dtype=np.int64)), int(trained.sum(dtype=np.int64)))
 
 
 @dataclass(frozen=True)
@@ -45,6 +33,8 @@ class Funnel:
     token_share: float
     share: float
     """The one of those two that the mixture is counted by."""
+    loss_share: float
+    """Its part of the epoch's trained tokens, each counted by its loss weight."""
 
     @property
     def name(self) -> str:
@@ -75,7 +65,7 @@ class Funnel:
 
     def as_json(self) -> dict[str, Any]:
         counts = ("recipe", "records", "kept", "removed", "validation", "training")
-        shares = ("share", "example_share", "token_share", "repeats")
+        shares = ("share", "example_share", "token_share", "loss_share", "repeats")
         return {
             "files": self.source.cleaned.summary["sources"],
             **{name: getattr(self, name) for name in counts},
@@ -103,7 +93,8 @@ class MixtureEpoch:
 
     @property
     def removed(self) -> dict[str, int]:
-        return dict(sum((Counter(funnel.removed) for funnel in self.funnels), Counter[str]()))
+        counts = sum((Counter(funnel.removed) for funnel in self.funnels), Counter[str]())
+        return {reason: counts[reason] for reason in sorted(counts, key=order_of_reason)}
 
     @property
     def amount(self) -> Amount:
@@ -151,12 +142,14 @@ def measure_epoch(mixture: Mixture, fitting: Fitting | None = None) -> MixtureEp
     else:
         fits, items = pool.fits, pool.draw((mix.seed, 0))
 
-    amounts, first = [], 0
+    amounts, losses, first = [], [], 0
     for fitted in fits:
-        amounts.append(Amount.of(fitted, items[(first <= items) & (items < first + len(fitted))] - first))
+        drawn = items[(first <= items) & (items < first + len(fitted))]
+        amounts.append(Amount.of(fitted, drawn - first))
+        losses.append(sum(map(pool.trained_weight, pool.blocks(np.sort(drawn)))) if pool else 0)
         first += len(fitted)
     funnels = []
-    for source, fitted, amount in zip(mixture.sources.values(), fits, amounts, strict=True):
+    for source, fitted, amount, loss in zip(mixture.sources.values(), fits, amounts, losses, strict=True):
         summary = source.cleaned.summary
         example_share = amount.examples / max(len(items), 1)
         token_share = amount.tokens / max(sum(each.tokens for each in amounts), 1)
@@ -171,6 +164,7 @@ def measure_epoch(mixture: Mixture, fitting: Fitting | None = None) -> MixtureEp
                 example_share=example_share,
                 token_share=token_share,
                 share=token_share if mix.by == "tokens" else example_share,
+                loss_share=loss / (sum(losses) or 1),
             )
         )
     return MixtureEpoch(mixture, tuple(funnels), pool, items, refusal)

@@ -4,6 +4,8 @@ import os
 
 from tokentint.paint import web
 from tokentint.paint.phrases import counted
+from tokentint.report.funnel.samples import sample_removals
+from tokentint.report.funnel.steps import steps_of
 from tokentint.report.mixtures.mixture_stats import MixtureStats, mixture_findings
 from tokentint.report.page import filled, framed, store_sections, write_report
 from tokentint.report.showing import sources_in
@@ -17,18 +19,21 @@ def write_mixture_page(stats: MixtureStats, path: str | os.PathLike[str], *, for
 def render_mixture_page(stats: MixtureStats) -> str:
     epoch, mixture = stats.epoch, stats.epoch.mixture
     roles, first = mixture.mix.roles, epoch.funnels[0]
-    sections = {
-        part.name: store_sections(stats.sources[part.name], roles, part)
-        for part in sources_in(mixture)
-        if len(mixture.sources[part.name].training)
-    }
+    sources = {}
+    for funnel, part in zip(epoch.funnels, sources_in(mixture), strict=True):
+        measured = stats.sources[funnel.name]
+        sources[funnel.name] = (
+            steps_of(measured, funnel.epoch),
+            sample_removals(measured.origin, mixture.mix.stores),
+            store_sections(measured, roles, part) if funnel.training else None,
+        )
     body = filled(
         "mixture.html",
         stats=stats,
         epoch=epoch,
         by=mixture.mix.by,
         colors=web.role_classes(roles),
-        sections=sections,
+        sources=sources,
     )
     return framed(
         body,

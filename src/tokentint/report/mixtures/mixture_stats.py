@@ -20,6 +20,9 @@ from tokentint.report.mixtures.funnels import MixtureEpoch, measure_epoch
 from tokentint.report.showing import sources_in
 from tokentint.report.stats import Choice, EpochNumbers, Spread, Stats
 
+_MUCH_REMOVED = 0.1
+"""Cleaning has one finding for the mixture, and one for each source that loses this share of its records."""
+_LITTLE_LOSS = 0.25
 _ONCE_EACH = ("lengths", "by_role", "labels")
 _ONLY_OF_THE_WHOLE = (
     "path",
@@ -92,14 +95,18 @@ def _added_up(choices: tuple[Choice, ...]) -> Choice:
 
 
 def mixture_findings(measured: MixtureStats) -> list[Finding]:
-    """Each starts with the names of the sources that it is about."""
+    """Each starts with the names of the sources that it is about, unless it is about them all."""
     epoch, sources_of = measured.epoch, dict[Finding, list[str]]()
     for funnel in epoch.funnels:
         level: findings.Level = "warning" if funnel.kept else "problem"
         about_source = [Finding(level, warning) for warning in funnel.source.warnings]
-        about_source += findings.about_examples(measured.sources[funnel.name])
+        about_source += findings.about_examples(measured.sources[funnel.name], _MUCH_REMOVED)
         if funnel.warning_of_repeats:
             about_source.append(Finding("warning", funnel.warning_of_repeats))
+        if funnel.epoch.trained_tokens and funnel.loss_share < _LITTLE_LOSS * funnel.token_share:
+            shares = map(findings.percent, (funnel.token_share, funnel.loss_share))
+            text = "It is {} of an epoch's tokens, and only {} of its loss.".format(*shares)
+            about_source.append(Finding("tip", text, "If it should count for more, raise its loss_weight."))
         for finding in about_source:
             general = replace(finding, text=without_source_name(finding.text, funnel.name))
             sources_of.setdefault(general, []).append(funnel.name)
@@ -109,6 +116,10 @@ def mixture_findings(measured: MixtureStats) -> list[Finding]:
         else replace(each, text=f"{', '.join(names)}: {each.text}")
         for each, names in sources_of.items()
     ]
+    removed = [each for each in map(findings.removed_by_cleaning, measured.sources.values()) if each]
+    records = [funnel.records for funnel in epoch.funnels]
+    if removed and (len(records) > 1 or sum(removed[0].values()) < _MUCH_REMOVED * records[0]):
+        named.insert(0, findings.about_cleaning(sum(map(Counter, removed), Counter[str]()), sum(records)))
     if epoch.refusal:
         named.insert(0, Finding("problem", *epoch.refusal.split("\n", 1)))
     model_limit = None if measured.fitting.beyond_model else epoch.mixture.mix.tokenizer_info.max_length

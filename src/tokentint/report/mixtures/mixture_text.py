@@ -18,8 +18,8 @@ def mixture_lines(stats: MixtureStats) -> Iterator[Text | Table]:
         yield Text(f"  {name:11}{one_line(value)}")
     yield Text()
     yield from map(Text, source_tables(epoch))
-    yield from number_tables(stats, epoch.mixture.mix.roles, stats.fitting.max_length)
+    yield from number_tables(stats, epoch.mixture.mix.roles, stats.fitting.max_length, is_mixture=True)
     yield from finding_lines(mixture_findings(stats))
     has_notes = any(each.source.cleaned.summary["notes"] for each in epoch.funnels)
     if epoch.removed or has_notes or any(each.fit.cut or each.fit.dropped for each in epoch.funnels):
-        yield Text(HOW_TO_LIST, "dim")
+        yield Text(f"{HOW_TO_LIST} --html FILE shows each source's funnel, with samples.", "dim")

@@ -74,18 +74,37 @@ def _records_table(epoch: MixtureEpoch) -> list[list[Any]]:
             [each.name, each.recipe, each.records, *by_reason, each.kept, each.validation, each.training]
         )
     by_reason = (-count for count in removed.values())
-    return [*table, ["all", "", epoch.total("records"), *by_reason, *map(epoch.total, counts)]]
+    table.append(["all", "", epoch.total("records"), *by_reason, *map(epoch.total, counts)])
+    cut = [each.fit.examples_cut for each in epoch.funnels]
+    dropped = [each.fit.examples_dropped for each in epoch.funnels]
+    for heading, examples in (("examples cut", cut), ("examples dropped", dropped)):
+        if any(examples):
+            table = _with_column(table, [heading, *examples, sum(examples)])
+    return table
 
 
 def _epoch_table(epoch: MixtureEpoch) -> list[list[Any]]:
     mix = epoch.mixture.mix
-    table: list[list[Any]] = [["An epoch", f"share of {mix.by}", "examples", "tokens", "trained", "repeats"]]
+    table: list[list[Any]] = [
+        ["An epoch", f"share of {mix.by}", "examples", "tokens", "trained", "of the loss", "repeats"]
+    ]
     for each in epoch.funnels:
-        table.append([each.name, percent(each.share), *astuple(each.epoch), f"{each.repeats:.2f}"])
-    table.append(["all", "", *astuple(epoch.amount), ""])
+        table.append(
+            [
+                each.name,
+                percent(each.share),
+                *astuple(each.epoch),
+                percent(each.loss_share),
+                f"{each.repeats:.2f}",
+            ]
+        )
+    table.append(["all", "", *astuple(epoch.amount), "", ""])
     if mix.loss_weight is None:
         return table
-    column = ["loss weight", *(f"{weight:g}" for weight in mix.loss_weight), ""]
+    return _with_column(table, ["loss weight", *(f"{weight:g}" for weight in mix.loss_weight), ""])
+
+
+def _with_column(table: list[list[Any]], column: list[Any]) -> list[list[Any]]:
     return [[*row, cell] for row, cell in zip(table, column, strict=True)]
 
 
