@@ -1,11 +1,13 @@
 """A mistake in a mixture file is named with its key, before any work."""
 
+import json
 import os
 
 import pytest
 
 import tokentint as tt
 from tests import small_tokenizers
+from tests.mixture.project import files_in
 from tests.support import write_jsonl
 from tokentint.cli.flags import FLAGS
 from tokentint.errors import TokentintError
@@ -107,7 +109,10 @@ path = "data/news.csv"
 recipe = "mine.toml"
 """)
     monkeypatch.chdir(project.root)
-    both = tt.mix("project/mix.toml")
+    (project.root / "chatml").write_text("This file is not beside the mixture file.")
+    with monkeypatch.context() as patched:
+        patched.delattr(os, "chdir")  # Other threads may rely on the working folder.
+        both = tt.mix("project/mix.toml")
     assert both.path == project.folder / "mixed"
     assert {name: len(store) for name, store in both.stores.items()} == {"chatml": 5, "mine": 2, "recipe": 5}
     assert both.stores["chatml"][0].text.startswith("<|im_start|>")
@@ -120,6 +125,23 @@ recipe = "mine.toml"
     assert both.validation == {}
     with pytest.warns(UserWarning, match="uses no chat template"):
         assert tt.export(both, "text.jsonl", to="messages").examples == 12
+
+
+def test_folders_and_modules_are_found_from_the_file_and_named_as_it_names_them(project, monkeypatch):
+    (project.data / "parts").mkdir()
+    write_jsonl(project.data / "parts" / "train.jsonl", project.tasks)
+    (project.folder / "beside_the_mixture.py").write_text("def same(row):\n    return row\n")
+    project.change('"data/tasks.jsonl"', '"data/parts"\ntransform = "beside_the_mixture:same"')
+    project.change('"data/news.csv"', '"data/**/new?.csv"')
+    monkeypatch.chdir(project.data)
+    mixture = project.build().mixture
+    files = [source.cleaned.summary["sources"] for source in mixture.sources.values()]
+    assert files == [["data/parts/train.jsonl"], ["data/news.csv"]]
+    # A store notes its folder once, so that an export as messages can read the data again.
+    noted = json.dumps({"folder": str(project.folder)}, separators=(",", ":"))[1:-1].encode()
+    for name, content in files_in(project.out).items():
+        content = content.encode() if isinstance(content, str) else content
+        assert bytes(project.root) not in content.replace(noted, b""), name
 
 
 def test_the_fast_encoder_is_built_once_for_all_sources(project, monkeypatch):

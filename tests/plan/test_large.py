@@ -79,6 +79,6 @@ def test_stats_map_each_shard_a_few_times_also_where_not_all_can_stay_mapped(tmp
     mapped, map_shard = [], table.Shard.map
     monkeypatch.setattr(table.Shard, "map", lambda path: (mapped.append(path), map_shard(path))[1])
     monkeypatch.setattr(table, "_MAPPED_AT_MOST", 8)
-    assert len(measure(tt.open(path), Fitting()).choices) > 2
+    assert len(measure(tt.open(path), Fitting(overflow="drop")).choices) > 2
     assert len(set(mapped)) > 16
     assert len(mapped) <= 4 * len(set(mapped))

@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,8 +34,6 @@ from tokentint.store.provenance import LiveInputs, manifest_of, remember_inputs
 from tokentint.store.removals import Removals
 from tokentint.tokenize import Tokenizer
 from tokentint.wording import as_keys, spell
-
-_CHANGING_FOLDER = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -76,7 +73,7 @@ def build_mixture(
     folder = _folder_for(file, out)
     with writing.explained(folder):
         on_disk.refuse_foreign_folder(folder)
-    with paths_start_at(file.folder), _in_folder(file.folder), contextlib.ExitStack() as stack:
+    with paths_start_at(file.folder), contextlib.ExitStack() as stack:
         with errors_at(file.name):
             check_named_files(file)
             check_rule_roles(file)
@@ -130,16 +127,6 @@ def _folder_for(file: MixtureFile, out: str | os.PathLike[str] | None) -> Path:
             value=named,
         )
     return Path(file.folder if out is None else "", os.path.expanduser(named)).absolute()
-
-
-@contextlib.contextmanager
-def _in_folder(folder: str) -> Iterator[None]:
-    """Every path in the file then means what it means to `prepare`, and places name files as the file does.
-
-    So the result does not depend on where the command is run.
-    """
-    with _CHANGING_FOLDER, contextlib.chdir(folder):
-        yield
 
 
 def _keep_renamed_stores(folder: Path, file: MixtureFile, before: MixtureManifest | None) -> None:
