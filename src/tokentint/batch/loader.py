@@ -10,6 +10,7 @@ import numpy as np
 from tokentint.batch import checkpoint
 from tokentint.batch.collating import Batch, Collator
 from tokentint.batch.forests import PAIR_IDX
+from tokentint.batch.ignored_keys import watch_next_model_call
 from tokentint.batch.refusals import check_collator
 from tokentint.batch.unpadded import examples, read_columns
 from tokentint.config.batching import Fitting, LoaderSettings
@@ -99,6 +100,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """One epoch: from its start, or from the checkpoint that was loaded in it."""
+        watch_next_model_call(self.collate, self.pool)
         epoch, steps = self._epoch, len(self)
         for step in range(self._start // self._step_rows, steps):
             batch = self.batch(step, epoch)
