@@ -148,6 +148,11 @@ def _drop_rule(given: Any, where: str) -> DropRule:
             f"nothing has both shorter_than = {rule.shorter_than} and longer_than = {rule.longer_than}.",
             "All conditions of one rule must hold. To drop short records and long ones, write two rules.",
         )
+    if "\b" in re.sub(r"\[.*?\]", "", rule.matches or ""):
+        raise wrong(
+            f"matches is {rule.matches!r}, which has a backspace character where \\b was probably meant.",
+            "A backslash stays as it is in TOML's single quotes, '\\bword', and in Python's r\"\\bword\".",
+        )
     try:
         re.compile(rule.matches or "")
     except (re.error, RecursionError, OverflowError) as error:
