@@ -22,7 +22,7 @@ from tokentint.clean.overlap.coverage import Covered
 from tokentint.clean.overlap.overlapping import OverlapFinder
 from tokentint.clean.overlap.prompts import PromptSet, read_test_sets
 from tokentint.clean.own_text import OwnText
-from tokentint.clean.prompt_digests import prompt_digests
+from tokentint.clean.prompt_digests import PromptDigests, group_digests, prompt_digests
 from tokentint.clean.word_hashes import Hashes
 from tokentint.config.cleaning import CleanSettings, DropRule
 from tokentint.core.arrays import Bools, Ints
@@ -30,7 +30,7 @@ from tokentint.core.progress import Bar
 from tokentint.store import Store
 from tokentint.store.removals import Removals
 
-CLEANING_RULES = 1
+CLEANING_RULES = 2
 """Raise it whenever the same stores and settings would give other removals, so that none is reused."""
 
 OwnRules = Mapping[str, Sequence[DropRule]]
@@ -42,7 +42,7 @@ class StoreFindings(NamedTuple):
     records: Ints
     """All that the store has, in rising order, with those to be removed."""
     prompts: Hashes
-    """For each of `records`, a digest of its prompt. Equal prompts have equal ones in every store."""
+    """For each of `records`, a digest that it shares with all records, in any store, that share a prompt."""
 
 
 def rules_digest(
@@ -57,7 +57,7 @@ def rules_digest(
 
 class _BlockFindings(NamedTuple):
     records: Ints
-    prompts: Hashes
+    prompts: PromptDigests | None
     verdicts: list[Verdicts]
     overlapping: Covered | None
     fingerprints: Fingerprints | None
@@ -73,7 +73,7 @@ class _BlockTask:
     def __call__(self, store: str, text: OwnText) -> _BlockFindings:
         return _BlockFindings(
             text.records,
-            prompt_digests(text) if self.with_prompts else np.empty(0, np.uint64),
+            prompt_digests(text) if self.with_prompts else None,
             [judge(rule, text) for rule in self.filters[store]],
             None if self.overlap is None else self.overlap.overlapping(text),
             None if self.duplicates is None else fingerprints_of(text, self.duplicates),
@@ -100,14 +100,15 @@ def find_removals(
     for name, rules in own_drop.items():
         check_roles(rules, [stores[name].layout], name)
     test_sets = read_test_sets(settings, bar=bar) if test_sets is None else test_sets
-    prompts = [item.prompt for test_set in test_sets for item in test_set.items]
+    items = [item.prompt for test_set in test_sets for item in test_set.items]
+    overlap = OverlapFinder(items, [store.tokenizer for store in stores.values()]) if items else None
     filters = {name: [*settings.drop, *own_drop.get(name, ())] for name in stores}
-    task = _BlockTask(filters, OverlapFinder(prompts) if prompts else None, settings.threshold, with_prompts)
+    task = _BlockTask(filters, overlap, settings.threshold, with_prompts)
     duplicates = None if settings.threshold is None else DuplicateFinder(stores, settings.threshold)
 
     lists = {name: RemovalList(test_sets) for name in stores}
     records = dict.fromkeys(stores, np.empty(0, np.int64))
-    digests = dict.fromkeys(stores, np.empty(0, np.uint64))
+    prompts: list[PromptDigests] = []
     for name, results in groupby(
         scan(stores, task, workers=workers, bar=bar, label="Cleaning"), itemgetter(0)
     ):
@@ -117,7 +118,7 @@ def find_removals(
                 duplicates.add(name, block.fingerprints)
             blocks.append(block._replace(fingerprints=None))
         records[name] = np.concatenate([block.records for block in blocks])
-        digests[name] = np.concatenate([block.prompts for block in blocks])
+        prompts += [block.prompts for block in blocks if block.prompts is not None]
         applied = _filters_that_apply(filters[name], blocks, lists[name], name)
         for block in blocks:
             is_left = _remove_from(block, applied, lists[name])
@@ -131,8 +132,10 @@ def find_removals(
                 twin.matched_record,
                 None if twin.is_exact else twin.similarity,
             )
+    digests = np.split(group_digests(prompts), np.cumsum([*map(len, records.values())]))
     return {
-        name: StoreFindings(lists[name].finished(stores), records[name], digests[name]) for name in stores
+        name: StoreFindings(lists[name].finished(stores), records[name], digests[number])
+        for number, name in enumerate(stores)
     }
 
 

@@ -39,8 +39,11 @@ class OwnText:
     """For each passage, its place in `layout.roles`."""
     view: NDArray[np.uint8]
     """For each passage, the first view that has it: 1 for a pair's rejected answer."""
+    conversation: NDArray[np.int64]
+    """For each passage, a number that rises with each record, and where a record starts anew, as with a
+    `transform` that gives several examples, or with each path through a tree of replies."""
     is_prompt: Bools
-    """For each passage, whether it comes before the first answer that the model would generate."""
+    """For each passage, whether it comes before its conversation's first answer that is to be generated."""
     tokens: NDArray[np.int64]
     """For each passage, how many tokens hold some of it."""
 
@@ -79,6 +82,7 @@ class OwnText:
             offsets=offsets_of(np.diff(self.offsets)[is_kept]),
             role=self.role[is_kept],
             view=self.view[is_kept],
+            conversation=self.conversation[is_kept],
             is_prompt=self.is_prompt[is_kept],
             tokens=self.tokens[is_kept],
         )
@@ -86,6 +90,15 @@ class OwnText:
     def first_of_each(self, passages: Ints) -> NDArray[np.int64]:
         """Like `first_passages`, for a list of only these passages, which are in rising order."""
         return np.searchsorted(passages, self.first_passages)
+
+
+def first_of_runs(conversation: Ints) -> NDArray[np.int64]:
+    """Like `first_passages`, for the conversations.
+
+    >>> first_of_runs(np.array([1, 1, 3])).tolist(), first_of_runs(np.array([], int)).tolist()
+    ([0, 2, 3], [0])
+    """
+    return np.append(np.flatnonzero(np.diff(conversation, prepend=-1)), len(conversation))
 
 
 def roles_among(layout: Layout, *roles: str) -> Bools:
@@ -119,6 +132,7 @@ def with_passages_replaced(
         offsets=offsets_of(sizes),
         role=text.role[source],
         view=text.view[source],
+        conversation=text.conversation[source],
         is_prompt=text.is_prompt[source],
         tokens=all_tokens,
     )

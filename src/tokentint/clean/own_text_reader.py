@@ -9,7 +9,13 @@ from numpy.typing import NDArray
 
 from tokentint.clean.decoding import vocabulary_of
 from tokentint.clean.fixed_words import fields_between, phrases_of, recipe_in, surroundings_of
-from tokentint.clean.own_text import CONTEXT_ROLES, OwnText, roles_among, with_passages_replaced
+from tokentint.clean.own_text import (
+    CONTEXT_ROLES,
+    OwnText,
+    first_of_runs,
+    roles_among,
+    with_passages_replaced,
+)
 from tokentint.core.arrays import Bools, Ints, offsets_of, row_sums
 from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, REPEATED, Sequences
 from tokentint.store import Store
@@ -35,7 +41,8 @@ class OwnTextReader:
         batch = self._shards.take(rows)
         self._shards.release()
         first_examples = np.flatnonzero(np.diff(batch.record, prepend=-1))
-        spans, sequence = self._own_spans(batch)
+        goes_on = self._goes_on(batch)
+        spans, sequence = self._own_spans(batch, goes_on)
         role, flags, lengths = (batch.spans[name][spans] for name in ("role", "flags", "length"))
 
         starts_passage = np.ones(len(spans), bool)
@@ -47,6 +54,7 @@ class OwnTextReader:
 
         example, view = np.divmod(sequence[firsts], len(self._layout.views))
         first_passages = np.append(np.searchsorted(example, first_examples), len(firsts))
+        conversation = np.cumsum(~goes_on)[example]
         is_generated = row_sums(flags & GENERATED, bounds) > 0
         labels = np.full(len(batch.record), -1, np.int32) if batch.label is None else batch.label
         text = OwnText(
@@ -58,7 +66,8 @@ class OwnTextReader:
             offsets=span_offsets[bounds],
             role=role[firsts],
             view=view.astype(np.uint8),
-            is_prompt=self._before_first_answer(role[firsts], is_generated, first_passages),
+            conversation=conversation,
+            is_prompt=self._before_first_answer(role[firsts], is_generated, conversation),
             tokens=row_sums(lengths, bounds),
         )
         if self._is_chat:
@@ -70,7 +79,15 @@ class OwnTextReader:
         text = with_passages_replaced(text, self._without_surroundings(text, batch, spans))
         return _as_valid_utf8(_without_repeated_fields(text))
 
-    def _own_spans(self, batch: Sequences) -> tuple[Ints, Ints]:
+    def _goes_on(self, batch: Sequences) -> Bools:
+        """For each example, whether it goes on with the chat of the one before, which its template split."""
+        goes_on = np.zeros(len(batch.record), bool)
+        if self._is_chat and self._layout.task == "generate":
+            is_open = row_sums(batch.spans["flags"] & FINAL, batch.span_offsets) == 0
+            goes_on[1:] = is_open[:-1] & (np.diff(batch.record) == 0)
+        return goes_on
+
+    def _own_spans(self, batch: Sequences, goes_on: Bools) -> tuple[Ints, Ints]:
         """The spans that hold the records' text, in the order of the passages, and each one's sequence."""
         flags, role, views = batch.spans["flags"], batch.spans["role"], len(self._layout.views)
         sequence = np.repeat(np.arange(len(batch.span_offsets) - 1), np.diff(batch.span_offsets))
@@ -83,10 +100,7 @@ class OwnTextReader:
             return spans, sequence[spans]
 
         # Without the history that an earlier view, or an earlier example of the conversation, has already.
-        is_later = np.arange(len(batch.span_offsets) - 1) % views > 0
-        if self._layout.task == "generate":
-            is_open = row_sums(flags & FINAL, batch.span_offsets) == 0
-            is_later[1:] = is_open[:-1] & (np.diff(batch.record) == 0)
+        is_later = goes_on if views == 1 else np.arange(len(batch.span_offsets) - 1) % views > 0
         if is_later.any():
             is_before_answer = _earlier_in_row(flags & GENERATED != 0, batch.span_offsets) == 0
             is_history = is_before_answer & (flags & GENERATED == 0)
@@ -98,8 +112,9 @@ class OwnTextReader:
         spans = np.flatnonzero(is_own)
         return spans, sequence[spans]
 
-    def _before_first_answer(self, role: Ints, is_generated: Bools, first_passages: Ints) -> Bools:
+    def _before_first_answer(self, role: Ints, is_generated: Bools, conversation: Ints) -> Bools:
         """An assistant's opening greeting answers nothing, so the prompt goes on after it."""
+        first_passages = first_of_runs(conversation)
         is_question = ~is_generated & ~roles_among(self._layout, *CONTEXT_ROLES)[role]
         is_answer = is_generated & (_earlier_in_row(is_question, first_passages) > 0)
         return np.asarray(~is_generated & (_earlier_in_row(is_answer, first_passages) == 0))

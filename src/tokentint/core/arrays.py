@@ -41,6 +41,16 @@ def ranges(starts: Ints, lengths: Ints) -> NDArray[np.int64]:
     return np.repeat(shifts, lengths) + np.arange(offsets[-1], dtype=np.int64)
 
 
+def distinct(values: Ints) -> Ints:
+    """`np.unique`, which in newer releases hashes, and is several times slower. It sorts `values` in place.
+
+    >>> distinct(np.array([3, 1, 3])).tolist()
+    [1, 3]
+    """
+    values.sort()
+    return values.compress(np.diff(values, prepend=values[:1] - 1) != 0)
+
+
 def splitmix(steps: NDArray[np.uint64], state: int) -> NDArray[np.uint64]:
     """SplitMix64's output after so many steps from `state`. No two steps give the same.
 

@@ -34,6 +34,7 @@ CHATS = [
         ([{"role": "assistant", "shorter_than": 3}, {"role": "user", "matches": "sky|think"}], [1, 3]),
         ([{"role": "system", "longer_than": 0}], [2]),
         ([{"role": "system", "shorter_than": 1}], [0, 1, 3]),
+        ([{"matches": "[\0-\b]"}], []),
         ([{"matches": "helpful AI assistant|im_start"}], []),
     ],
     ids=str,
@@ -73,15 +74,15 @@ def test_a_rule_leaves_alone_a_source_without_its_role(smollm2):
     assert "not applied to the source tasks" in findings["tasks"].removals.warnings[0]
 
 
-def test_a_prompt_has_one_digest_in_any_wrapping(smollm2):
-    task = {"instruction": "Add these.", "input": "2, 3", "output": "5"}
-    chats = [
-        chat("Add these.\n\n2, 3", "Five.", "More.", "No.", system="Be kind."),
-        chat("these. Add 2, 3", "5"),
-    ]
-    stores = {"chats": tt.prepare(chats, smollm2), "tasks": tt.prepare([task], smollm2)}
-    (same, other), (of_task,) = (each.prompts for each in find_removals(stores, CleanSettings()).values())
-    assert same == of_task != other
+def test_the_prompt_of_a_records_second_pair_is_no_answer(smollm2):
+    def twice(row):
+        return [row, row | {"prompt": chat("Which?", "Sorry, which what?", "Bird.")["messages"]}]
+
+    rows = [{"prompt": "Which bird?", "chosen": answer, "rejected": "No."} for answer in ("A tit.", "Sorry.")]
+    data = tt.prepare(rows, smollm2, transform=twice, drop={"role": "rejected", "matches": "Sorry"})
+    assert removed(data) == []
+    data = tt.prepare(rows, smollm2, transform=twice, drop={"role": "chosen", "matches": "Sorry"})
+    assert removed(data) == [1]
 
 
 def test_a_role_that_no_record_has_is_told(smollm2):
@@ -96,6 +97,7 @@ def test_a_role_that_no_record_has_is_told(smollm2):
         ({"role": "asistant", "longer_than": 1}, "role is 'asistant'.*\nDid you mean assistant"),
         ({"role": "template", "longer_than": 1}, "role is 'template'"),
         ({"matches": "a("}, r"matches is 'a\(', which is not a regular"),
+        ({"matches": "\bsorry\b"}, "backspace.*\n.*single quotes"),
         ({"matches": ""}, "matches is ''"),
         ({"match": "a"}, "has no key 'match'.\nDid you mean matches"),
         ({"role": "user"}, "no condition"),

@@ -13,6 +13,7 @@ import pytest
 
 import tokentint as tt
 from tests.clean.rules.records import chat, removed
+from tests.small_tokenizers import DEEPSEEK_EOS, deepseek_style
 from tests.support import DATA, needs_shared, write_jsonl
 from tokentint.clean import read_test_sets
 from tokentint.clean.overlap import coverage
@@ -119,13 +120,14 @@ def test_records_go_as_by_a_plain_implementation(smollm2):
     ]
 
 
-def test_a_prompt_is_found_as_a_tokenizer_would_normalize_it(gpt2):
+@pytest.mark.parametrize(("form", "gone"), [(None, []), ("NFC", [1]), ("NFKC", [1, 2])])
+def test_a_prompt_is_normalized_just_as_the_tokenizer_normalizes(form, gone, tmp_path):
+    described = json.loads((deepseek_style() / "tokenizer.json").read_bytes())
+    (tmp_path / "tokenizer.json").write_text(json.dumps(described | {"normalizer": form and {"type": form}}))
     prompt = "Thủ đô của Việt Nam là thành phố nào ở miền Bắc?"
-    rows = [{"instruction": text, "output": "Yes."} for text in (QUESTION, prompt)]
-    data = tt.prepare(
-        rows, gpt2, overlap=[{"prompt": OTHER}, {"prompt": unicodedata.normalize("NFD", prompt)}]
-    )
-    assert [(skip.record, skip.matched) for skip in data.skipped()] == [(1, "the records, index 1")]
+    rows = [{"instruction": text, "output": "Yes."} for text in (QUESTION, prompt, "Solve x2 = 4.")]
+    items = [{"prompt": unicodedata.normalize("NFD", prompt)}, {"prompt": "Solve x² = 4."}]
+    assert removed(tt.prepare(rows, tmp_path, eos_token=DEEPSEEK_EOS, overlap=items)) == gone
 
 
 def test_the_words_of_a_template_are_no_overlap(gpt2):

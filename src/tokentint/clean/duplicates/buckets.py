@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokentint.clean.duplicates.sketches import differing_bins, most_differing_bins
 from tokentint.clean.word_hashes import Hashes
-from tokentint.core.arrays import Bools, Ints
+from tokentint.core.arrays import Bools, Ints, distinct
 
 _LARGEST_BUCKET = 8
 _EXTRA_BANDS = 3
@@ -53,10 +53,10 @@ def candidates_among(
             in_crowd = is_crowded[later] & is_crowded[earlier]
             kept.append((later << 32 | earlier)[(margin > 0) & ~in_crowd])
             np.maximum.at(best[number % len(best)], later[in_crowd], (margin << 32 | earlier)[in_crowd])
-        pairs = _distinct(np.concatenate(kept))
+        pairs = distinct(np.concatenate(kept))
     for partners in best:
         later = np.flatnonzero(partners)
-        pairs = _distinct(np.append(pairs, later << 32 | partners[later] & 0xFFFFFFFF))
+        pairs = distinct(np.append(pairs, later << 32 | partners[later] & 0xFFFFFFFF))
     return Candidates(pairs >> 32, pairs & 0xFFFFFFFF, is_crowded)
 
 
@@ -104,8 +104,3 @@ def _pairs_within(members: Ints, keys: Keys, steps: int) -> Iterator[tuple[Ints,
         for start in range(0, len(places), _PAIRS_AT_ONCE):
             part = places[start : start + _PAIRS_AT_ONCE]
             yield members[part + step], members[part]
-
-
-def _distinct(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
-    numbers.sort()
-    return numbers.compress(np.diff(numbers, prepend=-1) != 0)

@@ -110,10 +110,10 @@ class Comparer:
         return jaccard(chosen, other_rejected) + jaccard(rejected, other_chosen) > straight
 
     def _both_have(self, record: int, other: int, part: int) -> bool:
-        offset = self._offsets.item
-        return offset(part, record) < offset(part, record + 1) and offset(part, other) < offset(
-            part, other + 1
-        )
+        return self._has(record, part) and self._has(other, part)
+
+    def _has(self, record: int, part: int) -> bool:
+        return bool(self._offsets.item(part, record) < self._offsets.item(part, record + 1))
 
 
 def jaccard(ours: Hashes, theirs: Hashes) -> float:

@@ -174,10 +174,8 @@ class _AllSketches:
 
     def __init__(self, room: int, threshold: float) -> None:
         self._threshold = threshold
-        self._has_ngrams, self._signatures = (
-            np.zeros(room, bool),
-            np.empty((room, SIGNATURE_WIDTH), np.uint64),
-        )
+        self._has_ngrams = np.zeros(room, bool)
+        self._signatures = np.empty((room, SIGNATURE_WIDTH), np.uint64)
         self._keys = Spill(np.uint32)
         self._blocks: list[tuple[slice | Ints, int, int]] = []
 
@@ -196,12 +194,12 @@ class _AllSketches:
             done += len(sketches.has_ngrams)
 
         records = np.flatnonzero(is_original & self._has_ngrams[: len(is_original)])
-        found = candidates_among(records, self._bands(), self._signatures, self._threshold)
-        is_compared = found.is_crowded.copy()
-        is_compared[found.later] = is_compared[found.earlier] = True
+        pairs = candidates_among(records, self._bands(), self._signatures, self._threshold)
+        is_compared = pairs.is_crowded.copy()
+        is_compared[pairs.later] = is_compared[pairs.earlier] = True
         compared, renumbered = np.flatnonzero(is_compared), offsets_of(is_compared)
         candidates = Candidates(
-            renumbered[found.later], renumbered[found.earlier], found.is_crowded[compared]
+            renumbered[pairs.later], renumbered[pairs.earlier], pairs.is_crowded[compared]
         )
         comparer = Comparer(
             reader.map(ngram_sets_of, compared, "Reading similar records"), len(compared), self._threshold

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.clean.word_hashes import Hashes
-from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums, splitmix
+from tokentint.core.arrays import Bools, Ints, distinct, offsets_of, ranges, row_sums, splitmix
 
 GRAM = 8
 _COMMON = 8
@@ -67,12 +67,6 @@ def find_sorted(wanted: NDArray[np.generic], among: NDArray[np.generic]) -> tupl
     """Where each wanted value is in a sorted array that is not empty, and whether it is there."""
     places = np.minimum(np.searchsorted(among, wanted), len(among) - 1)
     return places, among[places] == wanted
-
-
-def _distinct(values: Ints) -> Ints:
-    """`np.unique`, which in newer releases hashes, and is several times slower than sorting."""
-    values = np.sort(values)
-    return values.compress(np.diff(values, prepend=values[:1] - 1) != 0)
 
 
 def _batches(sizes: Ints) -> Iterator[slice]:
@@ -161,7 +155,7 @@ class CoverageIndex:
             counts = np.clip(limit - before, 0, sizes) - skipped
             for part in _batches(counts):
                 items = self.listed[ranges(firsts[part] + skipped[part], counts[part])]
-                pairs = _distinct(np.repeat(texts[part], counts[part]) * len(self.lengths) + items)
+                pairs = distinct(np.repeat(texts[part], counts[part]) * len(self.lengths) + items)
                 self._keep_best(*np.divmod(pairs, len(self.lengths)), held, best_item, best_share)
             tried, limit = limit, 16 * limit
         matching = np.flatnonzero(best_item >= 0)
@@ -178,7 +172,7 @@ class CoverageIndex:
         starts, grams = starts[occurs], grams[occurs]
         texts = np.searchsorted(offsets, starts, "right") - 1
         is_within_text = starts + GRAM <= offsets[texts + 1]
-        return _distinct((texts * len(self.hashes) + grams)[is_within_text])
+        return distinct((texts * len(self.hashes) + grams)[is_within_text])
 
     def _keep_best(
         self, texts: Ints, items: Ints, held: Ints, best_item: Ints, best_share: NDArray[np.float64]
@@ -220,7 +214,7 @@ def _touched(starts: Ints, lengths: Ints) -> Hashes:
 def _lists(grams: Ints, items: Ints, gram_count: int, lengths: Ints) -> tuple[Ints, Ints]:
     """Each 8-gram's items, the shortest first, and where each 8-gram's start."""
     shortest_first = np.argsort(lengths, kind="stable").astype(np.int32)
-    pairs = _distinct(grams.astype(np.int64) * len(lengths) + np.argsort(shortest_first)[items])
+    pairs = distinct(grams.astype(np.int64) * len(lengths) + np.argsort(shortest_first)[items])
     counts = np.bincount(pairs // len(lengths), minlength=gram_count)
     return shortest_first[pairs % len(lengths)], offsets_of(counts).astype(np.int32)
 

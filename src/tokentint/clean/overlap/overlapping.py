@@ -1,7 +1,8 @@
 """The records of a block that overlap a test item."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Literal
 from unicodedata import normalize
 
 import numpy as np
@@ -11,17 +12,19 @@ from tokentint.clean.own_text import OwnText
 from tokentint.clean.prompt_digests import digests_of, said_by_user, words_by_record
 from tokentint.clean.word_hashes import HashedWords, words_of
 from tokentint.core.arrays import Bools, Ints
+from tokentint.tokenize import Tokenizer
 
 
 class OverlapFinder:
     """Made once from the items' prompts, each of which has a word, and then sent to the workers."""
 
-    def __init__(self, prompts: Sequence[str]) -> None:
-        # A store holds text as its tokenizer normalized it, so a prompt is looked for in those forms too.
+    def __init__(self, prompts: Sequence[str], tokenizers: Iterable[Tokenizer]) -> None:
+        # A store holds text as its tokenizer normalized it, so a prompt is looked for in that form too.
+        normal_forms = sorted({form for tokenizer in tokenizers if (form := _normal_form_of(tokenizer))})
         forms = [(prompt, number) for number, prompt in enumerate(prompts)]
         for number, prompt in enumerate(prompts):
             if not prompt.isascii():
-                others = dict.fromkeys((normalize("NFC", prompt), normalize("NFKC", prompt)))
+                others = dict.fromkeys(normalize(form, prompt) for form in normal_forms)
                 forms += [(form, number) for form in others if form != prompt and re.search(r"\w", form)]
         self._item_of_form = np.array([number for _, number in forms])
         words = words_of(form for form, _ in forms)
@@ -55,3 +58,12 @@ class OverlapFinder:
         texts = np.flatnonzero(wanted & np.isin(words.counts, self._lengths))
         places, is_equal = find_sorted(digests_of(words.take(texts)), self._digests)
         return texts[is_equal], self._first_items[places[is_equal]]
+
+
+def _normal_form_of(tokenizer: Tokenizer) -> Literal["NFC", "NFKC"] | None:
+    """The Unicode form to which it brings text, as T5's does to NFKC and Qwen's to NFC."""
+    if tokenizer.encode("x\N{SUPERSCRIPT TWO}") == tokenizer.encode("x2"):
+        return "NFKC"
+    if tokenizer.encode("e\N{COMBINING ACUTE ACCENT}") == tokenizer.encode("é"):
+        return "NFC"
+    return None
