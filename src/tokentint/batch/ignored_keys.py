@@ -29,7 +29,7 @@ def watch_next_model_call(collator: Collator, pool: Pool) -> None:
         return
     import torch
 
-    # The hook is gone before anything is compiled, so torch's warning does not apply.
+    # torch warns that the hook will see the compiled wrapper too, which is just what it is for.
     warnings.filterwarnings("ignore", r"Using `torch\.compile\(module\)` when there are global hooks")
     _waiting.append(torch.nn.modules.module.register_module_forward_pre_hook(_before_call))
 
@@ -39,7 +39,7 @@ def _before_call(module: Any, _args: Any) -> None:
     import torch
 
     if torch.compiler.is_compiling() or not _waiting:
-        return
+        return  # Compiled code depends on this hook, and would be compiled again without it.
     _waiting.pop().remove()
     stock_class = sys.modules[_MODELS].PreTrainedModel
     model = next((part for part in module.modules() if isinstance(part, stock_class)), None)

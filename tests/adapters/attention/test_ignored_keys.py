@@ -76,11 +76,15 @@ def test_a_call_that_fails_keeps_its_error_and_no_hook(prefixed):
     assert_no_hooks(model)
 
 
-def test_a_compiled_module_is_compiled_once_and_whole(prefixed):
-    graphs = []
-    embedding = torch.nn.Embedding(400, 4)
-    model = torch.compile(embedding, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+@pytest.mark.parametrize("in_a_function", [False, True])
+def test_compiled_code_is_compiled_once_and_whole(in_a_function, prefixed):
+    graphs, embedding = [], torch.nn.Embedding(400, 4)
+    step = (lambda ids: embedding(ids)) if in_a_function else embedding
+    model = torch.compile(
+        step, backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True
+    )
     for batch in DataLoader(prefixed, 1, **SHARED):
         model(batch["input_ids"])
     assert len(graphs) == 1
-    assert_no_hooks(model)
+    embedding(batch["input_ids"])
+    assert_no_hooks(embedding)
