@@ -19,7 +19,7 @@ from tests.compatibility.test_format_2 import STORE
 from tests.support import made_up_rows, run_command, shard_bytes, write_jsonl
 from tokentint.errors import DataError, StoreError
 from tokentint.run.build import shards_taken_over
-from tokentint.run.building.cluster_helpers import ClusterHelpers
+from tokentint.run.building.cluster_hashers import ClusterHashers
 from tokentint.run.local_ray import private_ray
 from tokentint.sources.chunks.chunk import FileRange
 from tokentint.store.format.fetching import Fetcher
@@ -227,7 +227,7 @@ class TestTwoNodes:
     def test_a_path_that_means_something_else_on_the_nodes(self, small, tmp_path, monkeypatch, probed):
         path = write_jsonl(tmp_path / "a.jsonl", made_up_rows(500))
         alone = tt.prepare(path, small, out=tmp_path / "alone")
-        monkeypatch.setattr(ClusterHelpers, "are_worth_it", lambda *_: probed)
+        monkeypatch.setattr(ClusterHashers, "are_worth_it", lambda *_: probed)
         monkeypatch.chdir(tmp_path)
         tt.prepare("/proc/self/cwd/a.jsonl", small, out="/proc/self/cwd/store", executor="ray")
         assert shard_bytes(tmp_path / "store") == shard_bytes(alone.path)

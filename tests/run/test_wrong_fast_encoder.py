@@ -76,3 +76,14 @@ def test_every_worker_stops_using_it(gpt2_folder, tmp_path, monkeypatch):
     assert "every shard was made again" in result.stderr
     assert "disagreed" in json.loads(result.stdout)["fallback"]
     assert_right(tt.open(out), rows, gpt2_folder)
+
+
+@pytest.mark.parametrize("in_the_cache", [False, True])
+def test_a_later_build_takes_over_none_of_its_shards(sabotaged, gpt2, gpt2_folder, tmp_path, in_the_cache):
+    """The rows that gave it away are gone by then, and the first store is still open."""
+    path, out = tmp_path / "rows.jsonl", None if in_the_cache else tmp_path / "store"
+    first = tt.prepare(write_jsonl(path, ONE_CAT), gpt2, out=out)
+    assert "dog" in first[7].text
+    for rows in (ONE_CAT + ALL_CATS, ONE_CAT + ONE_CAT[-1:]):
+        with pytest.warns(UserWarning, match="every shard was made again"):
+            assert_right(tt.prepare(write_jsonl(path, rows), gpt2, out=out), rows, gpt2_folder)

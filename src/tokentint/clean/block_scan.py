@@ -11,7 +11,7 @@ from tokentint.clean.own_text import OwnText
 from tokentint.clean.own_text_reader import OwnTextReader
 from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.progress import Bar
-from tokentint.run.building.helpers import pass_on_cluster
+from tokentint.run.building.hashers import pass_on_cluster
 from tokentint.run.capacity import default_workers
 from tokentint.run.executor import Executor, start_workers
 from tokentint.store import Store

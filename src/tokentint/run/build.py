@@ -15,10 +15,10 @@ from tokentint.errors import DataError
 from tokentint.render.recipes.values import class_number
 from tokentint.run.building.making import ShardMaking
 from tokentint.run.job import Job, WrongFastIdsError
+from tokentint.run.shards import earlier
 from tokentint.run.unread import unread_in_store
 from tokentint.sources import Source
 from tokentint.store import writing
-from tokentint.store.format import disk
 from tokentint.store.format.manifest import (
     FORMAT,
     Manifest,
@@ -51,9 +51,6 @@ _OF_THE_WHOLE = ("limit", "fraction", "dedupe")
 
 _taken_over: dict[str, int] = {}
 """By a build's key. It is kept out of the manifest, which is the same however the shards were come by."""
-
-_FAST_ENCODER_FAULT = "fast-encoder-was-wrong.txt"
-"""In a build's folder, it says how the fast encoder was caught. No later run of that build uses it."""
 
 
 @dataclass(frozen=True)
@@ -129,21 +126,23 @@ def _digest(*inputs: Any) -> str:
 def build_store(store: Path, build: Build, bar: Bar, *, publish: bool = True) -> Manifest:
     """Make the missing shards, then publish. The caller has claimed the store."""
     folder = writing.start_build(store, build.key)
-    fault_file = folder / _FAST_ENCODER_FAULT
-    manifest = None
-    if not fault_file.exists():
+    stores = [store]
+    if build.job.settings.out is None:
+        stores = earlier.latest_stores(build.job_key, build.source.names, build.key)
+    fingerprint = build.job.tokenizer.fingerprint
+    manifest, fault = None, earlier.fast_encoder_fault(stores, fingerprint)
+    if fault is None:
         try:
-            manifest = _fill(folder, build, bar)
+            manifest = _fill(folder, build, stores, bar)
         except WrongFastIdsError as error:
-            # Only samples are compared, so any shard may be wrong. None serves the careful job below, whose
-            # shards have other origins. The chunk that gave the encoder away has no shard, so after a crash
-            # here, or in a later build that has this chunk, it gives it away again.
-            disk.write_atomically(fault_file, [str(error).encode()])
+            fault = str(error)
     if manifest is None:
+        # Only samples are compared, so any shard may be wrong. The careful job's have other origins.
+        earlier.note_fast_encoder_fault(folder, fingerprint, str(fault))
         careful = dataclasses.replace(build, job=dataclasses.replace(build.job, fast=False))
-        manifest, reason = _fill(folder, careful, bar), fault_file.read_text()
-        warning = f"{reason}, so every shard was made again with the reference tokenizer, which is slower."
-        manifest = msgspec.structs.replace(manifest, fallback=reason, warnings=[*manifest.warnings, warning])
+        manifest = _fill(folder, careful, stores, bar)
+        warning = f"{fault}, so every shard was made again with the reference tokenizer, which is slower."
+        manifest = msgspec.structs.replace(manifest, fallback=fault, warnings=[*manifest.warnings, warning])
     if publish:
         writing.publish(store, manifest)
     return manifest
@@ -154,14 +153,14 @@ def shards_taken_over(manifest: Manifest) -> int:
     return _taken_over.get(manifest.cleaned_from.key if manifest.cleaned_from else manifest.key, 0)
 
 
-def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
-    """Make the files that the build's folder lacks, and describe them all."""
+def _fill(folder: Path, build: Build, stores: list[Path], bar: Bar) -> Manifest:
+    """Make the files that neither the build's folder nor `stores` have, and describe them all."""
     source, job = build.source, build.job
     sources = {name: number for number, name in enumerate(dict.fromkeys(source.names))}
     entries: list[ShardEntry] = []
     first_problem = None
     making = ShardMaking(folder, source, job, build.limit, build.job_key)
-    with contextlib.closing(making.shards(bar)) as shards:
+    with contextlib.closing(making.shards(stores, bar)) as shards:
         for name, entry in shards:
             entries.append(msgspec.structs.replace(entry, source=sources[name]))
             if entry.tally.skipped and first_problem is None:
@@ -169,7 +168,7 @@ def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
                 if build.stops_at_bad_row:
                     raise _bad_row(name, shard)
                 first_problem = _first_problem(name, shard)
-    outcomes, _taken_over[build.key] = making.engines, making.taken_over
+    _taken_over[build.key] = making.taken_over
     source.check_unchanged()
 
     totals = writing.add_up(entries)
@@ -192,7 +191,7 @@ def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
     if job.settings.dedupe:
         totals, listed = writing.remove_duplicates(folder, entries, layout)
         files |= listed
-    fallbacks = dict.fromkeys(outcome.fallback for outcome in outcomes if outcome.fallback)
+    fallbacks = dict.fromkeys(used.fallback for used in making.engines if used.fallback)
     return Manifest(
         key=build.key,
         first_key=build.first_key,
@@ -200,7 +199,7 @@ def _fill(folder: Path, build: Build, bar: Bar) -> Manifest:
         settings=build.described | {"messages": build.job.settings.messages},
         layout=layout,
         tokenizer=_tokenizer_info(job),
-        engine=" and ".join(dict.fromkeys(outcome.engine for outcome in outcomes)) or "an earlier run",
+        engine=" and ".join(dict.fromkeys(used.engine for used in making.engines)) or "an earlier run",
         fallback=" ".join(fallbacks) or None,
         warnings=build.warnings,
         sources=list(sources),

@@ -14,7 +14,7 @@ from tokentint.config.preparing import ChatSettings, PrepareSettings, ReadSettin
 from tokentint.config.user_paths import start_of_paths, to_open
 from tokentint.core.progress import Progress
 from tokentint.render.recipes.template import TemplateRenderer
-from tokentint.run.building.helpers import helpers_for
+from tokentint.run.building.hashers import hashers_for
 from tokentint.run.job import Job
 from tokentint.sources import Source, open_source
 from tokentint.sources.chunks.chunk import chunk_bytes
@@ -33,8 +33,8 @@ def read_settings(settings: PrepareSettings) -> PrepareSettings:
 def open_for_build(given: Any, settings: PrepareSettings, progress: Progress) -> Iterator[Source]:
     """The source, hashed by other processes where that pays."""
     with (
-        helpers_for(settings) as helpers,
-        open_source(given, read_settings(settings), progress, helpers=helpers) as source,
+        hashers_for(settings) as hashers,
+        open_source(given, read_settings(settings), progress, hashers=hashers) as source,
     ):
         yield source
 

@@ -30,8 +30,8 @@ T = TypeVar("T")
 _CHUNKS_IN_A_TASK = 32
 
 
-class Helpers(Protocol):
-    """Other processes, on this machine or on a cluster."""
+class Hashers(Protocol):
+    """Processes here or on a cluster that hash files. Unlike workers, they have no tokenizer."""
 
     reach_remote_files: bool
     """Whether it is worth trying to read remote files where they lie."""
@@ -68,18 +68,18 @@ class _Hashed(NamedTuple):
 
 
 def scan_elsewhere(
-    files: Sequence[NamedFile], options: ReadSettings, size: int, helpers: Helpers
+    files: Sequence[NamedFile], options: ReadSettings, size: int, hashers: Hashers
 ) -> list[SourcePart | None]:
     """For each file, the part that `open_file` would give, or None."""
     reading = replace(options, transform=None)  # A function may not be picklable.
-    # One file of each bucket or host tells whether the helpers can get there.
+    # One file of each bucket or host tells whether the hashers can get there.
     remote = {
         each.file.address.url.split("/")[2]: each.file for each in files if isinstance(each.file, RemoteFile)
     }
-    if not all(helpers.run([file.is_reachable for file in remote.values()])):
+    if not all(hashers.run([file.is_reachable for file in remote.values()])):
         return [None] * len(files)
     stamps = [None if not isinstance(each.file, str) else stamp_of(each.file, each.name) for each in files]
-    opened = helpers.run(
+    opened = hashers.run(
         [
             functools.partial(_open, *each, stamp, reading, size)
             for each, stamp in zip(files, stamps, strict=True)
@@ -95,7 +95,7 @@ def scan_elsewhere(
         for first in range(0, len(lines.bounds) - 1, _CHUNKS_IN_A_TASK)
     }
     hashed: dict[int, list[_Hashed]] = {at: [] for at in large}
-    for (at, _), results in zip(tasks, helpers.run(list(tasks.values())), strict=True):
+    for (at, _), results in zip(tasks, hashers.run(list(tasks.values())), strict=True):
         hashed[at] += results or []
 
     scans = {
@@ -105,7 +105,7 @@ def scan_elsewhere(
     }
     firsts = [lines_part(replace(scan, cuts=scan.cuts[:100])) for scan in scans.values()]
     parts = [part if isinstance(part, SourcePart) else None for part in opened]
-    sampled = helpers.run([functools.partial(samples_of, first) for first in firsts])
+    sampled = hashers.run([functools.partial(samples_of, first) for first in firsts])
     for (at, scan), samples in zip(scans.items(), sampled, strict=True):
         parts[at] = replace(lines_part(scan), samples=samples)
     return parts

@@ -28,7 +28,7 @@ from tokentint.sources.explaining import listed, quoted
 from tokentint.sources.find.locate import locate
 from tokentint.sources.formats.detect import open_file
 from tokentint.sources.reshaping.linked_rows import with_linked_rows_joined
-from tokentint.sources.scanning import Helpers, NamedFile, scan_elsewhere
+from tokentint.sources.scanning import Hashers, NamedFile, scan_elsewhere
 from tokentint.sources.splits import same_split, split_of
 from tokentint.wording import option
 
@@ -48,11 +48,11 @@ class Source:
         warnings: list[str],
         stack: contextlib.ExitStack,
         samples: list[SampleRows] | None = None,
-        helpers: Helpers | None = None,
+        hashers: Hashers | None = None,
     ) -> None:
         self._parts, self._stack, self._samples = parts, stack, samples
         self._counts: dict[int, int] = {}
-        self.helpers = helpers
+        self.hashers = hashers
         """The processes that were offered for hashing it."""
         self.out_of_reach: set[str] = set()
         """The names of the files that those were given, and could not read."""
@@ -123,13 +123,13 @@ def open_source(
     options: ReadSettings | None = None,
     progress: Progress | None = None,
     *,
-    helpers: Helpers | None = None,
+    hashers: Hashers | None = None,
     as_format_2: bool = False,
 ) -> Source:
     """Find, download and hash `sources`.
 
     They are a path, glob, URL, hub name or `flan:`, or a list of those; any iterable of dicts; or a data
-    set or table in memory. `helpers` do the hashing where they can. `as_format_2` gives the chunks that a
+    set or table in memory. `hashers` do the hashing where they can. `as_format_2` gives the chunks that a
     store of that format was made from.
 
     >>> with open_source([{"Text ": "moss", "tag": None}, {"text": "fern"}]) as source:
@@ -140,7 +140,7 @@ def open_source(
     warnings: list[str] = []
     # A transform, and the search for a limit, read the records in this process.
     is_read_here = options.transform is not None or options.limit is not None
-    in_place = helpers is not None and helpers.reach_remote_files and not is_read_here
+    in_place = hashers is not None and hashers.reach_remote_files and not is_read_here
     with contextlib.ExitStack() as stack:
         stack.callback(CURSOR.close)
         listed_parts: list[SourcePart | NamedFile] = []
@@ -158,7 +158,7 @@ def open_source(
             listed_parts += [NamedFile(name, file) for name, file in located.remote.items()]
             has_split += [located.has_splits] * (len(listed_parts) - len(has_split))
 
-        scanned = _scanned_by(helpers, listed_parts, options, size)
+        scanned = _scanned_by(hashers, listed_parts, options, size)
         parts: list[SourcePart] = []
         for at, each in enumerate(listed_parts):
             part = each if isinstance(each, SourcePart) else scanned.get(at)
@@ -174,15 +174,15 @@ def open_source(
         parts, samples = with_classes(parts), None
         if isinstance(options, RecipeSettings):
             parts, samples = _with_conversations(parts, options, size, stack)
-        source = Source(parts, warnings, stack.pop_all(), samples, helpers)
+        source = Source(parts, warnings, stack.pop_all(), samples, hashers)
         source.out_of_reach = {listed_parts[at].name for at, part in scanned.items() if part is None}
         return source
 
 
 def _scanned_by(
-    helpers: Helpers | None, listed_parts: list[SourcePart | NamedFile], options: ReadSettings, size: int
+    hashers: Hashers | None, listed_parts: list[SourcePart | NamedFile], options: ReadSettings, size: int
 ) -> dict[int, SourcePart | None]:
-    """By their places in the list, the files that `helpers` were given. A pipe is not among them."""
+    """By their places in the list, the files that `hashers` were given. A pipe is not among them."""
     files = {
         at: each
         for at, each in enumerate(listed_parts)
@@ -191,9 +191,9 @@ def _scanned_by(
     # Decompressing takes far longer than hashing.
     work = sum(size_of(each.file) * (16 if each.name.endswith(_COMPRESSED) else 1) for each in files.values())
     any_remote = any(not isinstance(each.file, str) for each in files.values())
-    if helpers is None or not files or not (any_remote or helpers.are_worth_it(work)):
+    if hashers is None or not files or not (any_remote or hashers.are_worth_it(work)):
         return {}
-    return dict(zip(files, scan_elsewhere(list(files.values()), options, size, helpers), strict=True))
+    return dict(zip(files, scan_elsewhere(list(files.values()), options, size, hashers), strict=True))
 
 
 def _on_this_machine(file: RawFile, options: ReadSettings, progress: Progress | None) -> str:

@@ -1,7 +1,7 @@
 """Stores on S3 or any fsspec file system. Each is read from a copy in the cache that fills with use."""
 
 import contextlib
-import os
+import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -102,7 +102,7 @@ class RemoteStore:
         self._each("Uploading", send, [name for name in wanted if in_place.get(name) != wanted[name]])
         build.note_checksums(wanted)
         with reaching(self.address) as (files, root):
-            partial = f"{root}/{MANIFEST}.{os.getpid()}{disk.PARTIAL}"
+            partial = f"{root}/{MANIFEST}.{uuid.uuid4().hex}{disk.PARTIAL}"
             files.pipe_file(partial, encode_manifest(manifest))
             files.mv(partial, f"{root}/{MANIFEST}")
         # There is no lock here, so any other build may be one that is still on its way up.

@@ -169,14 +169,34 @@ def test_a_damaged_shard_is_not_taken_over(prepare, tmp_path):
     assert prepare(save(tmp_path / "a.jsonl", ROWS)) == 2
 
 
-def test_a_run_that_stopped_at_a_bad_row_is_not_lost_by_mending_that_row(prepare, tokenizer, tmp_path):
+@pytest.mark.parametrize("folder", ["store", None])
+def test_a_run_that_stopped_at_a_bad_row_is_not_lost_by_mending_it(prepare, tokenizer, tmp_path, folder):
+    rows, out = [*ROWS[41:], *ROWS[:40], ROWS[0]], folder and tmp_path / folder
     with pytest.raises(DataError, match="line 131"):
-        tt.prepare(
-            save(tmp_path / "a.jsonl", [*ROWS[41:], *ROWS[:40], ROWS[0], {}]),
-            tokenizer,
-            out=tmp_path / "store",
-        )
-    assert prepare(save(tmp_path / "a.jsonl", [*ROWS[41:], *ROWS[:40], ROWS[0], ROWS[1]])) == 1
+        tt.prepare(save(tmp_path / "a.jsonl", [*rows, {}]), tokenizer, out=out)
+    assert prepare(save(tmp_path / "a.jsonl", [*rows, ROWS[1]]), out) == 1
+
+
+def test_a_trial_with_a_limit_does_not_hide_the_whole_store_in_the_cache(prepare, tmp_path):
+    prepare(path := save(tmp_path / "a.jsonl", ROWS[:-1]), None)
+    prepare(path, None, limit=3)
+    assert prepare(save(path, ROWS), None) == 1
+
+
+def test_columns_renamed_during_a_run_leave_no_shard(prepare, tokenizer, tmp_path, monkeypatch):
+    """Only the footer of a Parquet file changes then, and not its row groups."""
+    rows = [{"instruction": "Say.", "output": row["output"], "answer": "No."} for row in ROWS[41:]]
+    table, path, shard = pa.Table.from_pylist(rows), tmp_path / "a.parquet", Job.shard
+
+    def write(*names):
+        pq.write_table(table.rename_columns(["instruction", *names]), path, row_group_size=10)
+
+    write("output", "answer")
+    with monkeypatch.context() as patch, pytest.raises(DataError, match="changed while"):
+        patch.setattr(Job, "shard", lambda *arguments: write("answer", "output") or shard(*arguments))
+        tt.prepare(path, tokenizer, recipe="alpaca", out=tmp_path / "store")
+    write("output", "answer")
+    assert prepare(path) > 1
 
 
 def test_a_bad_row_in_a_shard_that_is_taken_over_still_stops_a_run(prepare, tokenizer, tmp_path):

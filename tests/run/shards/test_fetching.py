@@ -1,7 +1,10 @@
 """A remote store is fetched as it is read."""
 
+import functools
+import http.server
 import pickle
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -12,6 +15,7 @@ import tokentint as tt
 from tests.compatibility.test_format_2 import STORE
 from tests.support import made_up_rows, write_jsonl
 from tokentint.errors import StoreError
+from tokentint.store.format import fetching
 from tokentint.store.format.remote_build import RemoteBuild
 from tokentint.store.internals import examples_digest
 
@@ -135,3 +139,47 @@ def test_a_remote_store_of_format_2(prepare):
     remote, local = tt.open("memory://format-2"), tt.open(STORE)
     assert np.array_equal(remote.lengths, local.lengths)
     assert [example.text for example in remote] == [example.text for example in local]
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A web server that ignores ranges. It fails a request for each status in its `faults`."""
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if server.faults:
+                self.send_error(server.faults.pop())
+            else:
+                super().do_GET()
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setattr(fetching, "_PAUSES", (0, 0, 0))
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
+        server.faults, server.url = [], f"http://127.0.0.1:{server.server_port}/remote"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_server_that_ignores_ranges_sends_each_shard_once(prepare, fetched, server):
+    local, remote = prepare(ROWS[150:300]), tt.open(server.url)
+    loaders = (tt.Loader(store, batch_size=8, max_length=9000) for store in (local, remote))
+    for ours, theirs in zip(*loaders, strict=True):
+        assert np.array_equal(ours["input_ids"], theirs["input_ids"])
+    assert len(fetched) == len(dict(fetched)) > 1
+
+
+def test_a_short_outage_is_waited_out_and_a_long_one_loses_nothing(prepare, server):
+    local, remote = prepare(ROWS), tt.open(server.url)
+    assert remote[0].text == local[0].text
+    server.faults += [503] * 3
+    assert remote[300].text == local[300].text
+    server.faults += [503] * 4
+    with pytest.raises(StoreError, match="Cannot reach"):
+        remote[599]
+    assert remote[599].text == local[599].text
+
+    server.faults += [503] * 99
+    assert tt.open(remote.path)[300].text == local[300].text  # The copy needs no server for what it has.

@@ -38,14 +38,10 @@ class _Planned(NamedTuple):
 
 
 class ShardMaking:
+    """Fills one build's folder. A shard's origin is a digest of `job_key` and its chunk's identity."""
+
     def __init__(self, folder: Path, source: Source, job: Job, limit: int | None, job_key: str) -> None:
-        self._folder, self._source, self._job, self._limit, self._job_key = (
-            folder,
-            source,
-            job,
-            limit,
-            job_key,
-        )
+        self._folder, self._source, self._job, self._limit = folder, source, job, limit
         self._planned = [
             _Planned(
                 chunk.name,
@@ -63,19 +59,16 @@ class ShardMaking:
         self.engines: list[EngineUsed] = []
         self.taken_over = 0
 
-    def shards(self, bar: Bar) -> Generator[tuple[str, ShardEntry], None, None]:
-        """Each chunk's file name and shard, in order. At the end, all are synced.
+    def shards(self, stores: list[Path], bar: Bar) -> Generator[tuple[str, ShardEntry], None, None]:
+        """Each chunk's file name and shard, in order. Those that `stores` have are not made again.
 
-        Until then a power cut may damage one, which its checksum tells the next run. They are synced here and
-        not in the workers, where waiting for the disk took 5% of the time in a profile.
+        At the end all are synced. Until then a power cut may damage one, which its checksum tells the next
+        run. They are synced here, since workers would spend 5% of their time waiting for the disk.
         """
-        latest = None
-        if self._job.settings.out is None:
-            latest = earlier.LatestStores(self._job_key, self._source.names)
-        self._take_over(latest.stores() if latest else [])
+        self._take_over(stores)
         missing = [number for number in range(len(self._planned)) if number not in self._ready]
-        if self._source.helpers:
-            self._source.helpers.pause()
+        if self._source.hashers:
+            self._source.hashers.pause()
 
         checksums, done, total = {}, 0, sum(planned.size for planned in self._planned)
         with contextlib.ExitStack() as stack:
@@ -100,17 +93,14 @@ class ShardMaking:
             sync.result()
         if self._remote and checksums:
             self._remote.note_checksums(checksums)
-        if latest:
-            latest.note(self._folder.name)
 
-    def _take_over(self, other_stores: list[Path]) -> None:
-        origins, helpers = [planned.origin for planned in self._planned], self._source.helpers
-        stores = dict.fromkeys([self._folder.parent.parent, *other_stores])
+    def _take_over(self, stores: list[Path]) -> None:
+        origins, hashers = [planned.origin for planned in self._planned], self._source.hashers
         if self._remote is None:
-            self._ready = earlier.from_folders(self._folder, origins, stores, helpers)
+            self._ready = earlier.from_folders(self._folder, origins, stores, hashers)
         else:
-            # The copy in the cache is this machine's alone, and only Ray's helpers read remote files.
-            nearby, far = (None, helpers) if self._on_ray else (helpers, None)
+            # The copy in the cache is this machine's alone, and only Ray's hashers read remote files.
+            nearby, far = (None, hashers) if self._on_ray else (hashers, None)
             self._ready = earlier.from_folders(self._folder, origins, stores, nearby)
             for number in set(range(len(origins))) - self._ready.keys():
                 (self._folder / shard_name(number)).unlink(missing_ok=True)  # It would pass for a copy.
@@ -121,11 +111,11 @@ class ShardMaking:
 
     def _shared_folder(self, stack: contextlib.ExitStack) -> SharedFolder | None:
         """On Ray, the build's folder if a worker can see it. Each worker then looks for itself, too."""
-        helpers = self._source.helpers
-        if not self._on_ray or helpers is None:
+        hashers = self._source.hashers
+        if not self._on_ray or hashers is None:
             return None
         shared = stack.enter_context(offered(self._folder, self._remote))
-        return shared if all(helpers.run([shared.is_reachable])) else None
+        return shared if all(hashers.run([shared.is_reachable])) else None
 
     def _made(
         self, missing: list[int], executor: Executor[ShardTask, Outcome], shared: SharedFolder | None

@@ -6,6 +6,7 @@ A shard's origin is a digest of just those two, so any whole shard with the want
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import xxhash
 from tokentint.config.user_paths import to_open
 from tokentint.core.user_cache import cache_folder
 from tokentint.errors import StoreError
-from tokentint.sources.scanning import Helpers
+from tokentint.sources.scanning import Hashers
 from tokentint.store.format import disk
 from tokentint.store.format.fetching import side_by_side
 from tokentint.store.format.manifest import BUILDS, ShardEntry, shard_name
@@ -24,12 +25,15 @@ from tokentint.store.writing import entry_of
 
 _SHARDS_IN_A_TASK = 32
 _NAMES_NOTED = 16
+_STORES_NOTED = 4
+"""More than one, or a trial with a limit would hide the whole store."""
+_FAST_ENCODER_FAULT = "fast-encoder-was-wrong.txt"
 
 _Read = Callable[[], bytes | None]
 
 
 def from_folders(
-    folder: Path, origins: Sequence[str], stores: Iterable[Path], helpers: Helpers | None
+    folder: Path, origins: Sequence[str], stores: Iterable[Path], hashers: Hashers | None
 ) -> dict[int, ShardEntry]:
     """Link into a build's folder the shards that any build of these stores has, finished or not."""
     wanted = set(origins)
@@ -52,7 +56,7 @@ def from_folders(
                 continue
         stat = path.stat()
         paths[number], size = functools.partial(_read_file, path, stat.st_mtime_ns), size + stat.st_size
-    return _checked(paths, origins, helpers if helpers and helpers.are_worth_it(size) else None)
+    return _checked(paths, origins, hashers if hashers and hashers.are_worth_it(size) else None)
 
 
 def _read_file(path: Path, written_at: int) -> bytes | None:
@@ -60,7 +64,7 @@ def _read_file(path: Path, written_at: int) -> bytes | None:
     return path.read_bytes() if path.stat().st_mtime_ns == written_at else None
 
 
-def from_remote(build: RemoteBuild, origins: Sequence[str], helpers: Helpers | None) -> dict[int, ShardEntry]:
+def from_remote(build: RemoteBuild, origins: Sequence[str], hashers: Hashers | None) -> dict[int, ShardEntry]:
     """Have the server copy the shards of the published build, and check those that a stopped run left."""
     present, entries = build.known_checksums(), dict[int, ShardEntry]()
     if (published := published_manifest(build.store)) is not None:
@@ -83,18 +87,18 @@ def from_remote(build: RemoteBuild, origins: Sequence[str], helpers: Helpers | N
         for number in range(len(origins))
         if number not in entries and shard_name(number) in present
     }
-    return entries | _checked(doubtful, origins, helpers)
+    return entries | _checked(doubtful, origins, hashers)
 
 
 def _checked(
-    reads: Mapping[int, _Read], origins: Sequence[str], helpers: Helpers | None
+    reads: Mapping[int, _Read], origins: Sequence[str], hashers: Hashers | None
 ) -> dict[int, ShardEntry]:
-    """The entry of each shard that is whole and has its origin. What helpers do not find is tried here."""
+    """The entry of each shard that is whole and has its origin. What hashers do not find is tried here."""
     numbers, entries = list(reads), dict[int, ShardEntry]()
-    if helpers is not None:
+    if hashers is not None:
         batches = [numbers[at : at + _SHARDS_IN_A_TASK] for at in range(0, len(numbers), _SHARDS_IN_A_TASK)]
         tasks = [functools.partial(_entries, [reads[number] for number in batch]) for batch in batches]
-        for batch, answers in zip(batches, helpers.run(tasks), strict=True):
+        for batch, answers in zip(batches, hashers.run(tasks), strict=True):
             entries |= {number: entry for number, entry in zip(batch, answers or (), strict=False) if entry}
     for number in numbers:
         if number not in entries and (entry := _entries([reads[number]])[0]):
@@ -112,24 +116,41 @@ def _entries(reads: Sequence[_Read]) -> list[ShardEntry | None]:
     return entries
 
 
-class LatestStores:
-    """In the cache a store's folder is its key, so a note says which one a job last made of each file."""
+def latest_stores(job_key: str, names: Sequence[str], key: str) -> list[Path]:
+    """The store `key` in the cache, and the last few that this job began for any of these files.
 
-    def __init__(self, job_key: str, names: Sequence[str]) -> None:
-        some = {*names[:_NAMES_NOTED], *names[-_NAMES_NOTED:]}
-        paths = (os.path.abspath(to_open(name)) if os.path.exists(to_open(name)) else name for name in some)
-        digests = (xxhash.xxh3_128_hexdigest(ascii((job_key, path)).encode()) for path in paths)
-        self._notes = [cache_folder("latest-stores") / digest for digest in digests]
-
-    def stores(self) -> list[Path]:
-        keys = set()
-        for note in self._notes:
-            with contextlib.suppress(OSError, ValueError):
-                keys.add(bytes.fromhex(note.read_text()).hex())
-        return [(cache_folder("stores") / key).absolute() for key in sorted(keys)]
-
-    def note(self, key: str) -> None:
+    There a store's folder is its key, so a note for each file lists the keys. `key` is added at once, since
+    the shards of a run that stops are worth having too.
+    """
+    some = {*names[:_NAMES_NOTED], *names[-_NAMES_NOTED:]}
+    keys = {key}
+    for name in some:
+        path = os.path.abspath(to_open(name)) if os.path.exists(to_open(name)) else name
+        note = cache_folder("latest-stores") / xxhash.xxh3_128_hexdigest(ascii((job_key, path)).encode())
+        noted: list[str] = []
+        with contextlib.suppress(OSError, ValueError):
+            noted = re.findall("[0-9a-f]{32}", note.read_text())
+        keys.update(noted)
         with contextlib.suppress(OSError):
-            for note in self._notes:
-                note.parent.mkdir(parents=True, exist_ok=True)
-                disk.write_atomically(note, [key.encode()], synced=False)
+            note.parent.mkdir(parents=True, exist_ok=True)
+            latest = list(dict.fromkeys([key, *noted]))[:_STORES_NOTED]
+            disk.write_atomically(note, [" ".join(latest).encode()], synced=False)
+    return [(cache_folder("stores") / each).absolute() for each in sorted(keys)]
+
+
+def fast_encoder_fault(stores: Iterable[Path], fingerprint: str) -> str | None:
+    """How any build of these stores caught the fast encoder giving wrong ids for this tokenizer.
+
+    A later build might not catch it again, and would then take over the shards that it made.
+    """
+    for store in stores:
+        for path in store.glob(f"{BUILDS}/*/{_FAST_ENCODER_FAULT}"):
+            with contextlib.suppress(OSError):
+                tokenizer, _, fault = path.read_text("utf-8", "replace").partition("\n")
+                if tokenizer == fingerprint:
+                    return fault
+    return None
+
+
+def note_fast_encoder_fault(folder: Path, fingerprint: str, fault: str) -> None:
+    disk.write_atomically(folder / _FAST_ENCODER_FAULT, [f"{fingerprint}\n{fault}".encode()])

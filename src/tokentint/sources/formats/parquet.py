@@ -16,6 +16,7 @@ from tokentint.sources.chunks.class_labels import names_in_schema
 from tokentint.sources.chunks.cursor import CURSOR, Decoder
 from tokentint.sources.chunks.fingerprint import Watch, hash_stretches
 from tokentint.sources.chunks.raw_file import RawFile, open_raw, size_of
+from tokentint.sources.explaining import changed
 from tokentint.sources.formats.arrow import (
     BATCH_ROWS,
     DAMAGE,
@@ -68,6 +69,9 @@ class RowGroups:
         name, (start, size) = self.watch.name, (yield b"")
         try:
             with _opened(self.file) as reader:
+                # The same bytes under another footer are other records.
+                if _types_digest(reader) + _layout(reader, self.numbers)[1] != self.schema:
+                    raise changed(name)
                 first, held = 0, []
                 for batch in _batches(reader, self.numbers):
                     while (skip := max(start - first, 0)) < len(batch):
@@ -139,6 +143,12 @@ def _gathered(reader: Any, size: int) -> Iterator[tuple[range, int, int]]:
             first, rows, filled = number + 1, 0, 0
 
 
+def _types_digest(reader: Any) -> str:
+    """The text of a schema cuts long names short, and its metadata may count the file's rows."""
+    arrow = reader.schema_arrow.remove_metadata().serialize().to_pybytes()
+    return digest_of(pa.__version__, (arrow, str(reader.schema).partition("\n")[2]))
+
+
 def _layout(reader: Any, numbers: range) -> tuple[tuple[int, int], str]:
     """Where some row groups lie in the file, and a digest of what the footer says about reading them."""
     columns = []
@@ -158,15 +168,13 @@ def open_parquet(file: RawFile, name: str, size: int) -> SourcePart:
             schema, count = reader.schema_arrow, reader.metadata.num_rows
             runs = list(_gathered(reader, size))
             layouts = [_layout(reader, numbers) for numbers, _, _ in runs]
-            # The text of a schema cuts long names short, and its metadata may count the file's rows.
-            types = schema.remove_metadata().serialize().to_pybytes(), str(reader.schema).partition("\n")[2]
+            types_digest = _types_digest(reader)
         if (held := sum(rows for _, rows, _ in runs)) != count:
             raise ValueError(f"it claims {count} rows, and holds {held}")
         total = size_of(file) if count else 0
     except DAMAGE as error:
         raise damaged(name, error) from None
     content, checksums = hash_stretches(file, name, [stretch for stretch, _ in layouts])
-    types_digest = digest_of(pa.__version__, types)
 
     chunks: list[Chunk] = []
     done = 0

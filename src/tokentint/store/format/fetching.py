@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -22,8 +24,11 @@ from tokentint.store.format.shard import ID_BLOCK_BYTES, Shard
 
 S = TypeVar("S")
 T = TypeVar("T")
+_Stretches = Sequence[tuple[int | None, int | None]]
 
 _TRANSFERS = 8
+_PAUSES = (1, 2, 4, 8, 15, 30, 60)
+"""The seconds between attempts, when a server that has answered before stops answering."""
 _URL = "url.txt"
 _PARTS = "parts"
 """In a build's folder, it holds outlines, blocks of ids, locks and files on their way."""
@@ -87,6 +92,7 @@ class Fetcher:
         self._build, self._folder, self._entries = RemoteBuild(store, folder.name), folder, entries
         self._newer: tuple[RemoteBuild, dict[str, int]] | None = None
         """The build that has replaced this one, and the number of each of its shards by checksum."""
+        self._has_answered = False
 
     def fetch(self, numbers: Sequence[int], *, ids: bool) -> None:
         """Make sure of these shards, or without `ids` at least of their outlines."""
@@ -94,11 +100,8 @@ class Fetcher:
         if ids or not self._entries[0].outline:
             list(side_by_side(self._fetch_shard, lacking))
         else:
-            list(
-                side_by_side(
-                    self._fetch_outline, [n for n in lacking if not self._part(n, "outline").exists()]
-                )
-            )
+            lacking = [number for number in lacking if not self._part(number, "outline").exists()]
+            list(side_by_side(self._fetch_outline, lacking))
 
     def outline(self, number: int, whole: Callable[[], Shard]) -> Shard:
         """A shard without its ids. `whole` is called if they are asked for."""
@@ -110,11 +113,11 @@ class Fetcher:
         return dataclasses.replace(shard, sections=_WithoutIds(shard.sections, whole))
 
     def few_ids(self, number: int, outline: Shard, places: Ints) -> Ints | None:
-        """The ids at these places, or None if they are so many that the whole shard is the better buy."""
+        """The ids at these places, or None if the whole shard is here, or is the better buy for so many."""
         width, size = outline.header.id_bytes, outline.header.sections["ids"][1]
         checksums = np.frombuffer(outline.sections["id_checksums"], "<u8")
         blocks, which = np.unique(places * width // ID_BLOCK_BYTES, return_inverse=True)
-        if 4 * len(blocks) > len(checksums):
+        if 4 * len(blocks) > len(checksums) or (self._folder / shard_name(number)).exists():
             return None
 
         def block(at: int) -> bytes:
@@ -136,13 +139,14 @@ class Fetcher:
         return self._folder / _PARTS / f"{number:06d}.{kind}"
 
     def _fetch_shard(self, number: int) -> None:
-        def is_sound(data: bytes) -> bool:
-            try:
-                return Shard.parse_checked(data).checksum == self._entries[number].checksum
-            except ValueError:
-                return False
+        path = self._folder / shard_name(number)
+        self._fetch_once(number, path, [(None, None)], lambda data: self._is_shard(number, data))
 
-        self._fetch_once(number, self._folder / shard_name(number), [(None, None)], is_sound)
+    def _is_shard(self, number: int, data: bytes) -> bool:
+        try:
+            return Shard.parse_checked(data).checksum == self._entries[number].checksum
+        except ValueError:
+            return False
 
     def _fetch_outline(self, number: int) -> None:
         entry = self._entries[number]
@@ -154,11 +158,7 @@ class Fetcher:
         )
 
     def _fetch_once(
-        self,
-        number: int,
-        path: Path,
-        stretches: Sequence[tuple[int | None, int | None]],
-        is_sound: Callable[[bytes], bool],
+        self, number: int, path: Path, stretches: _Stretches, is_sound: Callable[[bytes], bool]
     ) -> None:
         """Ranks want the same files at the same time. One fetches, and the others wait for it."""
         if path.exists():
@@ -194,21 +194,43 @@ class Fetcher:
                 path=str(self._folder),
             ) from error
 
-    def _read(
-        self,
-        number: int,
-        stretches: Sequence[tuple[int | None, int | None]],
-        is_sound: Callable[[bytes], bool],
-    ) -> bytes:
+    def _patiently(self, request: Callable[[], T]) -> T:
+        """A short outage should not end hours of training. A server that never answered gets one attempt."""
+        for pause in _PAUSES if self._has_answered else ():
+            try:
+                return request()
+            except StoreError as error:
+                if error.code != "store_unreadable" or isinstance(error.__cause__, PermissionError):
+                    raise
+            time.sleep(pause)
+        answer = request()
+        self._has_answered = True
+        return answer
+
+    def _download(self, number: int, build: RemoteBuild, name: str, stretches: _Stretches) -> bytes | None:
+        """These stretches of a shard, joined. None if the file is not there."""
+        parts = []
+        for start, stop in stretches:
+            data = self._patiently(functools.partial(build.read, name, start, stop))
+            if data is None:
+                return None
+            if stop is not None and len(data) == self._entries[number].size:
+                # A plain web server ignores the range, and sends the whole file.
+                if self._is_shard(number, data):
+                    self._keep(self._folder / shard_name(number), data)
+                return b"".join(data[first:last] for first, last in stretches)
+            parts.append(data)
+        return b"".join(parts)
+
+    def _read(self, number: int, stretches: _Stretches, is_sound: Callable[[bytes], bool]) -> bytes:
         """From this build, or else from its successor, which has every shard that stayed the same."""
         checksum, url = self._entries[number].checksum, self._build.store.url
         build, name = self._build, shard_name(number)
         for _ in range(3):
             if self._newer and checksum in self._newer[1]:
                 build, name = self._newer[0], shard_name(self._newer[1][checksum])
-            parts = [build.read(name, start, stop) for start, stop in stretches]
-            if None not in parts:
-                if is_sound(data := b"".join(filter(None, parts))):
+            if (data := self._download(number, build, name, stretches)) is not None:
+                if is_sound(data):
                     return data
                 problem = "its content does not match its checksum"
                 break

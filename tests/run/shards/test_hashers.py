@@ -11,7 +11,7 @@ from tests.compatibility.test_format_2 import STORE
 from tests.run.shards.test_earlier import ROWS, save
 from tests.support import shard_bytes
 from tokentint.errors import DataError
-from tokentint.run.building import helpers
+from tokentint.run.building import hashers
 from tokentint.sources import open_source
 from tokentint.sources import source as source_module
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 class Pickling:
-    """Helpers that share nothing with the caller but the files."""
+    """Hashers that share nothing with the caller but the files."""
 
     reach_remote_files = True
 
@@ -57,7 +57,7 @@ def test_the_same_chunks_digest_and_samples(tmp_path, monkeypatch, name, size):
         path = save(tmp_path / name, ROWS)
     expected = described(open_source(path))
     monkeypatch.setattr(source_module, "open_file", None)  # The caller opens nothing.
-    assert described(open_source(path, helpers=Pickling())) == expected
+    assert described(open_source(path, hashers=Pickling())) == expected
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.csv", "a.parquet"])
@@ -68,7 +68,7 @@ def test_a_remote_file_is_read_where_it_lies_and_a_change_is_caught(tmp_path, mo
     monkeypatch.setenv("TOKENTINT_CACHE", str(tmp_path / "cache"))
     path, files = save(tmp_path / name, ROWS), fsspec.filesystem("memory")
     files.pipe_file(f"/in-place/{name}", path.read_bytes())
-    remote = open_source(f"memory://in-place/{name}", helpers=Pickling())
+    remote = open_source(f"memory://in-place/{name}", hashers=Pickling())
     assert described(remote) == described(open_source(path))
     assert not (tmp_path / "cache").exists()
 
@@ -88,14 +88,14 @@ def test_chunks_of_a_stream_in_any_order(tmp_path, monkeypatch, name):
         assert chunks[at].read(["output"]).columns["output"] == in_order[at]
 
 
-def test_real_helpers_and_workers_give_the_bytes_of_one_process(tmp_path, monkeypatch):
+def test_real_hashers_and_workers_give_the_bytes_of_one_process(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKENTINT_CHUNK_BYTES", "600")
     paths = [save(tmp_path / name, ROWS) for name in ("a.jsonl", "a.jsonl.gz", "a.parquet")]
     for number in range(3):
         paths.append(save(tmp_path / f"{number}.jsonl.gz", ROWS[number : number + 9]))
     tokenizer, settings = tt.open(STORE).tokenizer, {"recipe": "alpaca", "on_error": "skip"}
     alone = tt.prepare(paths, tokenizer, out=tmp_path / "alone", workers=1, **settings)
-    monkeypatch.setattr(helpers, "WORTH_HELPERS", 0)
+    monkeypatch.setattr(hashers, "WORTH_HASHERS", 0)
     monkeypatch.setattr(source_module, "open_file", None)
     together = tt.prepare(paths, tokenizer, out=tmp_path / "together", workers=2, **settings)
     assert (together.key, shard_bytes(together.path)) == (alone.key, shard_bytes(alone.path))

@@ -8,26 +8,27 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tokentint.config.preparing import PrepareSettings
-from tokentint.sources.scanning import Helpers
+from tokentint.sources.scanning import Hashers
 
 if TYPE_CHECKING:
-    from tokentint.run.building.cluster_helpers import ClusterHelpers, Pass
+    from tokentint.run.building.cluster_hashers import ClusterHashers
+    from tokentint.run.building.cluster_pass import ClusterPass
 
 T = TypeVar("T")
 
-WORTH_HELPERS = 2**29
-"""Fewer bytes are hashed sooner by the calling process than helpers start."""
+WORTH_HASHERS = 2**29
+"""Fewer bytes are hashed sooner by the calling process than hashers start."""
 
-_HELPER_BYTES = 150 * 2**20
+_HASHER_BYTES = 150 * 2**20
 _MOST = 8
 """More would only wait for the disk or for memory."""
 
 
-_cluster: "ContextVar[ClusterHelpers | None]" = ContextVar("cluster", default=None)
+_cluster: "ContextVar[ClusterHashers | None]" = ContextVar("cluster", default=None)
 
 
-class LocalHelpers:
-    """`Helpers` on this machine. They load no tokenizer, and so start quickly."""
+class LocalHashers:
+    """`Hashers` on this machine. They load no tokenizer, and so start quickly."""
 
     reach_remote_files = False
 
@@ -39,10 +40,10 @@ class LocalHelpers:
     def _count(self) -> int:
         from tokentint.run.capacity import default_workers
 
-        return min(self._workers or default_workers(_HELPER_BYTES), _MOST)
+        return min(self._workers or default_workers(_HASHER_BYTES), _MOST)
 
     def are_worth_it(self, size: int) -> bool:
-        if size < WORTH_HELPERS or self._count < 2:
+        if size < WORTH_HASHERS or self._count < 2:
             return False
         import multiprocessing
 
@@ -50,7 +51,7 @@ class LocalHelpers:
 
     def run(self, tasks: Sequence[Callable[[], T]]) -> list[T | None]:
         futures = []
-        # Some sandboxes have no semaphores, and a helper may be killed.
+        # Some sandboxes have no semaphores, and a hasher may be killed.
         with contextlib.suppress(OSError, RuntimeError):
             for task in tasks:
                 futures.append(self._started().submit(task))
@@ -82,21 +83,21 @@ class LocalHelpers:
 
 
 @contextlib.contextmanager
-def helpers_for(settings: PrepareSettings) -> Iterator[Helpers]:
+def hashers_for(settings: PrepareSettings) -> Iterator[Hashers]:
     with contextlib.ExitStack() as stack:
         if settings.executor == "ray":
-            from tokentint.run.building.cluster_helpers import ClusterHelpers
+            from tokentint.run.building.cluster_hashers import ClusterHashers
 
-            cluster = ClusterHelpers(settings.workers, stack)
+            cluster = ClusterHashers(settings.workers, stack)
             stack.callback(_cluster.reset, _cluster.set(cluster))
             yield cluster
         else:
-            helpers = LocalHelpers(settings.workers)
-            stack.push(lambda error, *_: helpers.pause(at_once=error is not None))
-            yield helpers
+            hashers = LocalHashers(settings.workers)
+            stack.push(lambda error, *_: hashers.pause(at_once=error is not None))
+            yield hashers
 
 
-def pass_on_cluster(job: Any, first_task: Any) -> "Pass | None":
-    """Within `helpers_for` on Ray, an executor for a pass over a store, if the nodes can read that store."""
+def pass_on_cluster(job: Any, first_task: Any) -> "ClusterPass | None":
+    """Within `hashers_for` on Ray, an executor for a pass over a store, if the nodes can read that store."""
     cluster = _cluster.get()
     return cluster.start_pass(job, first_task) if cluster else None
