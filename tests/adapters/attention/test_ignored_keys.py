@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 
+import tokentint as tt
 from tests.adapters.attention.forests import store_with_prefixes, tiny
 from tests.adapters.trainers import KINDS, make_trainer
 from tokentint.adapters.torch import DataLoader, Dataset
@@ -40,6 +41,12 @@ def test_a_loop_that_forgets_is_warned_once(wrap, settings, words, prefixed):
             model(**batch).loss.backward()
     assert sum(words in str(each.message) for each in given) == 1
     assert_no_hooks(model)
+
+
+def test_so_is_one_on_the_plain_loader(prefixed):
+    model = tiny("llama")
+    with pytest.warns(UserWarning, match="ignores visible_until"):
+        model(**next(iter(tt.Loader(prefixed, tensors="pt", **SHARED))))
 
 
 def test_so_is_one_with_its_own_sampler_that_leaves_the_key_out(prefixed):
