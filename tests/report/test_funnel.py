@@ -13,9 +13,9 @@ from tests.report.conftest import quietly_prepare
 from tests.report.test_page import ACTIVE, ESCAPES, MARKUP, SHOWN, inert_text
 from tests.support import write_jsonl
 from tokentint.config.batching import Fitting
+from tokentint.report.funnel.funnel_steps import steps_of
 from tokentint.report.funnel.marking import differing_words, excerpt
 from tokentint.report.funnel.samples import sample_removals
-from tokentint.report.funnel.steps import steps_of
 from tokentint.report.mixtures.mixture_stats import measure_mixture
 from tokentint.report.page import render_page
 from tokentint.report.stats import measure

@@ -8,7 +8,7 @@ import numpy as np
 
 from tokentint.paint.phrases import counted
 from tokentint.plan.costs import percent
-from tokentint.report.funnel.steps import Step
+from tokentint.report.funnel.funnel_steps import FunnelStep
 from tokentint.report.stats import Spread
 
 _MOST_BARS = 56
@@ -44,7 +44,7 @@ def share_box(share: float, name: str) -> Box:
     return Box(0, round(100 * share, 3), "whole", f"{name}: {percent(share)}")
 
 
-def step_box(step: Step, most: int) -> Box:
+def step_box(step: FunnelStep, most: int) -> Box:
     """A total starts at 0, and a change hangs between the totals before and after it."""
     size = max(100 * abs(step.tokens) / most, _THINNEST)
     start = min(100 * min(step.after, step.after - step.tokens) / most, 100 - size)

@@ -25,8 +25,8 @@ from tokentint.paint.phrases import counted, one_line
 from tokentint.paint.picture import Folding
 from tokentint.report import charts
 from tokentint.report.findings import Finding, find, percent
+from tokentint.report.funnel.funnel_steps import steps_of
 from tokentint.report.funnel.samples import sample_removals
-from tokentint.report.funnel.steps import steps_of
 from tokentint.report.showing import SourceInMixture, make_pictures
 from tokentint.report.stats import EpochNumbers, Stats
 from tokentint.report.text import batching_name, describe_fitting

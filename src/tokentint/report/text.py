@@ -14,6 +14,7 @@ from tokentint.report.stats import EpochNumbers, Spread, Stats
 
 BATCHING = {"padded": "Padded", "grouped": "Grouped by length", "packed": "Packed"}
 HOW_TO_LIST = "Add --skipped to list the records."
+HOW_TO_SEE_FUNNELS = "--html FILE shows each source's funnel, with samples."
 _PERCENTILES = (0, 50, 90, 99, 100)
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from tokentint.clean.own_text import CONTEXT_ROLES
 from tokentint.clean.side_by_side import Passage, removal_passages
+from tokentint.report.funnel.funnel_steps import order_of_reason
 from tokentint.report.funnel.marking import Marks, Snippet, differing_words, excerpt, shared_words
-from tokentint.report.funnel.steps import order_of_reason
 from tokentint.store import Store
 from tokentint.store.internals import places_of_records, removal_lists
 from tokentint.store.removals import Removal, RemovalRule, Removals

@@ -11,7 +11,7 @@ from tokentint.errors import TokentintError
 from tokentint.mixture import Mixture, MixtureSource
 from tokentint.plan import Fit, Pool, fit
 from tokentint.plan.shuffling import Items
-from tokentint.report.funnel.steps import Amount, order_of_reason
+from tokentint.report.funnel.funnel_steps import Amount, order_of_reason
 
 _MANY_REPEATS = 4
 

@@ -4,8 +4,8 @@ import os
 
 from tokentint.paint import web
 from tokentint.paint.phrases import counted
+from tokentint.report.funnel.funnel_steps import steps_of
 from tokentint.report.funnel.samples import sample_removals
-from tokentint.report.funnel.steps import steps_of
 from tokentint.report.mixtures.mixture_stats import MixtureStats, mixture_findings
 from tokentint.report.page import filled, framed, store_sections, write_report
 from tokentint.report.showing import sources_in

@@ -8,7 +8,13 @@ from rich.text import Text
 from tokentint.paint.phrases import one_line
 from tokentint.report.mixtures.mixture_stats import MixtureStats, mixture_findings
 from tokentint.report.mixtures.run_summary import overview_rows, source_tables
-from tokentint.report.text import HOW_TO_LIST, describe_fitting, finding_lines, number_tables
+from tokentint.report.text import (
+    HOW_TO_LIST,
+    HOW_TO_SEE_FUNNELS,
+    describe_fitting,
+    finding_lines,
+    number_tables,
+)
 
 
 def mixture_lines(stats: MixtureStats) -> Iterator[Text | Table]:
@@ -22,4 +28,4 @@ def mixture_lines(stats: MixtureStats) -> Iterator[Text | Table]:
     yield from finding_lines(mixture_findings(stats))
     has_notes = any(each.source.cleaned.summary["notes"] for each in epoch.funnels)
     if epoch.removed or has_notes or any(each.fit.cut or each.fit.dropped for each in epoch.funnels):
-        yield Text(f"{HOW_TO_LIST} --html FILE shows each source's funnel, with samples.", "dim")
+        yield Text(f"{HOW_TO_LIST} {HOW_TO_SEE_FUNNELS}", "dim")

@@ -16,7 +16,7 @@ StepKind = Literal["total", "removed", "held", "cut", "added", "context", "train
 
 
 @dataclass(frozen=True)
-class Step:
+class FunnelStep:
     """A total, or a change from one total to the next."""
 
     kind: StepKind
@@ -45,16 +45,16 @@ class Amount:
         return cls(len(lengths), int(lengths.sum(dtype=np.int64)), int(trained.sum(dtype=np.int64)))
 
 
-class _Steps(list[Step]):
+class _Steps(list[FunnelStep]):
     def total(self, name: str, count: str, tokens: int, kind: StepKind = "total") -> None:
         """Only where something has changed since the last one."""
         if not self or not self[-1].is_total or kind != "total":
-            self.append(Step(kind, name, count, tokens, tokens))
+            self.append(FunnelStep(kind, name, count, tokens, tokens))
 
     def change(self, kind: StepKind, name: str, count: int, noun: str, tokens: int) -> None:
         if count or tokens:
             self.append(
-                Step(kind, name, counted(count, noun) if count else "", tokens, self[-1].after + tokens)
+                FunnelStep(kind, name, counted(count, noun) if count else "", tokens, self[-1].after + tokens)
             )
 
 
@@ -64,7 +64,7 @@ def order_of_reason(reason: str) -> int:
     return rules.index(reason) if reason in rules else -1
 
 
-def steps_of(stats: Stats, epoch: Amount | None = None) -> list[Step]:
+def steps_of(stats: Stats, epoch: Amount | None = None) -> list[FunnelStep]:
     """`epoch` is what a mixture draws of the fitted examples. A row that was skipped has no tokens."""
     cleaned, training, fitted = stats.origin.summary, stats.store.summary, stats.fit
     removed, skipped = tokens_removed(stats.origin), cleaned["skipped_by_reason"]
