@@ -1,20 +1,23 @@
 """The text of many spans at once, with no Python loop over their tokens."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.core.arrays import Ints, offsets_of, ranges
 from tokentint.core.spans import Sequences
+from tokentint.store import Store
+from tokentint.store.format.manifest import TOKENIZER
+from tokentint.store.provenance import manifest_of
 
 if TYPE_CHECKING:
     from tokentint.tokenize import Tokenizer
 
 Offsets = NDArray[np.int64]
+NormalForm = Literal["NFC", "NFKC"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Vocabulary:
 
     data: bytes
     offsets: NDArray[np.int64]
+    normal_form: NormalForm | None
+    """The one to which the tokenizer brings text, as Qwen's does to NFC and T5's to NFKC."""
 
     def decode(self, batch: Sequences, spans: Ints, line_ends: Ints) -> tuple[bytes, Offsets, Offsets]:
         """The text of some spans, with a newline after each of `spans[line_ends]`.
@@ -48,22 +53,46 @@ class Vocabulary:
         return data[: offsets[-1]].to_pybytes(), offsets[firsts], offsets
 
 
-@functools.lru_cache(maxsize=2)
-def vocabulary_of(tokenizer: "Tokenizer") -> Vocabulary:
+_last_vocabulary: dict[str, Vocabulary] = {}
+"""By the checksums of its tokenizer's files. A mixture's stores then load one tokenizer between them."""
+
+
+def vocabulary_of(store: Store) -> Vocabulary:
+    files = sorted(manifest_of(store).files.items())
+    key = " ".join(sum_ for name, sum_ in files if name.startswith(f"{TOKENIZER}/") and ".jinja" not in name)
+    if (vocabulary := _last_vocabulary.get(key)) is None:
+        vocabulary = Vocabulary(*_token_bytes(store.tokenizer), _normal_form(store.tokenizer))
+        _last_vocabulary.clear()
+        _last_vocabulary[key] = vocabulary
+    return vocabulary
+
+
+def _normal_form(tokenizer: "Tokenizer") -> NormalForm | None:
+    from tokentint.tokenize.backends.pipeline import Pipeline
+    from tokentint.tokenize.backends.spm import SentencePiece
+
+    model = tokenizer.spec.model
+    steps = {step["type"] for step in model.normalizer} if isinstance(model, Pipeline) else set()
+    # SentencePiece's compiled rules are NFKC, with a few more.
+    if steps & {"NFKC", "Precompiled"} or (
+        isinstance(model, SentencePiece) and model.proto.precompiled_charsmap
+    ):
+        return "NFKC"
+    return "NFC" if "NFC" in steps else None
+
+
+def _token_bytes(tokenizer: "Tokenizer") -> tuple[bytes, Offsets]:
     from tokentint.tokenize.backends.pipeline import Pipeline
 
     model = tokenizer.spec.model
-    if (
-        isinstance(model, Pipeline)
-        and model.byte_level
-        and (spelt := _from_spellings(tokenizer, model.pieces))
-    ):
+    is_byte_level = isinstance(model, Pipeline) and model.byte_level
+    if is_byte_level and (spelt := _from_spellings(tokenizer, model.pieces)):
         return spelt
     tokens = [*map(tokenizer.token_bytes, range(tokenizer.vocab_size)), b"\n"]
-    return Vocabulary(b"".join(tokens), offsets_of(np.fromiter(map(len, tokens), np.int64)))
+    return b"".join(tokens), offsets_of(np.fromiter(map(len, tokens), np.int64))
 
 
-def _from_spellings(tokenizer: "Tokenizer", pieces: Sequence[str]) -> Vocabulary | None:
+def _from_spellings(tokenizer: "Tokenizer", pieces: Sequence[str]) -> tuple[bytes, Offsets] | None:
     """Much faster than asking for each token. None unless every character stands for a byte."""
     from tokentint.tokenize.backends.alphabet import spell
 
@@ -75,4 +104,4 @@ def _from_spellings(tokenizer: "Tokenizer", pieces: Sequence[str]) -> Vocabulary
     data = byte_of[np.frombuffer("".join(spellings).encode("utf-32-le"), "<u4")]
     if data.min() < 0:
         return None
-    return Vocabulary(data.astype(np.uint8).tobytes(), offsets_of(np.fromiter(map(len, spellings), np.int64)))
+    return data.astype(np.uint8).tobytes(), offsets_of(np.fromiter(map(len, spellings), np.int64))

@@ -28,7 +28,7 @@ class OwnTextReader:
 
     def __init__(self, store: Store) -> None:
         self._shards, self._layout = store._shards, store.layout
-        self._vocabulary = vocabulary_of(store.tokenizer)
+        self._vocabulary = vocabulary_of(store)
         settings = store._manifest.settings
         recipe = recipe_in(settings)
         self._has_recipe = recipe is not None

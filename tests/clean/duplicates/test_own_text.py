@@ -4,7 +4,7 @@ import numpy as np
 
 import tokentint as tt
 from tests.clean.duplicates.plain import chat
-from tests.small_tokenizers import deepseek_style, llama2_style
+from tests.small_tokenizers import DEEPSEEK_EOS, deepseek_style, llama2_style
 from tokentint.clean import block_scan
 from tokentint.clean.decoding import vocabulary_of
 
@@ -40,8 +40,11 @@ def test_a_recipe_gives_its_fields_whatever_the_tokenizer(prepare, prepare_with,
 
 
 def test_the_vocabulary_has_the_bytes_of_every_token(gpt2):
-    for tokenizer in gpt2, tt.load_tokenizer(deepseek_style()), tt.load_tokenizer(llama2_style()):
-        vocabulary = vocabulary_of(tokenizer)
+    """Also just after one that differs only in an added token."""
+    grown = [(deepseek_style(), DEEPSEEK_EOS, [token]) for token in ("<|a|>", "<|b|>")]
+    for name, eos, added in (gpt2, None, []), *grown, (llama2_style(), "</s>", []):
+        store = tt.prepare([{"text": "A"}], name, eos_token=eos, added_tokens=added)
+        vocabulary, tokenizer = vocabulary_of(store), store.tokenizer
         tokens = [vocabulary.data[start:end] for start, end in pairwise(vocabulary.offsets.tolist())]
         assert tokens == [*map(tokenizer.token_bytes, range(tokenizer.vocab_size)), b"\n"]
 

@@ -2,25 +2,25 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Literal
 from unicodedata import normalize
 
 import numpy as np
 
+from tokentint.clean.decoding import vocabulary_of
 from tokentint.clean.overlap.coverage import GRAM, CoverageIndex, Covered, find_sorted
 from tokentint.clean.own_text import OwnText
 from tokentint.clean.prompt_digests import digests_of, said_by_user, words_by_record
 from tokentint.clean.word_hashes import HashedWords, words_of
 from tokentint.core.arrays import Bools, Ints
-from tokentint.tokenize import Tokenizer
+from tokentint.store import Store
 
 
 class OverlapFinder:
     """Made once from the items' prompts, each of which has a word, and then sent to the workers."""
 
-    def __init__(self, prompts: Sequence[str], tokenizers: Iterable[Tokenizer]) -> None:
+    def __init__(self, prompts: Sequence[str], stores: Iterable[Store]) -> None:
         # A store holds text as its tokenizer normalized it, so a prompt is looked for in that form too.
-        normal_forms = sorted({form for tokenizer in tokenizers if (form := _normal_form_of(tokenizer))})
+        normal_forms = sorted({form for store in stores if (form := vocabulary_of(store).normal_form)})
         forms = [(prompt, number) for number, prompt in enumerate(prompts)]
         for number, prompt in enumerate(prompts):
             if not prompt.isascii():
@@ -58,12 +58,3 @@ class OverlapFinder:
         texts = np.flatnonzero(wanted & np.isin(words.counts, self._lengths))
         places, is_equal = find_sorted(digests_of(words.take(texts)), self._digests)
         return texts[is_equal], self._first_items[places[is_equal]]
-
-
-def _normal_form_of(tokenizer: Tokenizer) -> Literal["NFC", "NFKC"] | None:
-    """The Unicode form to which it brings text, as T5's does to NFKC and Qwen's to NFC."""
-    if tokenizer.encode("x\N{SUPERSCRIPT TWO}") == tokenizer.encode("x2"):
-        return "NFKC"
-    if tokenizer.encode("e\N{COMBINING ACUTE ACCENT}") == tokenizer.encode("é"):
-        return "NFC"
-    return None
