@@ -13,6 +13,14 @@ from tokentint.errors import SettingError, StoreError, TokentintError
 from tokentint.mixture.folder import verify_mixture
 
 
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """`gc.collect` then looks only at what the test has made."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def work_of(project):
     """The run is let go, so that it holds no lease on the next."""
     run = project.build()
@@ -166,6 +174,7 @@ drop = [{{ role = "assistant", matches = "(?i)as an ai" }}, {{ role = "assistant
 [sources.english]
 path = "data/alpaca/alpaca_en_demo.json"
 weight = 3
+workers = 2
 
 [sources.chinese]
 path = "data/alpaca/alpaca_zh_demo.json"
@@ -193,7 +202,7 @@ def test_five_real_sources_give_the_same_bytes_twice(tmp_path):
     assert len(REAL_MIXTURE.splitlines()) < 40
     (tmp_path / "data").symlink_to(DATA)
     (tmp_path / "mix.toml").write_text(REAL_MIXTURE)
-    done = run_command("mix", "mix.toml", "--out", "first", "--workers", 2, "--json", cwd=tmp_path)
+    done = run_command("mix", "mix.toml", "--out", "first", "--json", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     both = tt.mix(tmp_path / "mix.toml", out=tmp_path / "second", workers=1)
     assert files_in(tmp_path / "first") == files_in(tmp_path / "second")

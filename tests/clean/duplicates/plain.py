@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 
 import numpy as np
 
@@ -21,8 +22,9 @@ def words(text):
 
 @functools.cache
 def five_grams(text):
-    found = words(text)
-    return frozenset(tuple(found[start : start + 5]) for start in range(len(found) - 4))
+    """Interned, since comparing equal strings would take most of the tests' time."""
+    said = words(text)
+    return frozenset(sys.intern(" ".join(said[start : start + 5])) for start in range(len(said) - 4))
 
 
 def similarity(first, second):

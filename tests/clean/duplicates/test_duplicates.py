@@ -179,11 +179,12 @@ def test_records_with_other_labels_are_no_duplicates(prepare, prepare_with, gpt2
 
 
 def test_workers_blocks_and_temporary_files_change_nothing(prepare, monkeypatch):
-    store = as_store(prepare, families(random.Random(10)))
-    expected = duplicates_in(store)
+    texts = families(random.Random(10))
+    stores = {"first": as_store(prepare, texts[:200]), "second": as_store(prepare, texts[200:])}
+    expected = duplicates_in(stores)
     monkeypatch.setattr(block_scan, "_BLOCK_TOKENS", 2**14)
     monkeypatch.setattr(spill, "_IN_MEMORY", 1000)
-    assert duplicates_in(store, workers=2) == expected
+    assert duplicates_in(stores, workers=2) == expected
 
 
 def test_a_temporary_folder_that_cannot_be_written_is_named(prepare, monkeypatch, tmp_path):

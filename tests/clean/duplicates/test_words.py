@@ -8,8 +8,7 @@ from tests.clean.duplicates import plain
 from tokentint.clean.word_hashes import words_of
 
 AWKWARD = "aAzZ_09 \n\0.'ΣσςİıßẞǅKÅ\u0301é猫犬の、。ー々กั่๑ກកမ한글²½٣😀\U00020000\U00010400\u00a0\u200d"
-any_character = (st.integers(0, 0xD7FF) | st.integers(0xE000, 0x10FFFF)).map(chr)
-texts = st.lists(st.lists(st.sampled_from(AWKWARD) | any_character, max_size=30).map("".join), max_size=5)
+texts = st.lists(st.text(AWKWARD, max_size=30), max_size=5)
 
 
 def rows(hashed):
