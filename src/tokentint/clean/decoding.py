@@ -89,6 +89,9 @@ def _token_bytes(tokenizer: "Tokenizer") -> tuple[bytes, Offsets]:
     if is_byte_level and (spelt := _from_spellings(tokenizer, model.pieces)):
         return spelt
     tokens = [*map(tokenizer.token_bytes, range(tokenizer.vocab_size)), b"\n"]
+    if model.unknown is not None:
+        # As the word "unk", it would make all texts alike that are in a script which the tokenizer lacks.
+        tokens[model.unknown] = "\N{REPLACEMENT CHARACTER}".encode()
     return b"".join(tokens), offsets_of(np.fromiter(map(len, tokens), np.int64))
 
 

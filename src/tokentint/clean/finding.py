@@ -30,7 +30,7 @@ from tokentint.core.progress import Bar
 from tokentint.store import Store
 from tokentint.store.removals import Removals
 
-CLEANING_RULES = 2
+CLEANING_RULES = 3
 """Raise it whenever the same stores and settings would give other removals, so that none is reused."""
 
 OwnRules = Mapping[str, Sequence[DropRule]]

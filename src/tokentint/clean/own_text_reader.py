@@ -54,7 +54,7 @@ class OwnTextReader:
 
         example, view = np.divmod(sequence[firsts], len(self._layout.views))
         first_passages = np.append(np.searchsorted(example, first_examples), len(firsts))
-        conversation = np.cumsum(~goes_on)[example]
+        conversation = offsets_of(~goes_on)[example + 1]
         is_generated = row_sums(flags & GENERATED, bounds) > 0
         labels = np.full(len(batch.record), -1, np.int32) if batch.label is None else batch.label
         text = OwnText(

@@ -1,9 +1,11 @@
+import json
 import random
 
 import pytest
 
 from tests.clean.duplicates import plain
 from tests.clean.duplicates.plain import chat, duplicates_in, made_up, matches
+from tests.small_tokenizers import llama2_style
 from tokentint.clean import block_scan
 from tokentint.clean.duplicates import comparing, spill
 from tokentint.errors import StoreError
@@ -130,6 +132,16 @@ def test_chinese_is_compared_by_characters(prepare):
     draw = random.Random(5)
     text, other = ("".join(chr(0x4E00 + draw.randrange(500)) for _ in range(90)) for _ in range(2))
     assert matches(as_store(prepare, [text, other, text[:40] + "猫" + text[41:]])) == {2: 0}
+
+
+def test_unknown_tokens_are_no_words_that_records_share(prepare_with, tmp_path):
+    described = json.loads(llama2_style().read_bytes())
+    described["model"]["byte_fallback"] = False
+    (tmp_path / "tokenizer.json").write_text(json.dumps(described))
+    rows = [{"text": " ".join(chr(first + at) for at in range(first % 100))} for first in (22_020, 23_021)]
+    store = prepare_with(tmp_path, rows, eos_token="</s>")
+    assert store[0].text.count("<unk>") == 20
+    assert matches(store) == {}
 
 
 @pytest.mark.parametrize("threshold", ["exact", 0.8])

@@ -46,7 +46,8 @@ def test_the_vocabulary_has_the_bytes_of_every_token(gpt2):
         store = tt.prepare([{"text": "A"}], name, eos_token=eos, added_tokens=added)
         vocabulary, tokenizer = vocabulary_of(store), store.tokenizer
         tokens = [vocabulary.data[start:end] for start, end in pairwise(vocabulary.offsets.tolist())]
-        assert tokens == [*map(tokenizer.token_bytes, range(tokenizer.vocab_size)), b"\n"]
+        expected = [*map(tokenizer.token_bytes, range(tokenizer.vocab_size)), b"\n"]
+        assert tokens == ["\ufffd".encode() if token == b"<unk>" else token for token in expected]
 
 
 def test_a_token_that_straddles_template_and_field_brings_none_of_the_template(prepare_with, gpt2, tmp_path):

@@ -39,7 +39,7 @@ def candidates_among(
 ) -> Candidates:
     """`records` are some rows of `signatures`, in rising order. Each band has a key for every row."""
     is_crowded = np.zeros(len(signatures), bool)
-    pairs = np.empty(0, np.int64)  # Each is one number, with the later record in the upper half.
+    pairs: Ints = np.empty(0, np.int64)  # Each is one number, with the later record in the upper half.
     # There could be hundreds of pairs for a crowded record, so it keeps only its best crowded partners.
     # Each is the lower half of a number whose upper half is larger the more alike the two are.
     best = np.zeros((_PARTNERS_IN_CROWD, len(signatures)), np.int64)
