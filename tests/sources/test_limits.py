@@ -77,6 +77,14 @@ def test_the_nesting_limit_is_exact(write):
         assert read(source, ["text"]).reasons == [None, "nested too deeply"]
 
 
+def test_many_brackets_alone_are_not_too_deep(write):
+    wide, deep = [{"content": "[{"}] * 20_000, "leaf"
+    for _ in range(limits.NESTING // 2):
+        deep = [{"inner": deep}]
+    text = "".join(json.dumps({"text": value}) + "\n" for value in ([], wide, [], deep, []))
+    assert read(write("a.jsonl", text), ["text"]).reasons == [None, None, None, "nested too deeply", None]
+
+
 def test_the_size_limit_holds_for_python_records(monkeypatch):
     monkeypatch.setattr(limits, "RECORD_BYTES", 1000)
     with pytest.raises(DataError, match="record 2: the record is over the limit"):

@@ -195,15 +195,23 @@ def checked_records(
     *,
     unread: Callable[[], dict[str, int]],
     whole_rows: Callable[[], list[dict[str, Any]]],
+    maybe_deep: Callable[[], list[int]] | None = None,
 ) -> Records:
-    """Records in which each row with a problem is blanked. `suspects` are rows to look through closely."""
+    """Records in which each row with a problem is blanked. `suspects` are rows to look through closely.
+
+    `maybe_deep` gives the only rows that could be nested too deeply, for a reader that can tell quickly.
+    """
     problems = dict(problems or {})
     suspects = list(suspects)
     # A chat recipe asks for dozens of columns, of which a file has few.
     present = {name: values for name, values in columns.items() if values != [MISSING] * count}
-    only_text = frozenset(name for name, values in present.items() if set(map(type, values)) == {str})
+    kinds = {name: set(map(type, values)) for name, values in present.items()}
+    only_text = frozenset(name for name in present if kinds[name] == {str})
     for name, values in present.items():
-        for row in range(count) if name not in only_text and may_be_too_deep(values) else suspects:
+        is_deep = not kinds[name].isdisjoint((dict, list)) and may_be_too_deep(
+            values if maybe_deep is None else [values[row] for row in maybe_deep()]
+        )
+        for row in range(count) if is_deep else suspects:
             if row not in problems and (problem := value_problem(name, values[row])):
                 problems[row] = problem
     for values in columns.values():

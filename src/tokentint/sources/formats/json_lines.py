@@ -1,5 +1,6 @@
 """JSON Lines: one object on each line."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -7,6 +8,8 @@ from typing import Self
 import msgspec
 import numpy as np
 
+from tokentint.core import limits
+from tokentint.core.arrays import Ints
 from tokentint.core.records import Records
 from tokentint.sources.chunks.chunk import SAMPLE_BYTES, SourcePart
 from tokentint.sources.chunks.column_names import Places
@@ -15,8 +18,8 @@ from tokentint.sources.chunks.text_file import TextFile
 from tokentint.sources.formats.json_values import read_at_once, read_one_by_one
 
 
-def _object_lines(data: bytes) -> int | None:
-    """The number of lines, if each starts with `{` and ends with `}`.
+def _object_lines(data: bytes) -> Ints | None:
+    """Where each line ends, if each starts with `{` and ends with `}`.
 
     No JSON value has `}` and `{` with only space between, so none can then span two lines.
     """
@@ -27,21 +30,33 @@ def _object_lines(data: bytes) -> int | None:
     if not data.startswith(b"{") or np.any(array[ends[:-1] + 1] != ord("{")):
         return None
     lasts = ends - 1 - (array[ends - 1] == 13)
-    return len(ends) if np.all(array[lasts] == ord("}")) else None
+    return ends if np.all(array[lasts] == ord("}")) else None
+
+
+def _with_many_brackets(data: bytes, ends: Ints) -> list[int]:
+    """The lines, from 0, with enough opening brackets to be nested too deeply."""
+    array, step = np.frombuffer(data, np.uint8), 2**18  # A block stays in the processor's cache.
+    # "[" and "{" differ only in the bit 0x20.
+    blocks = (
+        np.flatnonzero((array[at : at + step] | 0x20) == ord("{")) + at for at in range(0, len(array), step)
+    )
+    counts = np.diff(np.searchsorted(np.concatenate([*blocks]), ends), prepend=0)
+    return [int(line) for line in np.flatnonzero(counts > limits.NESTING)]
 
 
 @dataclass(frozen=True, repr=False)
 class LinesChunk(TextChunk):
     def parse(self, columns: Sequence[str]) -> Records:
         data = self.utf8()
-        if lines := _object_lines(data):
+        if (ends := _object_lines(data)) is not None:
             records = read_at_once(
                 lambda kind: msgspec.json.Decoder(kind).decode_lines(data),
                 data[: data.find(b"\n") + 1 or None],
                 columns,
-                Places.consecutive(self.name, "line", self.line, lines),
+                Places.consecutive(self.name, "line", self.line, len(ends)),
+                functools.cache(lambda: _with_many_brackets(data, ends)),
             )
-            if records and records.count == lines:
+            if records and records.count == len(ends):
                 return records
         numbered = enumerate(data.split(b"\n"), self.line)
         return read_one_by_one(((at, text) for at, text in numbered if text), columns, self.name)

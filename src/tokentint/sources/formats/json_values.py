@@ -49,24 +49,39 @@ def _row_type(used: tuple[str, ...], unused: tuple[str, ...]) -> type:
     return msgspec.defstruct("JsonRecord", fields, rename=rename, forbid_unknown_fields=True, gc=False)
 
 
-def read_at_once(decode: Decode, first: bytes, asked: Sequence[str], place: Places) -> Records | None:
-    """The records of a chunk of sound JSON objects, of which `first` is the first. Otherwise None."""
+def read_at_once(
+    decode: Decode,
+    first: bytes,
+    asked: Sequence[str],
+    place: Places,
+    maybe_deep: Callable[[], list[int]] | None = None,
+) -> Records | None:
+    """The records of a chunk of sound JSON objects, of which `first` is the first. Otherwise None.
+
+    `maybe_deep` is as for `checked_records`.
+    """
     with contextlib.suppress(*REFUSED):
         keys = list(msgspec.json.decode(first, type=dict[str, msgspec.Raw]))
         folded = [column_key(key) for key in keys]
         if len(set(folded)) == len(keys) <= _MOST_FIELDS:
             spelling = dict(zip(folded, keys, strict=True))
             with contextlib.suppress(msgspec.ValidationError):  # A later record has other keys.
-                return _read_alike(decode, spelling, asked, place)
+                return _read_alike(decode, spelling, asked, place, maybe_deep)
             for name in asked:
                 spelling.setdefault(column_key(name), name)
-            return _read_alike(decode, spelling, asked, place)
+            return _read_alike(decode, spelling, asked, place, maybe_deep)
     with contextlib.suppress(*REFUSED):
         return records_from_objects(decode(Any), asked, place)
     return None
 
 
-def _read_alike(decode: Decode, spelling: dict[str, str], asked: Sequence[str], place: Places) -> Records:
+def _read_alike(
+    decode: Decode,
+    spelling: dict[str, str],
+    asked: Sequence[str],
+    place: Places,
+    maybe_deep: Callable[[], list[int]] | None,
+) -> Records:
     """The fastest way, for records that have no other keys than the values of `spelling`."""
     key_of = {name: spelling[key] for name in asked if (key := column_key(name)) in spelling}
     used = tuple(dict.fromkeys(key_of.values()))
@@ -87,7 +102,13 @@ def _read_alike(decode: Decode, spelling: dict[str, str], asked: Sequence[str], 
         return [{key: _field_value(bytes(raw)) for key, raw in row.items()} for row in fields()]
 
     return checked_records(
-        len(rows), columns, place, lambda row: list(fields()[row]), unread=unread, whole_rows=whole_rows
+        len(rows),
+        columns,
+        place,
+        lambda row: list(fields()[row]),
+        unread=unread,
+        whole_rows=whole_rows,
+        maybe_deep=maybe_deep,
     )
 
 
