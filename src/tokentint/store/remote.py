@@ -66,16 +66,26 @@ class RemoteStore:
             if manifest.key == key and self._is_whole(manifest):
                 self._cached(manifest)
                 return True
-        with writing.claim(self.cache):
-            note_address(self.cache, self.url)
-            # A copy that lacks shards stands for a finished build only while the remote one has them.
-            with contextlib.suppress(StoreError):
-                cached = read_manifest(self.cache)
-                if not all(
-                    (build_folder(self.cache, cached.key) / name).exists() for name in checksums(cached)
-                ):
-                    (self.cache / MANIFEST).unlink()
-        return False
+        has_waited = False
+
+        def on_wait() -> None:
+            nonlocal has_waited
+            has_waited = True
+            self._progress("Waiting for another run", 0, None)
+
+        with writing.claim(self.cache, on_wait):
+            if not has_waited:
+                note_address(self.cache, self.url)
+                self._disown_partial_copy()
+                return False
+        return self.holds(key)  # Another rank may have made this very build meanwhile.
+
+    def _disown_partial_copy(self) -> None:
+        """A copy that lacks shards stands for a finished build only while the remote one has them."""
+        with contextlib.suppress(StoreError):
+            cached = read_manifest(self.cache)
+            if not all((build_folder(self.cache, cached.key) / name).exists() for name in checksums(cached)):
+                (self.cache / MANIFEST).unlink()
 
     def upload(self, manifest: Manifest) -> None:
         """Send the files that no build there has, then the manifest, then remove the earlier build."""

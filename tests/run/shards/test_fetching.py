@@ -1,5 +1,6 @@
 """A remote store is fetched as it is read."""
 
+import contextlib
 import functools
 import http.server
 import pickle
@@ -15,9 +16,11 @@ import tokentint as tt
 from tests.compatibility.test_format_2 import STORE
 from tests.support import made_up_rows, write_jsonl
 from tokentint.errors import StoreError
+from tokentint.store import writing
 from tokentint.store.format import fetching
 from tokentint.store.format.remote_build import RemoteBuild
 from tokentint.store.internals import examples_digest
+from tokentint.store.remote import RemoteStore
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -130,6 +133,16 @@ def test_reuse_and_new_rules_tokenize_nothing_on_another_machine(prepare, fetche
         cleaned = tt.open(prepare(rows, **settings).summary["path"])
         assert len({example.text for example in cleaned}) == len(cleaned) < len(rows)
         assert len(list(tmp_path.glob("remote/builds/*"))) == 1
+
+
+def test_a_rank_that_waited_for_another_finds_its_build(prepare, tmp_path):
+    store, manifest = prepare(ROWS[:5]), tmp_path / "remote" / "manifest.json"
+    hidden = manifest.rename(tmp_path / "hidden")
+    with contextlib.ExitStack() as other_rank:
+        remote = RemoteStore(store.summary["path"], lambda *_: other_rank.close())
+        other_rank.enter_context(writing.claim(remote.cache))
+        other_rank.callback(hidden.rename, manifest)
+        assert remote.holds(store.key)
 
 
 def test_a_remote_store_of_format_2(prepare):
