@@ -192,9 +192,10 @@ def test_columns_renamed_during_a_run_leave_no_shard(prepare, tokenizer, tmp_pat
         pq.write_table(table.rename_columns(["instruction", *names]), path, row_group_size=10)
 
     write("output", "answer")
-    with monkeypatch.context() as patch, pytest.raises(DataError, match="changed while"):
+    with monkeypatch.context() as patch:
         patch.setattr(Job, "shard", lambda *arguments: write("answer", "output") or shard(*arguments))
-        tt.prepare(path, tokenizer, recipe="alpaca", out=tmp_path / "store")
+        with pytest.raises(DataError, match="changed while"):
+            tt.prepare(path, tokenizer, recipe="alpaca", out=tmp_path / "store")
     write("output", "answer")
     assert prepare(path) > 1
 
