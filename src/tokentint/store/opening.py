@@ -44,17 +44,17 @@ def verify_store(path: str | os.PathLike[str]) -> Manifest:
         from tokentint.store.remote import RemoteStore
 
         manifest, problems = RemoteStore(str(path)).damage()
+        command = "tokentint prepare"
     else:
         folder = Path(os.path.expanduser(path))
         manifest = read_manifest(folder)
-        problems = damage(folder, manifest)
+        problems, command = damage(folder, manifest), command_that_made(folder)
     if problems:
         listed = "".join(
             f"  {BUILDS}/{manifest.key}/{name}: {problem}\n" for name, problem in problems.items()
         )
         raise StoreError(
-            f"{path} is damaged:\n{listed}"
-            f"Run the same {command_that_made(folder)} command again to remake these.",
+            f"{path} is damaged:\n{listed}Run the same {command} command again to remake these.",
             code="store_damaged",
             path=str(path),
         )

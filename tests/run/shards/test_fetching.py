@@ -20,6 +20,7 @@ from tokentint.store import writing
 from tokentint.store.format import fetching
 from tokentint.store.format.remote_build import RemoteBuild
 from tokentint.store.internals import examples_digest
+from tokentint.store.opening import verify_store
 from tokentint.store.remote import RemoteStore
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -94,6 +95,8 @@ def test_damage_is_found_before_it_is_used_and_prepare_mends_it(prepare, tmp_pat
         shard.unlink()
     with pytest.raises(StoreError, match=r"is damaged: 000000\.shard"):
         tt.open(url)[0] if where == "ids" else tt.open(url).lengths
+    with pytest.raises(StoreError, match=r"000000\.shard: .*\nRun the same tokentint prepare command"):
+        verify_store(url)
     shutil.rmtree(tmp_path / "writer")
     assert not prepare(ROWS[:150]).summary["reused"]
     assert tt.open(url)[0].text.startswith(ROWS[0]["text"])
