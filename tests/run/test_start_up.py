@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 import tokenizers
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 
 import tokentint as tt
 from tests.awkward import awkward_rows
-from tests.support import shard_bytes
+from tests.support import made_up_rows, shard_bytes, write_jsonl
 from tokentint.run import capacity
 from tokentint.tokenize.backends.pipeline import _as_strings
 
@@ -31,6 +33,26 @@ def test_a_small_input_with_a_large_vocabulary_needs_no_fast_encoder(gpt2_folder
     with_tables = tt.prepare(awkward_rows(), tokenizer, out=tmp_path / "with tables")
     assert with_tables.summary["engine"] == "fastokens"
     assert shard_bytes(with_tables.path) == shard_bytes(small.path)
+
+
+REPORTING_FORKS = """
+import sys
+from tokentint.cli import main
+assert "numpy" not in sys.modules  # It starts threads, unless `main` has told it not to.
+sys.addaudithook(lambda event, _: event == "os.fork" and print("forks", file=sys.stderr))
+main()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only /proc shows that a fork is safe")
+def test_the_command_forks_its_workers(gpt2_folder, tmp_path):
+    """Any thread that is left running rules that out, and costs a fifth of the time without a word."""
+    rows = write_jsonl(tmp_path / "rows.jsonl", made_up_rows(5))
+    arguments = ["prepare", rows, "--tokenizer", gpt2_folder, "--out", tmp_path / "store", "--workers", "2"]
+    as_users_have_it = {name: value for name, value in os.environ.items() if "THREADS" not in name}
+    command = [sys.executable, "-c", REPORTING_FORKS, *arguments]
+    result = subprocess.run(command, env=as_users_have_it, capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stderr.count("forks")) == (0, 2), result.stderr
 
 
 PIECES = st.lists(st.sampled_from(['"', "\\", ",", "]", "[", "a", "é", "\n", " ", "#version"]), min_size=1)

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from tokentint.config.declaring import Settings, invalid, setting
-from tokentint.core.columns import LARGEST_WEIGHT
+from tokentint.core.limits import LARGEST_WEIGHT
 from tokentint.errors import SettingError
 from tokentint.wording import option
 

@@ -13,7 +13,7 @@ from tokentint.config.cleaning import CleanSettings, DropRule
 from tokentint.config.declaring import Setting
 from tokentint.config.preparing import ChatSettings, PrepareSettings, TokenizerSettings
 from tokentint.config.recipe import CHAT_RECIPES
-from tokentint.core.columns import LARGEST_WEIGHT
+from tokentint.core.limits import LARGEST_WEIGHT
 from tokentint.errors import SettingError, TokentintError
 from tokentint.wording import as_keys, in_toml, toml_key
 

@@ -19,9 +19,6 @@ from numpy.typing import ArrayLike, NDArray
 IGNORE = -100
 """The label of an untrained token, until a `Collator` puts its own ignore index there."""
 
-LARGEST_WEIGHT = 1_000_000
-"""Of a role or a message. Products and sums of such weights stay far within what float32 holds."""
-
 ColumnLevel = Literal["token", "span", "example"]
 
 

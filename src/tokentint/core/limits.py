@@ -23,3 +23,6 @@ TEMPLATE_SECONDS = 30.0
 
 ROLES = 256
 """Roles in one recipe: a colour is one byte."""
+
+LARGEST_WEIGHT = 1_000_000
+"""Of a role or a message. Products and sums of such weights stay far within what float32 holds."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from tokentint.config.declaring import invalid, one_of, whole_number
-from tokentint.core.columns import LARGEST_WEIGHT
+from tokentint.core.limits import LARGEST_WEIGHT
 from tokentint.core.spans import Layout
 from tokentint.errors import SettingError
 from tokentint.store import Store

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from tokentint.config.preparing import PrepareSettings
 from tokentint.core import limits
 from tokentint.core.arrays import Bools, Ints, offsets_of
-from tokentint.core.columns import IGNORE, LARGEST_WEIGHT, SPAN_WEIGHT
+from tokentint.core.columns import IGNORE, SPAN_WEIGHT
+from tokentint.core.limits import LARGEST_WEIGHT
 from tokentint.core.pieces import Json, Pieces, TokenizerFacts
 from tokentint.core.records import MISSING, Records
 from tokentint.core.spans import DATA, FINAL, GENERATED, Layout

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-WORTH_HASHERS = 2**29
+WORTH_HASHERS = 2**30
 """Fewer bytes are hashed sooner by the calling process than hashers start."""
 
 _HASHER_BYTES = 150 * 2**20

@@ -4,7 +4,7 @@ import functools
 import re
 from typing import Any
 
-from tokentint.core.columns import LARGEST_WEIGHT
+from tokentint.core.limits import LARGEST_WEIGHT
 from tokentint.render.chat.input.conversation import Item, PartedText, RowError
 from tokentint.wording import option
 
