@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 import tokentint as tt
 from tests.awkward import awkward_rows
-from tests.support import made_up_rows, shard_bytes, write_jsonl
+from tests.support import shard_bytes, write_jsonl
 from tokentint.run import capacity
+from tokentint.run.head_start import ONE_THREAD
 from tokentint.tokenize.backends.pipeline import _as_strings
 
 GB = 2**30
@@ -47,12 +48,15 @@ main()
 @pytest.mark.skipif(sys.platform != "linux", reason="only /proc shows that a fork is safe")
 def test_the_command_forks_its_workers(gpt2_folder, tmp_path):
     """Any thread that is left running rules that out, and costs a fifth of the time without a word."""
-    rows = write_jsonl(tmp_path / "rows.jsonl", made_up_rows(5))
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"text": f"{n} word " * 50_000} for n in range(4)])
     arguments = ["prepare", rows, "--tokenizer", gpt2_folder, "--out", tmp_path / "store", "--workers", "2"]
-    as_users_have_it = {name: value for name, value in os.environ.items() if "THREADS" not in name}
+    arguments += ["--duplicates", "0.8"]
+    as_users_have_it = {name: value for name, value in os.environ.items() if name not in ONE_THREAD}
     command = [sys.executable, "-c", REPORTING_FORKS, *arguments]
     result = subprocess.run(command, env=as_users_have_it, capture_output=True, text=True, timeout=300)
-    assert (result.returncode, result.stderr.count("forks")) == (0, 2), result.stderr
+    assert (result.returncode, result.stderr.count("forks")) == (0, 4), (
+        result.stderr
+    )  # Two prepare, two clean.
 
 
 PIECES = st.lists(st.sampled_from(['"', "\\", ",", "]", "[", "a", "é", "\n", " ", "#version"]), min_size=1)

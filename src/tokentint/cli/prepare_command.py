@@ -1,6 +1,7 @@
 """`tokentint prepare`, and `tokentint recipes`, which lists what it can apply."""
 
 import json
+import os
 import re
 import time
 import warnings
@@ -56,7 +57,9 @@ def prepare(
         special_tokens=list(given.pop("special_tokens")) or None,
     )
     if settings.executor == "local":
-        head_start.begin(loaded, sources)
+        # A store that is there already is most likely to be cleaned anew, which tokenizes nothing.
+        only_cleans = settings.removes_anything and bool(settings.out) and os.path.isdir(str(settings.out))
+        head_start.begin(loaded, sources, tables=not only_cleans)
         click.get_current_context().ensure_object(dict)["exit_at_once"] = True  # See `app.main`.
     from tokentint import preparation
     from tokentint.report.summary import describe_run

@@ -23,8 +23,9 @@ ONE_THREAD = {
     "TOKENIZERS_PARALLELISM": "false",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
 }
-"""There is a worker for each core already."""
+"""There is a worker for each core already, and any thread, such as pyarrow's own, rules out forking."""
 
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**27), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 """Or glibc gives each chunk's arrays back to the system, and the next chunk faults them in again.
@@ -36,10 +37,10 @@ _MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
 _building: list[threading.Thread] = []
 
 
-def begin(tokenizer: Tokenizer, sources: Sequence[str] = ()) -> None:
+def begin(tokenizer: Tokenizer, sources: Sequence[str] = (), *, tables: bool = True) -> None:
     """Make this process like a worker, and start building fastokens' tables, which the tokenizer keeps.
 
-    They are left out if `sources` are files too small to need them.
+    They are left out without `tables`, or if `sources` are files too small to need them.
     """
 
     def build() -> None:
@@ -54,7 +55,7 @@ def begin(tokenizer: Tokenizer, sources: Sequence[str] = ()) -> None:
     sys.setswitchinterval(0.0005)
     are_files = bool(sources) and all(map(os.path.isfile, sources))
     is_small = are_files and reference_is_sooner(tokenizer.spec, sum(map(os.path.getsize, sources)))
-    _building.append(threading.Thread(target=None if is_small else build))
+    _building.append(threading.Thread(target=build if tables and not is_small else None))
     _building[-1].start()
 
 
