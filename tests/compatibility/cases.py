@@ -42,6 +42,18 @@ LOADERS = {
 }
 """By name, the data and the settings of `Loader`."""
 
+FOREST_LOADERS = {
+    "shared mixture": (
+        lambda folder: tt.mix(folder / "mixture_of_format_1"),
+        {"batch_size": 1, "max_length": 256, "pack": True, "share_prefixes": True},
+    ),
+    "packed pairs": (
+        lambda folder: tt.open(folder / "440f836/stores/preference"),
+        {"batch_size": 1, "max_length": 256, "pack": True},
+    ),
+}
+"""The same for rows that hold common context once. Their data is in this folder."""
+
 
 def prepare(release, name, out):
     source, settings = STORES[name]
