@@ -21,7 +21,7 @@ test: .venv/test
 # The plugin checks that the floors are what is installed, and skips what needs an optional library.
 test-floors: .venv-floors/ready
 	.venv-floors/bin/pytest -p tests.project.floors --override-ini addopts=--import-mode=importlib \
-		--numprocesses 2 --dist loadfile $(CORE_TESTS)
+		--hypothesis-profile brief --numprocesses 2 --dist loadfile $(CORE_TESTS)
 
 lint: .venv/test
 	$(BIN)/ruff check .

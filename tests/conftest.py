@@ -17,6 +17,8 @@ settings.register_profile(
 )
 # `pytest --hypothesis-profile random` tries other examples on each run.
 settings.register_profile("random", settings.get_profile("seeded"), derandomize=False, print_blob=True)
+# For `make test-floors`, which looks for what an old library lacks: `make test` draws all the examples.
+settings.register_profile("brief", settings.get_profile("seeded"), max_examples=20)
 settings.load_profile("seeded")
 
 # A test that takes its cases from a listing of missing files has an empty parameter set.
