@@ -165,18 +165,21 @@ def _has_media(column: str) -> Problem:
 
 
 def _with_columns_named(problems: dict[int, Problem], unread: Records) -> dict[int, Problem]:
-    """Where advice says `FIELD=COLUMN`, put the unread column that seems to be meant."""
+    """Where advice says `FIELD=COLUMN`, put the unread column that seems to be meant, or speak of pairs."""
     mended = dict(problems)
     for row, problem in problems.items():
-        for field in _LACKED_FIELDS if problem.reason in _LACKING else ():
-            if (vague := option("fields", {field: "COLUMN"})) in problem.message:
-                record = {
-                    name: values[row] for name, values in unread.columns.items() if values[row] is not MISSING
-                }
-                if column := column_for(field, record):
-                    mended[row] = replace(
-                        problem, message=problem.message.replace(vague, option("fields", {field: column}))
-                    )
+        if problem.reason not in _LACKING:
+            continue
+        record = {name: values[row] for name, values in unread.columns.items() if values[row] is not MISSING}
+        if {"chosen", "rejected"} <= set(map(column_key, record)):
+            advice = f"Its chosen and rejected answers need {option('recipe', 'preference')}."
+            mended[row] = replace(problem, message=f"{problem.message} {advice}")
+            continue
+        for field in _LACKED_FIELDS:
+            vague = option("fields", {field: "COLUMN"})
+            if vague in problem.message and (column := column_for(field, record)):
+                named = option("fields", {field: column})
+                mended[row] = replace(problem, message=problem.message.replace(vague, named))
     return mended
 
 

@@ -299,6 +299,12 @@ def test_following_the_advice_for_unknown_columns(request, model, record, prompt
         ).startswith(answer)
 
 
+@pytest.mark.parametrize("prompt", [{"messages": WREN[:1]}, {"prompt": "Name a bird."}])
+def test_advice_for_pairs_under_the_chat_recipe(prompt, smollm2):
+    with pytest.raises(DataError, match='need recipe="preference"'):
+        prepare([prompt | {"chosen": "Wren.", "rejected": "Cod."}], smollm2, recipe="chat")
+
+
 def test_advice_for_messages_whose_answer_is_in_another_column(smollm2):
     record = {"messages": WREN[:1], "reference_answer": {"final_answer": "Wren."}}
     assert labelled_ids(following_advice([record], smollm2)) == as_chats(smollm2, WREN)

@@ -199,8 +199,7 @@ def _require_an_answer(messages: list[Message]) -> None:
     if all(message.role != "assistant" for message in messages):
         advice = (
             f" If a column has the answer, name it with {option('fields', {'completion': 'COLUMN'})}. "
-            f"For the prompts alone, pass {option('prompt_only', True)}. "
-            f"Chosen and rejected answers need {option('recipe', 'preference')}."
+            f"For the prompts alone, pass {option('prompt_only', True)}."
         )
         raise RowError(
             "nothing to train", "the conversation has no assistant message that may be trained.", advice
