@@ -200,7 +200,7 @@ class BuildSettings(Settings):
     on_error: Literal["stop", "skip"] = setting("stop", affects="neither")
     """At a bad row, stop with its place, or skip it and list it."""
     workers: int | None = setting(None, affects="neither", least=1)
-    """Processes, or tasks at once on Ray. Default: one for each core."""
+    """Processes, or tasks at once on Ray. Default: one for each core, within a container's limits."""
     executor: Literal["local", "ray"] = setting("local", affects="neither")
     """ray uses the cluster in RAY_ADDRESS, or starts a local one."""
     progress: bool | None = setting(None, affects="neither", flag=None)
