@@ -171,20 +171,13 @@ def store_manifest(folder: Path, source: SourceEntry) -> Manifest:
 @contextlib.contextmanager
 def claim_mixture(folder: Path, on_wait: Callable[[], None]) -> Iterator[MixtureManifest | None]:
     """Be the only writer of a mixture. Gives the manifest that it has, if that is whole."""
-    import filelock
-
     with contextlib.ExitStack() as stack:
         with writing.explained(folder):
             refuse_foreign_folder(folder)
             _published(folder)  # It refuses a newer format before anything is touched.
             folder.mkdir(parents=True, exist_ok=True)
             (folder / MIXTURE_MARKER).touch()
-            lock = filelock.FileLock(folder / f"{MIXTURE_MARKER}.lock")
-            try:
-                lock.acquire(blocking=False)
-            except filelock.Timeout:
-                on_wait()
-                lock.acquire()
+            lock = writing.take_lock(folder / f"{MIXTURE_MARKER}.lock", on_wait)
         stack.callback(lock.release)
         yield _published(folder)
 

@@ -8,6 +8,7 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -39,6 +40,9 @@ from tokentint.store.passes.duplicates import blocks, repeats
 from tokentint.store.table import Shards
 from tokentint.wording import option
 
+if TYPE_CHECKING:
+    import filelock
+
 
 def finished_build(store: Path, key: str) -> Manifest | None:
     """The store's manifest, if it has this key and every file is whole."""
@@ -66,11 +70,22 @@ def refuse_foreign(store: object, names: list[str], manifest: bytes) -> None:
         )
 
 
+def take_lock(path: Path, on_wait: Callable[[], None]) -> "filelock.BaseFileLock":
+    """The lock, acquired. `on_wait` is called first if another process has it."""
+    import filelock
+
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        on_wait()
+        lock.acquire()
+    return lock
+
+
 @contextlib.contextmanager
 def claim(store: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Be the only writer of a store. The lock dies with its process."""
-    import filelock
-
     if store.exists() and not store.is_dir():
         raise StoreError(
             f"{store} is a file, so it was left as it is.\nGive {option('out')} a new or empty folder.",
@@ -82,12 +97,7 @@ def claim(store: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
         manifest = (store / MANIFEST).read_bytes() if (store / MANIFEST).is_file() else b""
         refuse_foreign(store, os.listdir(store), manifest)
         (store / MARKER).touch()
-        lock = filelock.FileLock(store / f"{MARKER}.lock")
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            on_wait()
-            lock.acquire()
+        lock = take_lock(store / f"{MARKER}.lock", on_wait)
         try:
             yield
         finally:
