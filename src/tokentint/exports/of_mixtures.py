@@ -20,7 +20,7 @@ def has_source_column(pool: Pool) -> bool:
 
 def sources_of_items(pool: Pool, items: Ints) -> list[str]:
     names = np.array(list(pool.mix.stores), object)
-    return list(names[np.searchsorted(pool.offsets, items, "right") - 1])
+    return list(names[pool.source_of(items)])
 
 
 def with_source(columns: dict[str, Any], source: Any) -> dict[str, Any]:
@@ -43,8 +43,7 @@ def items_to_export(pool: Pool) -> Ints:
     if pool.mix.path is None:
         return pool.draw(None)
     items = pool.draw((pool.mix.seed, 0))
-    source = np.searchsorted(pool.offsets, items, "right")
-    return items[np.lexsort((items, times_seen_before(items), source))]
+    return items[np.lexsort((items, times_seen_before(items), pool.source_of(items)))]
 
 
 def times_seen_before(values: Ints) -> Ints:

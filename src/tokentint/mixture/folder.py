@@ -26,7 +26,9 @@ from tokentint.store.format.manifest import (
     MARKER,
     Manifest,
     build_folder,
+    check_seal,
     decode_manifest,
+    encode_manifest,
     read_manifest,
 )
 from tokentint.wording import option
@@ -122,16 +124,10 @@ def read_mixture_manifest(folder: Path) -> MixtureManifest:
                 code="store_too_new",
                 path=str(folder),
             )
-        if data != _sealed(data[: -len(_sealed(b""))]):
-            raise ValueError("its content does not match its checksum")
+        check_seal(data)
         return msgspec.json.decode(data, type=MixtureManifest)
     except (msgspec.DecodeError, ValueError) as error:
         raise damaged_mixture(folder, {MANIFEST: str(error)}) from None
-
-
-def _sealed(body: bytes) -> bytes:
-    """As in a store's manifest, the last key is a checksum of the bytes before that key."""
-    return body + b',"checksum":"%s"}' % xxhash.xxh3_128_hexdigest(body).encode()
 
 
 def damaged_mixture(folder: Path, problems: dict[str, str]) -> StoreError:
@@ -215,23 +211,20 @@ def lease_builds(folder: Path, manifest: MixtureManifest | None) -> list[disk.Le
 def copy_store(folder: Path, old_name: str, new_name: str) -> None:
     """For a source that was renamed. A store's files are never changed in place, so links will do."""
 
-    def link_or_copy(original: str, copy: str) -> None:
-        try:
-            os.link(original, copy)
-        except OSError:
-            shutil.copy2(original, copy)
+    def link(original: str, copy: str) -> None:
+        disk.link(Path(original), Path(copy))
 
     store = store_folder(folder, new_name)
     store.mkdir()
     (store / MARKER).touch()  # Should the copy stop halfway, `prepare` mends it.
     original = store_folder(folder, old_name)
-    shutil.copytree(original, store, symlinks=True, copy_function=link_or_copy, dirs_exist_ok=True)
+    shutil.copytree(original, store, symlinks=True, copy_function=link, dirs_exist_ok=True)
 
 
 def publish_mixture(folder: Path, manifest: MixtureManifest) -> None:
     disk.sync(folder / LISTS)
     disk.sync(folder / SOURCES)
-    disk.write_atomically(folder / MANIFEST, [_sealed(msgspec.json.encode(manifest).removesuffix(b"}"))])
+    disk.write_atomically(folder / MANIFEST, [encode_manifest(manifest)])
     disk.sync(folder)
 
 

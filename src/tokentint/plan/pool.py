@@ -161,7 +161,7 @@ class Pool:
         return list(np.split(items, np.flatnonzero(np.diff(running // tokens)) + 1))
 
     def shares(self, items: Ints) -> Shares:
-        source = self._source_of(items)
+        source = self.source_of(items)
         examples = np.bincount(source, minlength=len(self.fits)).tolist()
         tokens = np.bincount(source, self.lengths.sum(axis=1)[items], len(self.fits)).astype(int).tolist()
         return Shares(
@@ -175,7 +175,7 @@ class Pool:
             taken = with_columns(self.fits[0].take(items, ids=ids), self._columns)
             return with_source_weight(taken, self.source_weights[0])
         items = np.asarray(items, np.int64)
-        source, parts = self._source_of(items), []
+        source, parts = self.source_of(items), []
         for number in np.unique(source).tolist():
             part = self.fits[number].take(items[source == number] - self.offsets[number], ids=ids)
             spans = part.spans.copy()
@@ -190,7 +190,8 @@ class Pool:
             return float(self.trained[items].sum(dtype=np.int64))
         return summed_weight(self.take(items, ids=False), self.layout.roles, self.fitting)
 
-    def _source_of(self, items: Ints) -> Ints:
+    def source_of(self, items: Ints) -> Ints:
+        """For each item, its store's place in the mix."""
         return np.searchsorted(self.offsets, items, "right") - 1
 
 

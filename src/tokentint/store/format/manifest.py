@@ -147,14 +147,21 @@ def refuse_newer(data: bytes, store: object) -> None:
         )
 
 
-def encode_manifest(manifest: Manifest) -> bytes:
-    """JSON, whose last key is a checksum of the bytes before that key."""
+def encode_manifest(manifest: msgspec.Struct) -> bytes:
+    """A store's or a mixture's, as JSON whose last key is a checksum of the bytes before that key."""
     body = msgspec.json.encode(manifest).removesuffix(b"}")
     return body + _seal(body)
 
 
 def _seal(body: bytes) -> bytes:
     return b',"checksum":"%s"}' % xxhash.xxh3_128_hexdigest(body).encode()
+
+
+def check_seal(data: bytes) -> None:
+    """Raises ValueError unless these are the very bytes that `encode_manifest` gave."""
+    body = data[: -len(_seal(b""))]
+    if data != body + _seal(body):
+        raise ValueError("its content does not match its checksum")
 
 
 def decode_manifest(data: bytes, store: object) -> Manifest:
@@ -167,9 +174,7 @@ def decode_manifest(data: bytes, store: object) -> Manifest:
         )
     refuse_newer(data, store)
     try:
-        body = data[: -len(_seal(b""))]
-        if data != body + _seal(body):
-            raise ValueError("its content does not match its checksum")
+        check_seal(data)
         return msgspec.json.decode(data, type=Manifest)
     except (msgspec.DecodeError, ValueError) as error:
         raise StoreError(
