@@ -12,9 +12,11 @@ from tests.mixture.project import Project, task, words
 from tests.report.conftest import quietly_prepare
 from tests.report.test_page import ACTIVE, ESCAPES, MARKUP, SHOWN, inert_text
 from tests.support import write_jsonl
+from tokentint.clean.word_hashes import words_of
 from tokentint.config.batching import Fitting
+from tokentint.report.findings import find
 from tokentint.report.funnel.funnel_steps import steps_of
-from tokentint.report.funnel.marking import differing_words, excerpt
+from tokentint.report.funnel.marking import differing_words, excerpt, shared_words
 from tokentint.report.funnel.samples import sample_removals
 from tokentint.report.mixtures.mixture_stats import measure_mixture
 from tokentint.report.page import render_page
@@ -78,6 +80,44 @@ def test_samples_mark_the_words_that_decided(mixture):
     assert (marked(near.removed), marked(near.matched)) == (["indeed<img"], [])
     assert news[0].rule.source == "tasks"
     assert news[0].samples[0].matched.place.endswith("line 8")
+
+
+@pytest.mark.parametrize(
+    ("kind", "role", "expected"),
+    [
+        ("alpaca", "assistant", ["sorry3"]),
+        ("alpaca", "user", ["sorry1", "sorry2"]),
+        ("alpaca", "input", ["sorry2"]),
+        ("alpaca", None, ["sorry1", "sorry2", "sorry3"]),
+        ("pair", "chosen", ["sorry2"]),
+        ("pair", "rejected", ["sorry3"]),
+        ("pair", "response", ["sorry2", "sorry3"]),
+    ],
+)
+def test_a_filter_marks_only_the_text_of_its_role(kind, role, expected, smollm2, tmp_path):
+    fields = ("instruction", "input", "output") if kind == "alpaca" else ("prompt", "chosen", "rejected")
+    rows = [{name: f"So {word}{at}." for at, name in enumerate(fields, 1)} for word in ("fine", "sorry")]
+    rule = {"role": role, "matches": 'sorry\\d|["\x7f\n]role = "user"'}
+    (samples,) = sample_removals(quietly_prepare(rows, smollm2, tmp_path / "store", drop=[rule]))
+    assert marked(samples.samples[0].removed) == expected
+
+
+def test_marks_go_by_the_words_that_cleaning_compares():
+    text = "It's IT_2, naïve ÉTÉ ½ ①, 猫と犬。ไม่ใช่ हिन्दी 한국어 a猫b 🙂"
+    for start in range(len(text)):
+        count = int(words_of([text[start:]]).counts[0])
+        padded = f"{text[start:]} end"
+        assert shared_words([f"{padded} ours"], [f"{padded} theirs"], count + 1) != [[]]
+        assert shared_words([f"{padded} ours"], [f"{padded} theirs"], count + 2) == [[]]
+
+
+def test_what_cleaning_removes_is_not_counted_with_what_dedupe_skips(gpt2, tmp_path):
+    rows = [{"text": text} for text in ("One two.", "One two.", "One  two.", "One   two.", "Three.")]
+    store = quietly_prepare(rows, gpt2, tmp_path / "store", dedupe=True, duplicates="exact")
+    assert [each.text for each in find(measure(store, Fitting())) if "record" in each.text][:2] == [
+        "1 record skipped (20%).",
+        "2 records removed by cleaning (40%).",
+    ]
 
 
 def test_a_mark_deep_in_a_long_text_is_shown_and_every_character_is_counted():

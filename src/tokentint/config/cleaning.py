@@ -52,7 +52,7 @@ class OverlapSet:
 
 def _as_toml(table: Mapping[str, Any]) -> str:
     pairs = (f"{key} = {json.dumps(value, ensure_ascii=False, default=repr)}" for key, value in table.items())
-    return "{" + ", ".join(pairs) + "}"
+    return "{" + ", ".join(pairs).replace("\x7f", r"\u007f") + "}"  # JSON allows that one bare.
 
 
 def _keys_of(kind: type) -> list[str]:

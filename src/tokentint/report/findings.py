@@ -1,5 +1,6 @@
 """What in a store's numbers a person should know before training, most serious first."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -10,6 +11,7 @@ from tokentint.plan.costs import describe_preambles
 from tokentint.plan.costs import percent as percent
 from tokentint.plan.fitted import LABELLED_FALSE
 from tokentint.report.stats import Batching, Stats
+from tokentint.store.internals import removal_lists
 from tokentint.store.removals import RemovalReason
 from tokentint.wording import option, spell
 
@@ -66,9 +68,8 @@ def _level(lost: int, total: int) -> Level:
 def _records(stats: Stats, least_removed: float) -> list[Finding]:
     """What the user asked to have removed is no problem, however much it is."""
     summary, findings = stats.origin.summary, []
-    records, skipped = summary["records"], summary["skipped_by_reason"]
-    removed = removed_by_cleaning(stats)
-    skipped = {reason: count for reason, count in skipped.items() if reason not in removed}
+    records, removed = summary["records"], removed_by_cleaning(stats)
+    skipped = Counter(summary["skipped_by_reason"]) - Counter(removed)
     if count := sum(skipped.values()):
         text = f"{counted(count, 'record')} skipped ({percent(count, records)})."
         findings.append(
@@ -81,10 +82,8 @@ def _records(stats: Stats, least_removed: float) -> list[Finding]:
 
 def removed_by_cleaning(stats: Stats) -> dict[str, int]:
     """`dedupe` leaves out repeats as a store is built, and those count as skipped."""
-    summary = stats.origin.summary
-    skipped = summary["skipped_by_reason"]
-    cleaning = [each for each in get_args(RemovalReason) if each != "duplicate" or not summary["duplicates"]]
-    return {reason: skipped[reason] for reason in cleaning if reason in skipped}
+    removed = sum((Counter(each.counts()) for each in removal_lists(stats.origin)), Counter[str]())
+    return {reason: removed[reason] for reason in get_args(RemovalReason) if reason in removed}
 
 
 def about_cleaning(removed: Mapping[str, int], records: int) -> Finding:

@@ -13,6 +13,7 @@ Marks = list[tuple[int, int]]
 """Where the marked parts of one text start and stop, in order."""
 
 _WORD = re.compile(rf"(?=\w)[{WITHOUT_SPACES}]|[^\W{WITHOUT_SPACES}]+")
+"""The words of `clean.word_hashes`, which gives their hashes and not their places in a text."""
 _WORDS_COMPARED = 20_000
 _AROUND = 90
 """Characters that are shown on each side of a mark, and at each end of a text."""

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,18 +9,23 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from tokentint.clean.own_text import CONTEXT_ROLES
+from tokentint.clean.block_scan import scan
+from tokentint.clean.dropping import judge
+from tokentint.clean.duplicates.fingerprints import NGRAM
+from tokentint.clean.overlap.coverage import GRAM
+from tokentint.clean.own_text import CONTEXT_ROLES, OwnText
 from tokentint.clean.side_by_side import Passage, removal_passages
+from tokentint.config.cleaning import DropRule, drop_rules
 from tokentint.report.funnel.funnel_steps import order_of_reason
 from tokentint.report.funnel.marking import Marks, Snippet, differing_words, excerpt, shared_words
 from tokentint.store import Store
-from tokentint.store.internals import places_of_records, removal_lists
+from tokentint.store.internals import built_records, places_of_records, removal_lists
 from tokentint.store.removals import Removal, RemovalRule, Removals
 
 _FOR_EACH_RULE = 3
 _MOST_PASSAGES = 6
 _MOST_MATCHES = 100
-_WORDS_IN_A_RUN = {"overlap": 8, "duplicate": 5, "near-duplicate": 5}
+_WORDS_IN_A_RUN = {"overlap": GRAM, "duplicate": NGRAM, "near-duplicate": NGRAM}
 """The n-grams by which cleaning compares."""
 
 
@@ -61,7 +65,7 @@ def sample_removals(store: Store, others: Mapping[str, Store] | None = None) -> 
     chosen.sort(key=lambda each: (order_of_reason(each[0].reason), -each[1]))
     passages = iter(removal_passages(store, [each for _, _, some in chosen for each in some], others))
     return [
-        RuleSamples(rule, count, [_sample(removal, *next(passages)) for removal in some])
+        RuleSamples(rule, count, [_sample(store, removal, *next(passages)) for removal in some])
         for rule, count, some in chosen
     ]
 
@@ -80,9 +84,11 @@ def _choose(store: Store, removals: Removals, rule: int) -> list[Removal]:
     )
 
 
-def _sample(removal: Removal, own: list[Passage], matched: list[Passage] | None) -> RemovalSample:
+def _sample(
+    store: Store, removal: Removal, own: list[Passage], matched: list[Passage] | None
+) -> RemovalSample:
     if removal.reason == "filter":
-        return RemovalSample(removal, _quote(removal.place, own, _matches(removal.rule, own)), None)
+        return RemovalSample(removal, _quote(removal.place, own, _matches(store, removal, own)), None)
     mark = shared_words
     if removal.reason != "overlap":
         mark = differing_words
@@ -102,16 +108,29 @@ def _without_context(passages: list[Passage]) -> list[Passage]:
     return [each for each in passages if each.role not in CONTEXT_ROLES] or passages
 
 
-def _matches(rule: str, passages: list[Passage]) -> list[Marks]:
-    """`rule` is as a `DropRule` prints itself, with its texts as in JSON."""
-    given = {key: json.loads(text) for key, text in re.findall(r'(\w+) = ("(?:[^"\\]|\\.)*")', rule)}
-    has_role = any(each.role == given.get("role") for each in passages)  # Else it has another name here.
-    marks: list[Marks] = []
-    for role, text in passages:
-        is_searched = "matches" in given and (role == given.get("role") or not has_role)
-        matches = itertools.islice(re.finditer(given["matches"], text), _MOST_MATCHES) if is_searched else ()
-        marks.append([match.span() for match in matches if match[0]])
-    return marks
+def _matches(store: Store, removal: Removal, passages: list[Passage]) -> list[Marks]:
+    """What a filter's pattern finds in the passages of its role."""
+    (rule,) = drop_rules(removal.rule)  # A store keeps a rule as it would be typed.
+    if (pattern := rule.matches) is None:
+        return [[] for _ in passages]
+    task = functools.partial(_matching_passages, DropRule(role=rule.role, matches=pattern))
+    ((_, matching),) = scan({"": built_records(store, [removal.record])}, task, workers=1)
+
+    def marks(text: str) -> Marks:
+        matches = itertools.islice(re.finditer(pattern, text), _MOST_MATCHES)
+        return [match.span() for match in matches if match[0]]
+
+    return [marks(each.text) if each in matching else [] for each in passages]
+
+
+def _matching_passages(rule: DropRule, _: str, record: OwnText) -> set[Passage]:
+    """Cleaning judges each alone, since it knows what a role such as `rejected` stands for in this store."""
+    places = np.arange(len(record.role))
+    return {
+        Passage(record.layout.roles[record.role[at]], text)
+        for at, text in enumerate(record.texts(places))
+        if re.search(rule.matches or "", text) and judge(rule, record.only(places == at)).is_met.any()
+    }
 
 
 def _quote(place: str, passages: list[Passage], marks: list[Marks]) -> Quotation:
