@@ -2,6 +2,7 @@
 
 picture    a sequence becomes runs of readable text, with long stretches folded
 phrases    counts in words, and users' text on one safe line
+tables     rows of text and numbers in aligned columns
 palette    a colour for each role
 terminal   runs as lines of text, in colour or without
 web        runs as HTML

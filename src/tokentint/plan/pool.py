@@ -10,6 +10,7 @@ from tokentint.core.arrays import Ints, offsets_of
 from tokentint.core.columns import COLUMNS, SPAN_WEIGHT
 from tokentint.core.spans import Sequences
 from tokentint.errors import DataError, SettingError
+from tokentint.paint.tables import aligned
 from tokentint.plan.costs import describe
 from tokentint.plan.fitted import (
     LABELLED_FALSE,
@@ -54,7 +55,7 @@ class Share:
 
 
 class Shares(dict[str, Share]):
-    """Each store's `Share`, by name. Prints as a table, without the cost of importing rich."""
+    """Each store's `Share`, by name. Prints as a table."""
 
     def __str__(self) -> str:
         table = [("store", "has", "gives", "share", "tokens", "share", "repeats")]
@@ -65,8 +66,7 @@ class Shares(dict[str, Share]):
             table.append(
                 (shown if shown.isprintable() else repr(name), *examples, *tokens, f"{share.repeats:.2f}")
             )
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        return "\n".join("  ".join([name.ljust(first), *map(str.rjust, row, widths)]) for name, *row in table)
+        return "\n".join(aligned(table))
 
 
 class Pool:

@@ -1,13 +1,13 @@
 """What `mix` prints."""
 
 import shlex
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 from tokentint.core.escapes import printable
-from tokentint.paint.phrases import counted, one_line
+from tokentint.paint.phrases import counted
+from tokentint.paint.tables import aligned
 from tokentint.plan.costs import describe, percent
 from tokentint.report.mixtures.funnels import MixtureEpoch
 from tokentint.wording import spell
@@ -60,9 +60,9 @@ def overview_rows(epoch: MixtureEpoch) -> Iterator[tuple[str, str]]:
 
 def source_tables(epoch: MixtureEpoch) -> Iterator[str]:
     """Where each source's records went, and then what it gives to an epoch."""
-    yield from _aligned(_records_table(epoch), 2)
+    yield from (f"  {line}" for line in aligned(_records_table(epoch), text_columns=2))
     yield ""
-    yield from _aligned(_epoch_table(epoch), 1)
+    yield from (f"  {line}" for line in aligned(_epoch_table(epoch)))
 
 
 def _records_table(epoch: MixtureEpoch) -> list[list[Any]]:
@@ -106,21 +106,3 @@ def _epoch_table(epoch: MixtureEpoch) -> list[list[Any]]:
 
 def _with_column(table: list[list[Any]], column: list[Any]) -> list[list[Any]]:
     return [[*row, cell] for row, cell in zip(table, column, strict=True)]
-
-
-def _aligned(table: list[list[Any]], text_columns: int) -> Iterator[str]:
-    """Without the cost of importing rich. The first columns are set left, and the numbers right.
-
-    >>> list(_aligned([["name", "n"], ["新闻", 1200]], 1))
-    ['  name      n', '  新闻  1,200']
-    """
-    rows = [[f"{cell:,}" if isinstance(cell, int) else one_line(cell) for cell in row] for row in table]
-    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        pads = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = [cell + pads[at] if at < text_columns else pads[at] + cell for at, cell in enumerate(row)]
-        yield f"  {'  '.join(cells)}".rstrip()
-
-
-def _width(text: str) -> int:
-    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
