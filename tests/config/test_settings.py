@@ -200,7 +200,9 @@ def test_a_wrong_value_gives_a_code_and_fields(wrong):
     ((name, value),) = wrong.items()
     with pytest.raises(SettingError, match=rf"^{name} is ") as caught:
         tt.prepare([], TOKENIZER, **wrong)
-    assert (caught.value.code, caught.value.fields) == ("invalid_value", {"setting": name, "value": value})
+    wanted = str(caught.value).partition(", and must be ")[2].removesuffix(".")
+    fields = {"setting": name, "value": value, "wanted": wanted}
+    assert (caught.value.code, caught.value.fields) == ("invalid_value", fields)
 
 
 def test_the_command_names_flags_and_python_names_arguments(tmp_path):

@@ -254,9 +254,8 @@ def _attribute_docstrings(module: str) -> dict[str, str]:
 
 
 def invalid(name: str, value: object, wanted: str) -> SettingError:
-    return SettingError(
-        f"{option(name)} is {value!r}, and must be {wanted}.", code="invalid_value", setting=name, value=value
-    )
+    message = f"{option(name)} is {value!r}, and must be {wanted}."
+    return SettingError(message, code="invalid_value", setting=name, value=value, wanted=wanted)
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> Any:

@@ -251,8 +251,10 @@ def _checked(setting: Setting, key: str, value: Any) -> Any:
     try:
         return setting.checked(value)
     except SettingError as error:
-        wanted = str(error).rpartition(", and must be ")[2].removesuffix(".").replace("a dict", "a table")
-        raise _wrong(key, error.fields.get("value", value), wanted) from None
+        if "wanted" not in error.fields:
+            raise error.within(f"{key}: ") from None
+        wanted = error.fields["wanted"].replace("a dict", "a table")
+        raise _wrong(key, error.fields["value"], wanted) from None
     except (TypeError, AttributeError):
         raise _wrong(key, value, "a string or a list of strings") from None
 
