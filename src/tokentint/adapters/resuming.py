@@ -14,6 +14,25 @@ from tokentint.errors import SettingError
 _KEY = "tokentint"
 
 
+def saved_state(checkpoint: Any, args: Any) -> dict[str, Any] | None:
+    """Takes `resume_from_checkpoint`. Trainer itself reads the state only after counting the steps."""
+    if checkpoint is True:
+        checkpoint = get_last_checkpoint(args.output_dir)
+    if not checkpoint or not (path := Path(checkpoint, "trainer_state.json")).is_file():
+        return None
+    return dict(json.loads(path.read_bytes()))
+
+
+def loader_note(state: dict[str, Any] | None) -> Any:
+    """What a `ResumeGuard` noted in that state. None if the batches were not the loader's."""
+    return (state or {}).get("stateful_callbacks", {}).get(_KEY)
+
+
+def drop_loader_note(state: Any) -> None:
+    """Trainer copies the note of the checkpoint that it resumed from into its later ones."""
+    state.stateful_callbacks.pop(_KEY, None)
+
+
 class ResumeGuard(transformers.TrainerCallback):
     """Trainer resumes by its step count alone, which means other examples if the data has changed."""
 
@@ -21,14 +40,8 @@ class ResumeGuard(transformers.TrainerCallback):
     _at_the_start: Any = None
 
     def read(self, checkpoint: Any, args: Any) -> None:
-        """Takes `resume_from_checkpoint`. Trainer itself reads the state only after counting the steps."""
-        self._saved = None
-        if checkpoint is True:
-            checkpoint = get_last_checkpoint(args.output_dir)
-        if not checkpoint or args.ignore_data_skip:
-            return
-        if (path := Path(checkpoint, "trainer_state.json")).is_file():
-            self._saved = json.loads(path.read_bytes()).get("stateful_callbacks", {}).get(_KEY)
+        """Takes `resume_from_checkpoint`."""
+        self._saved = None if args.ignore_data_skip else loader_note(saved_state(checkpoint, args))
 
     def watch(self, batches: DataLoader, args: Any) -> None:
         """Refuse batches that do not go on from the checkpoint. An old one also restores how it truncated."""

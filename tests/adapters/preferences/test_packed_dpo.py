@@ -154,6 +154,41 @@ def test_precomputing_covers_whatever_a_mix_draws_in_later_epochs(pairs, tmp_pat
     assert_same_weights(model, expected)
 
 
+def test_other_pairs_are_not_given_the_precomputed_scores(pairs, tmp_path):
+    arguments = {"precompute_ref_log_probs": True}
+    trainer = dpo_trainer(tiny("llama"), None, pairs, tmp_path, arguments, pack=True)
+    trainer.train_dataset = pairs[::-1]
+    with pytest.raises(SettingError, match="train_dataset has been replaced"):
+        trainer.train()
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_run_does_not_resume_with_packing_switched(pack, pairs, tmp_path):
+    def start(pack, **arguments):
+        return dpo_trainer(tiny("llama"), tiny("llama"), pairs, tmp_path, EVERY_STEP | arguments, pack=pack)
+
+    saving = {"save_strategy": "steps", "save_steps": 1}
+    start(pack, max_steps=1, **saving).train()
+    assert start(pack, max_steps=2).train(True).global_step == 2
+    with pytest.raises(SettingError, match=f"trained {'with' if pack else 'without'} pack.*\n.*ignore_data_"):
+        start(not pack, max_steps=2).train(True)
+    start(not pack, max_steps=2, ignore_data_skip=True, **saving).train(True)
+    assert start(not pack, max_steps=3).train(True).global_step == 3
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_resuming_warns_that_a_synced_reference_is_not_restored(pack, pairs, tmp_path, recwarn):
+    def train(steps, checkpoint=None):
+        arguments = {"sync_ref_model": True, "ref_model_sync_steps": 2, "max_steps": steps}
+        arguments |= EVERY_STEP | {"save_strategy": "steps", "save_steps": 1}
+        dpo_trainer(tiny("llama"), tiny("llama"), pairs, tmp_path, arguments, pack=pack).train(checkpoint)
+        return [each for each in recwarn if "sync_ref_model" in str(each.message)]
+
+    assert not train(1)
+    assert not train(2, True), "the reference had not been updated yet"
+    assert train(3, True)
+
+
 def test_a_synced_reference_is_used_as_it_changes(pairs, tmp_path):
     arguments = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 1.0}
     model, expected = tiny("llama"), tiny("llama")

@@ -4,5 +4,6 @@ padded       pairs with a row for each side: training without `pack`, and all ev
 packed       training on the loader's packed pairs
 scoring      runs a model on packed pairs, and gives TRL the scores with a row for each side
 uneven       metrics of batches and ranks that have different numbers of pairs
+checkpoints  what cannot be right after resuming
 unpackable   models and settings that cannot be right on packed pairs
 """

@@ -15,9 +15,11 @@ from tokentint.adapters.attention.for_trainers import PackedModels
 from tokentint.adapters.losses.unweighted import refuse_weights
 from tokentint.adapters.model_inputs import ModelInputs
 from tokentint.adapters.preferences import unpackable
+from tokentint.adapters.preferences.checkpoints import check_resuming
 from tokentint.adapters.preferences.padded import REFERENCE_KEYS, PaddedPairTraining
 from tokentint.adapters.preferences.scoring import PAIR_KEYS, PackedSides
 from tokentint.adapters.preferences.uneven import MetricSums, UnevenRanks
+from tokentint.adapters.resuming import drop_loader_note
 from tokentint.adapters.torch import DataLoader
 from tokentint.adapters.trainer_batches import TrainingBatches, worker_options
 from tokentint.batch.collating import Batch
@@ -28,7 +30,7 @@ from tokentint.store import Store
 
 
 class PackedPairTraining(PaddedPairTraining):
-    """Goes before `trl.DPOTrainer` among the bases. Without `pack` it changes nothing."""
+    """Goes before `trl.DPOTrainer` among the bases. Without `pack` it only guards resuming."""
 
     accelerator: Any
     precompute_ref_logps: bool
@@ -60,6 +62,7 @@ class PackedPairTraining(PaddedPairTraining):
         return datasets.Dataset.from_dict({"pair_idx": [0]}) if self._packs else super()._training_pairs(data)
 
     def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
+        check_resuming(resume_from_checkpoint, self.args, self._packs)
         if self._batches is not None:
             self._batches.go_on_from(resume_from_checkpoint)
         try:
@@ -69,13 +72,20 @@ class PackedPairTraining(PaddedPairTraining):
             self._share_of_pair = None
 
     def _save_checkpoint(self, *arguments: Any, **options: Any) -> None:
-        if self._batches is not None:
+        if self._batches is None:
+            drop_loader_note(self.state)
+        else:
             self._batches.before_saving()
         super()._save_checkpoint(*arguments, **options)
 
     def get_train_dataloader(self) -> Any:
         if self._batches is None:
             return super().get_train_dataloader()
+        if self._precomputed is not None and self.train_dataset is not self._data:
+            raise SettingError(
+                "train_dataset has been replaced, and the reference's log-probabilities are those of the "
+                "earlier pairs.\nMake a new trainer for these, or leave out precompute_ref_log_probs."
+            )
         loader = self._batches.loader(ModelInputs(PAIR_KEYS))
         refuse_weights(loader.loader.pool, "DPOTrainer")
         return loader
