@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from tokentint.config.cleaning import CleanSettings
 from tokentint.config.declaring import keywords_of
 from tokentint.config.preparing import PrepareSettings
+from tokentint.config.user_cache import cache_folder
 from tokentint.core.escapes import printable
 from tokentint.core.progress import Bar
-from tokentint.core.user_cache import cache_folder
 from tokentint.errors import DataError, RecipeError, StoreError
 from tokentint.run.build import Build, build_store, stop_at_bad_row
 from tokentint.run.inputs import note_inputs, open_for_build

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from tokentint import clean
 from tokentint.config.mixture_file import KEYS, MixtureFile, SourceTable, errors_at, read_mixture_file
+from tokentint.config.user_cache import cache_folder
 from tokentint.config.user_paths import paths_start_at, to_open
 from tokentint.core.progress import Bar
-from tokentint.core.user_cache import cache_folder
 from tokentint.errors import DataError, SettingError, StoreError
 from tokentint.mixture import folder as on_disk
 from tokentint.mixture.folder import MixtureManifest, SourceEntry

@@ -1,7 +1,7 @@
 """What every renderer takes and gives."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -45,6 +45,10 @@ class Renderer(Protocol):
     @property
     def columns(self) -> tuple[str, ...]:
         """The columns that it reads, needed or not."""
+
+    @property
+    def value_types(self) -> tuple[Any, ...]:
+        """msgspec types in which it also takes a column, if the records have no other of `columns`."""
 
     @property
     def layout(self) -> Layout: ...

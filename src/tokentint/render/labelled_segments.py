@@ -24,6 +24,7 @@ class SegmentsRenderer:
 
     name = "segments"
     markers: frozenset[str] = frozenset()
+    value_types = ()
     warnings: tuple[str, ...] = ()
 
     def __init__(self, facts: TokenizerFacts, settings: PrepareSettings) -> None:

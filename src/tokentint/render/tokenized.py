@@ -41,6 +41,7 @@ class TokenizedRenderer:
 
     name = "tokens"
     markers: frozenset[str] = frozenset()
+    value_types = ()
     warnings: tuple[str, ...] = ()
 
     def __init__(

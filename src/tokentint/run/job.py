@@ -111,7 +111,7 @@ class Job:
 
     def shard(self, chunk: Chunk, origin: str) -> tuple[list[bytes | memoryview], EngineUsed]:
         chunk = chunk.detached()  # It may be parsed several times, and is fetched once.
-        records = chunk.read(self.renderer.columns)
+        records = chunk.read_typed(self.renderer.columns, self.renderer.value_types)
         watchful = WatchfulRenderer(self.renderer, self.settings, bool(self.tokenizer.facts.chat_templates))
         rendered, unread = watchful.render(records, chunk.read)
         problems = problems_by_record(records, rendered.problems)

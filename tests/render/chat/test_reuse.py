@@ -13,7 +13,7 @@ from tests.render.chat import oracle
 from tests.render.chat.helpers import CHATML, assistant, call, one, render, renderer_for, template, tool, user
 from tokentint.core import spans
 from tokentint.errors import RecipeError
-from tokentint.render.chat import cache
+from tokentint.render.chat.reusing import cache
 from tokentint.render.chat.tracing.json_text import json_writer, parse_json
 from tokentint.render.chat.tracing.macros import repeatable_macros
 

@@ -41,7 +41,7 @@ class PromptReader:
 
     def prompts(self, records: Records) -> Iterator[list[str] | Problem]:
         """For each row its prompt, or one for each path of a tree of replies; or why it has none."""
-        rows = fields.rows_of(records, _FIELDS if self._column is None else {})
+        rows = fields.rows_of(records, _FIELDS if self._column is None else {}, range(records.count))
         for at, row in enumerate(rows):
             try:
                 yield records.problems.get(at) or self._prompts_of(row, records, at)

@@ -10,7 +10,7 @@ message_parts  splits a content into its untrained parts and its wording
 input/         a record, in any usual shape, becomes a conversation
 profile        what a template wants and how it ends a turn, learnt once
 shape          what conversations must share for one's render to serve another
-cache          renders a conversation, or reuses the result for one of the same shape
+reusing/       renders a conversation, or reuses the result for others of the same shape
 traced_chat    gives the messages to the template, with their text traced
 tracing/       runs the template, and remembers which characters are the record's
 adapting/      respells a record for a template, and finds the variable or the spelling that it wants

@@ -5,7 +5,7 @@ Each record becomes a prompt and its answers, as lists of messages, which the us
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tokentint.config.preparing import PrepareSettings
@@ -87,6 +87,7 @@ class ComposingReader(ConversationReader):
         messages = settings.messages or {}
         _check_roles(recipe, messages, settings)
         self._reader = ConversationReader(recipe, settings, words)
+        self.takes_plain_chats = False
         self.unread = {}  # It asks only for columns that it uses.
         self._recipe_name, self._prompt_only = recipe, settings.prompt_only
         self._phrases = {role: _phrases(role, text) for role, text in messages.items()}
@@ -108,7 +109,11 @@ class ComposingReader(ConversationReader):
         return tuple(dict.fromkeys([*self._named, *self._passed_on]))
 
     def read(
-        self, records: Records, problems: dict[int, Problem], notes: dict[str, list[int]]
+        self,
+        records: Records,
+        problems: dict[int, Problem],
+        notes: dict[str, list[int]],
+        rows: Sequence[int] | None = None,
     ) -> Iterator[tuple[int, list[Reading]]]:
         report = _MessageReport(records, self._recipe_name, problems, notes)
         texts = {role: self._texts(role, report) for role in self._phrases}
@@ -128,7 +133,7 @@ class ComposingReader(ConversationReader):
                 for content, reasoning in zip(texts[role], texts.get("reasoning", empty), strict=True)
             ]
         composed = dataclasses.replace(records, columns=columns, only_text=frozenset())
-        for row, readings in self._reader.read(composed, problems, notes):
+        for row, readings in self._reader.read(composed, problems, notes, rows):
             # The reader is quickest with plain text, so the question gets its parts back only now.
             for view in (view for reading in readings for view in reading.views):
                 view.texts[:] = [

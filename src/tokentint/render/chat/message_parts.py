@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, KEEP_TAIL, MUTED, REPEATED
-from tokentint.render.chat.cache import LABEL, CachedRender, RenderCache
 from tokentint.render.chat.input.conversation import Conversation, PartedText, PartKind, RowError
+from tokentint.render.chat.reusing.cache import LABEL, CachedRender, RenderCache
 from tokentint.render.chat.roles import ROLES
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tokentint.config.preparing import PrepareSettings
-from tokentint.core.arrays import offsets_of
+from tokentint.core.arrays import Ints
 from tokentint.core.columns import SPAN_WEIGHT
 from tokentint.core.notes import note
 from tokentint.core.pieces import Json, Pieces, TokenizerFacts
@@ -18,12 +18,14 @@ from tokentint.core.records import Records
 from tokentint.core.spans import Layout, ViewLayout
 from tokentint.errors import SettingError
 from tokentint.render.base import Rendered
-from tokentint.render.chat.cache import LABEL, CachedRender, RenderCache
 from tokentint.render.chat.composing import ComposingReader
 from tokentint.render.chat.input.conversation import Conversation, PartedText, RowError
+from tokentint.render.chat.input.plain_chats import CHAT_TYPES
 from tokentint.render.chat.input.reader import ConversationReader, Reading
 from tokentint.render.chat.message_parts import head_of, pieces_with_parts
 from tokentint.render.chat.profile import learn
+from tokentint.render.chat.reusing.cache import CachedRender, RenderCache
+from tokentint.render.chat.reusing.together import RenderedTogether, labelled_pieces, render_together
 from tokentint.render.chat.roles import ROLES
 from tokentint.render.chat.template_choice import choice_warnings, templates_by_name
 from tokentint.render.chat.tracing.sandbox import compile_template
@@ -31,6 +33,8 @@ from tokentint.render.kept_columns import by_example, check_kept, kept_values
 from tokentint.wording import option
 
 _RESERVED = ("messages", "tools", "add_generation_prompt")
+_PLAIN_READING = Reading(())
+"""Of a chat that was not read by itself. It has no label and no reference."""
 
 
 def _literal(value: Any) -> str:
@@ -71,6 +75,22 @@ def _weight_column(weighted: dict[int, CachedRender], count: int) -> dict[str, A
         by_message = (*cached.weights, 1)  # The template's own text is of message -1.
         weights[first : first + len(cached.message_of)] = [by_message[at] for at in cached.message_of]
     return {SPAN_WEIGHT.name: weights}
+
+
+def _with_groups(rendered: Rendered, groups: list[RenderedTogether]) -> tuple[Rendered, Ints]:
+    """All the examples in the order of their rows, and where each stood when `rendered`'s came first."""
+    record = np.concatenate([rendered.record, *(group.record for group in groups)])
+    order = np.argsort(record, kind="stable")
+    pieces, places = Pieces.concatenated([rendered.pieces, *(group.pieces for group in groups)]).take(order)
+    notes = dict(rendered.notes)
+    for group in groups:
+        for key in group.notes:
+            notes[key] = sorted({*notes.get(key, ()), *group.record.tolist()})
+    columns: dict[str, ArrayLike] = {}
+    if (weights := rendered.columns.get(SPAN_WEIGHT.name)) is not None:
+        unweighted = SPAN_WEIGHT.filled(len(places) - len(rendered.pieces.text))
+        columns[SPAN_WEIGHT.name] = np.concatenate([weights, unweighted])[places]
+    return replace(rendered, pieces=pieces, record=record[order], notes=notes, columns=columns), order
 
 
 class _ChatTemplateRenderer:
@@ -118,6 +138,10 @@ class _ChatTemplateRenderer:
     @property
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys([*self.reader.columns, *self._settings.keep]))
+
+    @property
+    def value_types(self) -> tuple[Any, ...]:
+        return CHAT_TYPES if self.reader.takes_plain_chats and not self._settings.keep else ()
 
     @property
     def key(self) -> Json:
@@ -169,17 +193,37 @@ class _ChatTemplateRenderer:
     def render_conversation(self, conversation: Conversation) -> tuple[CachedRender, Any]:
         """One conversation's pieces and their texts. Raises `RowError` if it gives no example."""
         name = "tool_use" if conversation.tools and "tool_use" in self._profiles else "default"
+        cache = self._cache(name)
+        if PartedText in map(type, conversation.texts):
+            return pieces_with_parts(cache, conversation)
+        return cache.pieces(conversation)
+
+    def _cache(self, name: str) -> RenderCache:
         if name not in self._caches:
             self._caches[name] = RenderCache(self._profiles[name], self._settings.prompt_only)
-        if PartedText in map(type, conversation.texts):
-            return pieces_with_parts(self._caches[name], conversation)
-        return self._caches[name].pieces(conversation)
+        return self._caches[name]
 
     def _render_views(self, reading: Reading) -> list[tuple[CachedRender, Any]]:
         return [self.render_conversation(reading.views[0])]
 
     def _render(self, records: Records) -> tuple[Rendered, list[Reading]]:
         """The examples, and the reading that each came from."""
+        chats = self.reader.plain_chats(records)
+        groups = [group for alike in chats for group in render_together(self._cache("default"), alike)]
+        is_left = np.ones(records.count, bool)
+        for group in groups:
+            is_left[group.record] = False
+        rendered, sources = self._render_one_by_one(records, np.flatnonzero(is_left).tolist())
+        if groups:
+            rendered, order = _with_groups(rendered, groups)
+            sources = [sources[at] if at < len(sources) else _PLAIN_READING for at in order.tolist()]
+        extra = by_example(
+            kept_values(self._settings.keep, records, rendered.record.tolist(), rendered.notes)
+        )
+        unread = {name: at for name, at in self.reader.unread.items() if name not in self._settings.keep}
+        return replace(rendered, extra=extra, unread=unread), sources
+
+    def _render_one_by_one(self, records: Records, chosen: list[int]) -> tuple[Rendered, list[Reading]]:
         texts: list[str] = []
         labels: list[bytes] = []
         lengths: list[int] = []
@@ -188,7 +232,7 @@ class _ChatTemplateRenderer:
         weighted: dict[int, CachedRender] = {}
         problems = dict(records.problems)
         notes: dict[str, list[int]] = {}
-        read = self.reader.read(records, problems, notes)
+        read = self.reader.read(records, problems, notes, chosen)
         if self._settings.allow_special:
             read = _without_closing_stops(read, self.stop_tokens, notes)
         for at, readings in read:
@@ -198,10 +242,10 @@ class _ChatTemplateRenderer:
                 problems[at] = error.problem
                 continue
             for reading, views in zip(readings, rendered, strict=True):
-                for cached, pieces in views:
+                for cached, own_texts in views:
                     if cached.weights:
                         weighted[len(texts)] = cached
-                    texts += pieces
+                    texts += own_texts
                     labels.append(cached.labels)
                     lengths += cached.lengths
                     for key in cached.notes:
@@ -210,21 +254,10 @@ class _ChatTemplateRenderer:
                 for _ in views[0][0].lengths:
                     rows.append(at)
                     sources.append(reading)
-        label = np.frombuffer(b"".join(labels), LABEL)
-        flat = Pieces(
-            texts,
-            np.full(len(texts), -1, np.int32),
-            label["role"].copy(),
-            label["turn"].copy(),
-            label["flags"].copy(),
-            offsets_of(np.array(lengths, np.int64)),
-        )
-        extra = by_example(kept_values(self._settings.keep, records, rows, notes))
-        problems = dict(sorted(problems.items()))
+        pieces = labelled_pieces(texts, b"".join(labels), np.array(lengths, np.int64))
         columns = {} if self._settings.prompt_only else _weight_column(weighted, len(texts))
-        record = np.array(rows, np.int64)
-        unread = {name: at for name, at in self.reader.unread.items() if name not in self._settings.keep}
-        return Rendered(flat, record, problems, notes, extra=extra, columns=columns, unread=unread), sources
+        problems = dict(sorted(problems.items()))
+        return Rendered(pieces, np.array(rows, np.int64), problems, notes, columns=columns), sources
 
 
 class ChatRenderer(_ChatTemplateRenderer):

@@ -13,6 +13,7 @@ from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
 from tokentint.core.pieces import Json, Pieces, TokenizerFacts
 from tokentint.core.records import Problem, Records
 from tokentint.core.spans import DATA, GENERATED
+from tokentint.core.texts import PooledTexts, as_objects
 from tokentint.errors import RecipeError
 from tokentint.render.base import Rendered
 from tokentint.render.kept_columns import by_example, kept_values
@@ -27,6 +28,7 @@ class TemplateRenderer:
     """A `Renderer` for a `Recipe`."""
 
     markers: frozenset[str] = frozenset()
+    value_types = ()
 
     def __init__(
         self,
@@ -184,7 +186,6 @@ class TemplateRenderer:
         part_of_piece = ranges(offsets_of(sizes)[which], sizes[which])
         offsets = offsets_of(sizes[which])
 
-        # Pieces are picked from one pool of strings, in one pass: each pass over them misses the cache.
         pool = [part.text if part.token < 0 else "" for part in parts]
         starts = {}
         for name, values in texts.items():
@@ -194,7 +195,7 @@ class TemplateRenderer:
         is_field = np.array([part.field is not None for part in parts])
         picks = start[part_of_piece] + np.where(is_field[part_of_piece], np.repeat(rows, sizes[which]), 0)
         pieces = Pieces(
-            text=np.fromiter(pool, object, len(pool)).take(picks).tolist(),
+            text=PooledTexts(as_objects(pool), picks),
             token=np.array([part.token for part in parts], np.int32)[part_of_piece],
             role=np.array([self.layout.roles.index(part.role) for part in parts], np.uint8)[part_of_piece],
             turn=np.zeros(len(part_of_piece), np.uint32),
@@ -236,8 +237,9 @@ def _leave_out_second_stops(pieces: Pieces, stops: tuple[str, ...]) -> None:
 
     Text that has been through a chat template ends so: `Wren.<|im_end|>` and a newline.
     """
+    texts = list(pieces.text)
     for last in (pieces.offsets[1:] - 1).tolist():
-        if pieces.text[last - 1].rstrip().endswith(stops) and pieces.flags[last - 1] & DATA:
+        if texts[last - 1].rstrip().endswith(stops) and pieces.flags[last - 1] & DATA:
             pieces.token[last] = -1
 
 

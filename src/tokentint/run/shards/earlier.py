@@ -12,8 +12,8 @@ from pathlib import Path
 
 import xxhash
 
+from tokentint.config.user_cache import cache_folder
 from tokentint.config.user_paths import to_open
-from tokentint.core.user_cache import cache_folder
 from tokentint.errors import StoreError
 from tokentint.sources.scanning import Hashers
 from tokentint.store.format import disk

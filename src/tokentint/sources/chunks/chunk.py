@@ -107,6 +107,13 @@ class Chunk(abc.ABC):
         """`parse`, for names that may also be dotted paths."""
         return read_with_paths(self.parse, columns)
 
+    def read_typed(self, columns: Sequence[str], types: Sequence[Any]) -> Records:
+        """`read`, for a caller that also takes values of these msgspec types, which are decoded sooner.
+
+        A reader may use one where the records have just one of `columns`, and all its values fit.
+        """
+        return self.read(columns)
+
     def count(self) -> int:
         """The number of records, the unreadable ones too."""
         return self.read(()).record_count

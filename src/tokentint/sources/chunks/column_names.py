@@ -204,7 +204,8 @@ def checked_records(
     problems = dict(problems or {})
     suspects = list(suspects)
     # A chat recipe asks for dozens of columns, of which a file has few.
-    present = {name: values for name, values in columns.items() if values != [MISSING] * count}
+    absent = [MISSING] * count
+    present = {name: values for name, values in columns.items() if values != absent}
     kinds = {name: set(map(type, values)) for name, values in present.items()}
     only_text = frozenset(name for name in present if kinds[name] == {str})
     for name, values in present.items():

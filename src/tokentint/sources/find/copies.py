@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO
 
 from tokentint.config.preparing import ReadSettings
+from tokentint.config.user_cache import cache_folder
 from tokentint.config.user_paths import to_open
-from tokentint.core.user_cache import cache_folder
 from tokentint.sources.chunks.chunk import digest_of
 from tokentint.sources.explaining import CHOOSE_DOWNLOAD_DIR, source_error
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -46,7 +46,10 @@ def _with_many_brackets(data: bytes, ends: Ints) -> list[int]:
 
 @dataclass(frozen=True, repr=False)
 class LinesChunk(TextChunk):
-    def parse(self, columns: Sequence[str]) -> Records:
+    def read_typed(self, columns: Sequence[str], types: Sequence[Any]) -> Records:
+        return self.read(columns) if "." in "".join(columns) else self.parse(columns, types)
+
+    def parse(self, columns: Sequence[str], types: Sequence[Any] = ()) -> Records:
         data = self.utf8()
         if (ends := _object_lines(data)) is not None:
             records = read_at_once(
@@ -55,6 +58,7 @@ class LinesChunk(TextChunk):
                 columns,
                 Places.consecutive(self.name, "line", self.line, len(ends)),
                 functools.cache(lambda: _with_many_brackets(data, ends)),
+                types,
             )
             if records and records.count == len(ends):
                 return records

@@ -41,10 +41,10 @@ Decode = Callable[[Any], list[Any]]
 
 
 @functools.lru_cache(maxsize=64)
-def _row_type(used: tuple[str, ...], unused: tuple[str, ...]) -> type:
+def _row_type(used: tuple[str, ...], unused: tuple[str, ...], value_type: Any = Any) -> type:
     """A struct that builds only the `used` fields, and refuses a key that it has not been told of."""
-    fields = [(f"f{at}", Any, MISSING) for at in range(len(used))]
-    fields += [(f"f{at + len(used)}", msgspec.Raw, MISSING) for at in range(len(unused))]  # type: ignore[misc]
+    fields = [(f"f{at}", value_type, MISSING) for at in range(len(used))]
+    fields += [(f"f{at + len(used)}", msgspec.Raw, MISSING) for at in range(len(unused))]
     rename = {f"f{at}": key for at, key in enumerate(used + unused)}
     return msgspec.defstruct("JsonRecord", fields, rename=rename, forbid_unknown_fields=True, gc=False)
 
@@ -55,16 +55,22 @@ def read_at_once(
     asked: Sequence[str],
     place: Places,
     maybe_deep: Callable[[], list[int]] | None = None,
+    types: Sequence[Any] = (),
 ) -> Records | None:
     """The records of a chunk of sound JSON objects, of which `first` is the first. Otherwise None.
 
-    `maybe_deep` is as for `checked_records`.
+    `maybe_deep` is as for `checked_records`, and `types` as for `Chunk.read_typed`.
     """
     with contextlib.suppress(*REFUSED):
         keys = list(msgspec.json.decode(first, type=dict[str, msgspec.Raw]))
         folded = [column_key(key) for key in keys]
         if len(set(folded)) == len(keys) <= _MOST_FIELDS:
             spelling = dict(zip(folded, keys, strict=True))
+            is_one_column = len(spelling.keys() & map(column_key, asked)) == 1
+            for value_type in types if is_one_column else ():
+                with contextlib.suppress(msgspec.ValidationError):
+                    # A type bounds the nesting, so no row can be too deep.
+                    return _read_alike(decode, spelling, asked, place, list, value_type)
             with contextlib.suppress(msgspec.ValidationError):  # A later record has other keys.
                 return _read_alike(decode, spelling, asked, place, maybe_deep)
             for name in asked:
@@ -81,13 +87,14 @@ def _read_alike(
     asked: Sequence[str],
     place: Places,
     maybe_deep: Callable[[], list[int]] | None,
+    value_type: Any = Any,
 ) -> Records:
     """The fastest way, for records that have no other keys than the values of `spelling`."""
     key_of = {name: spelling[key] for name in asked if (key := column_key(name)) in spelling}
     used = tuple(dict.fromkeys(key_of.values()))
     unused = tuple(key for key in spelling.values() if key not in used)
-    rows = decode(_row_type(used, unused))
-    columns: dict[str, list[Any]] = {name: [MISSING] * len(rows) for name in asked}
+    rows = decode(_row_type(used, unused, value_type))
+    columns: dict[str, list[Any]] = dict.fromkeys(asked, [MISSING] * len(rows))
     columns |= {name: [*map(attrgetter(f"f{used.index(key)}"), rows)] for name, key in key_of.items()}
     fields = functools.cache(lambda: decode(dict[str, msgspec.Raw]))
 

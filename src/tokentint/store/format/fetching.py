@@ -13,9 +13,9 @@ from typing import TypeVar
 import numpy as np
 import xxhash
 
+from tokentint.config.user_cache import cache_folder
 from tokentint.core.arrays import Ints
 from tokentint.core.filesystems import Address
-from tokentint.core.user_cache import cache_folder
 from tokentint.errors import StoreError
 from tokentint.store.format import disk
 from tokentint.store.format.manifest import ShardEntry, shard_name

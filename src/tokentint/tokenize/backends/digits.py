@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tokentint.core.arrays import offsets_of
-from tokentint.tokenize.backends.token_spans import lengths_of
+from tokentint.core.texts import lengths_of
 
 _PLACE = re.compile(r"\s\s[0-9]")
 _DIGIT = re.compile("[0-9]")

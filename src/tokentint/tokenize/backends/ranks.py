@@ -14,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.core.arrays import offsets_of
+from tokentint.core.texts import lengths_of
 from tokentint.tokenize.backends import alphabet, steps
 from tokentint.tokenize.backends.pipeline import Pipeline
 from tokentint.tokenize.backends.spec import Added, FieldsOnly, Native, Prefix, splits_otherwise
-from tokentint.tokenize.backends.token_spans import TokenSpans, lengths_of, spans_over
+from tokentint.tokenize.backends.token_spans import TokenSpans, spans_over
 from tokentint.tokenize.mistakes import PATTERN, PRESET, bad_setting, unreadable
 
 _LINE = re.compile(rb"[A-Za-z0-9+/=]+[ \t]+\d{1,7}\s*")

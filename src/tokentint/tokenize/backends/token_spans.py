@@ -1,6 +1,6 @@
 """What a reference gives: ids, and the bytes of text that each stands for."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.core.arrays import Bools, Ints, offsets_of
+from tokentint.core.texts import lengths_of
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,6 @@ class TokenSpans:
     ends: NDArray[np.int64]
     dropped: Bools
     """For each text, whether it has characters that no token stands for."""
-
-
-def lengths_of(items: Sequence[Sequence[object]]) -> NDArray[np.int64]:
-    return np.fromiter(map(len, items), np.int64, len(items))
 
 
 def from_char_spans(

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from tokentint.core.arrays import Bools, offsets_of
+from tokentint.core.texts import lengths_of
 from tokentint.tokenize.backends import alphabet
-from tokentint.tokenize.backends.token_spans import lengths_of
 
 WORTH_A_COPY = 2**20
 """Characters of ASCII text in all. On less, building the copy takes longer than it saves."""

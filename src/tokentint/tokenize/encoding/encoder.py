@@ -18,6 +18,7 @@ from tokentint.core.arrays import Ints, offsets_of, ranges
 from tokentint.core.notes import note
 from tokentint.core.pieces import Pieces
 from tokentint.core.spans import DATA
+from tokentint.core.texts import PooledTexts
 from tokentint.tokenize.backends.spec import Spec
 from tokentint.tokenize.encoding.added_tokens import Matcher
 from tokentint.tokenize.encoding.engines import FastEngine, ReferenceEngine, left_to_engine
@@ -100,6 +101,7 @@ class Encoder:
                 self._fast, self._fallback = None, str(reason)
 
     def encode(self, pieces: Pieces) -> Encoded:
+        pieces = replace(pieces, text=PooledTexts.of(pieces.text))
         segments = self._join(pieces)
         result = None
         if self._fast is not None:
@@ -205,13 +207,9 @@ def _share_out(pieces: Pieces, segments: Segments, tokens: SegmentIds) -> _Chunk
 
 
 def _take_sequences(pieces: Pieces, sequences: Ints) -> tuple[Pieces, NDArray[np.int64]]:
-    """Some of the sequences, and the numbers that their pieces had."""
-    starts = pieces.offsets[sequences]
-    lengths = pieces.offsets[sequences + 1] - starts
-    at, offsets = ranges(starts, lengths), offsets_of(lengths)
-    text = list(map(pieces.text.__getitem__, at.tolist()))
-    taken = Pieces(text, pieces.token[at], pieces.role[at], pieces.turn[at], pieces.flags[at], offsets)
-    return taken, at
+    """`Pieces.take`, with only their own texts: all of a pool is measured when its pieces are joined."""
+    some, places = pieces.take(sequences)
+    return replace(some, text=list(some.text)), places
 
 
 def _splice(

@@ -1,6 +1,6 @@
 """The two ways to encode segments: fastokens with byte counts, and the reference with its own offsets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from tokentint.tokenize.backends.reference import PipelineReference
 from tokentint.tokenize.backends.spec import Added, Native, Reference, Spec
 from tokentint.tokenize.backends.spm import SentencePiece, SentencePieceReference
 from tokentint.tokenize.backends.token_spans import TokenSpans
-from tokentint.tokenize.encoding.segments import STAND_IN, SegmentIds, Segments, not_ascii
+from tokentint.tokenize.encoding.segments import STAND_IN, SegmentIds, Segments
 from tokentint.tokenize.mistakes import NoFastPath, failures_as, unreadable
 
 _BATCH_BYTES = 2**18
@@ -109,7 +109,7 @@ class ReferenceEngine:
         return ReferenceTokens(*map(np.concatenate, zip(*results, strict=True)))
 
     def _encode(self, segments: Segments, chosen: Ints) -> ReferenceTokens:
-        texts = list(map(segments.text.__getitem__, chosen.tolist()))
+        texts = [segments.text[at] for at in chosen.tolist()]
         with failures_as(unreadable, self._failure):
             spans = self._reference.locate(texts, segments.prefixed[chosen].tolist())
         quoted = np.zeros(len(chosen), bool)
@@ -209,17 +209,20 @@ class FastEngine:
         self.cut_first = {each.content for each in spec.added if self._has_prefix or each.has_rules}
         """Added tokens that change the text around them, so that text must be cut at them beforehand."""
 
-        # A negative length marks the few ids that need a second look.
+        # An id that is out of range gets the last entry. It has no length, so its text is encoded again.
         self._lengths = np.zeros(spec.size + 1, np.int32)
         self._lengths[: spec.model.size] = self._native.lengths
-        self._guarded = np.zeros(spec.size, bool)
-        self._doubtful = np.zeros(spec.size, bool)
+        self._guarded = np.zeros(spec.size + 1, bool)
+        self._doubtful = np.zeros(spec.size + 1, bool)
         for token in spec.added:
-            self._lengths[token.id] = -len(token.content.encode())
+            self._lengths[token.id] = len(token.content.encode())
             self._guarded[token.id] = token.content in guarded
             self._doubtful[token.id] = token.content in self.cut_first
         if (unknown := spec.model.unknown) is not None:
-            self._lengths[unknown], self._doubtful[unknown] = -1, True
+            self._lengths[unknown], self._doubtful[unknown] = 1, True
+        is_odd = self._guarded | self._doubtful | (self._lengths > 255)
+        self._usual_lengths = np.where(is_odd, 0, self._lengths).astype(np.uint8)
+        """Small enough for the processor's cache. It has 0 for the few ids that need a second look."""
 
     def encode(self, segments: Segments, is_data: Bools | None) -> tuple[SegmentIds, Bools]:
         """The tokens, and for each segment whether it must be encoded again in a more careful way.
@@ -234,7 +237,9 @@ class FastEngine:
         for start, stop in _batches(segments.size):
             marks = slice(*segment.searchsorted((start, stop)))
             data = None if is_data is None else is_data[marks]
-            results.append(self._encode(texts[start:stop], segment[marks] - start, mark_byte[marks], data))
+            batch = list(texts[start:stop])
+            results.append(self._encode(batch, segment[marks] - start, mark_byte[marks], data))
+            results[-1].doubted[self._unsafe(batch, segments.is_ascii[start:stop])] = True
         ids, counts, covered, doubted, before, inside = map(np.concatenate, zip(*results, strict=True))
 
         redo = doubted | (covered != segments.size + got_space)
@@ -258,32 +263,33 @@ class FastEngine:
             # The options: add no BOS or EOS; whether to take special tokens' spellings as text.
             raw_ids, raw_offsets = self._native.tokenizer.encode_batch_flat(texts, False, data is None)
         ids, offsets = np.frombuffer(raw_ids, np.uint32), np.frombuffer(raw_offsets, np.int64)
-        # The lengths are written into `edges` and summed in place. An id that is out of range gets the
-        # last length, which is 0, so its text is not covered and is encoded again.
-        edges = np.zeros(len(ids) + 1, np.int32)
-        lengths = self._lengths.take(ids, mode="clip", out=edges[1:])
-        added = np.flatnonzero(lengths < 0)
-        lengths[added] *= -1
+        usual_lengths = self._usual_lengths.take(ids, mode="clip")
+        odd = np.flatnonzero(usual_lengths == 0)
+        odd_ids = np.minimum(ids[odd], len(self._lengths) - 1)
+        edges = np.empty(len(ids) + 1, np.int32)
+        edges[0], edges[1:] = 0, usual_lengths
+        edges[odd + 1] = self._lengths[odd_ids]
         edges.cumsum(out=edges, dtype=np.int32)
         places, before, inside = _place_marks(edges, offsets, mark_text, mark_byte)
 
         doubted = np.zeros(len(texts), bool)
-        if len(added):
-            suspect = self._guarded[ids[added]]
+        if len(odd):
+            suspect = self._guarded[odd_ids]
             if data is not None:
                 # A guarded token is wrong only if one of the pieces that it lies in is data.
-                first_piece = places.searchsorted(edges[added], "right") - 1
-                after_last_piece = places.searchsorted(edges[added + 1], "left")
+                first_piece = places.searchsorted(edges[odd], "right") - 1
+                after_last_piece = places.searchsorted(edges[odd + 1], "left")
                 data_before = offsets_of(data.view(np.uint8))
                 suspect &= data_before[after_last_piece] > data_before[first_piece]
-            doubted[offsets.searchsorted(added[suspect | self._doubtful[ids[added]]], "right") - 1] = True
-        if self._native.unsafe:
-            non_ascii = not_ascii(texts)
-            for is_unsafe in self._native.unsafe:
-                doubted[non_ascii] |= np.array([is_unsafe(texts[n]) for n in non_ascii.tolist()], bool)
+            doubted[offsets.searchsorted(odd[suspect | self._doubtful[odd_ids]], "right") - 1] = True
         return _FastBatch(ids, np.diff(offsets), np.diff(edges[offsets]), doubted, before, inside)
 
-    def _prefixed(self, segments: Segments) -> tuple[list[str], Bools]:
+    def _unsafe(self, texts: list[str], is_ascii: Bools) -> list[int]:
+        """The texts on which fastokens is known to differ from the reference."""
+        others = np.flatnonzero(~is_ascii).tolist()
+        return [at for is_unsafe in self._native.unsafe for at in others if is_unsafe(texts[at])]
+
+    def _prefixed(self, segments: Segments) -> tuple[Sequence[str], Bools]:
         """The texts with their prefix spaces, and which of them got one."""
         if not self._has_prefix:
             return segments.text, segments.prefixed

@@ -10,7 +10,7 @@ pieces. A *mark* is the place in a segment where a piece starts; an empty piece 
 An engine says where each mark falls among the tokens, and `count_tokens` then shares the tokens out.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -18,12 +18,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.config.preparing import SplitAt
-from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
+from tokentint.core.arrays import Bools, Ints, offsets_of, row_sums
 from tokentint.core.pieces import Pieces
 from tokentint.core.spans import DATA, GENERATED
+from tokentint.core.texts import JoinedTexts, PooledTexts, lengths_of
 from tokentint.errors import DataError
 from tokentint.tokenize.backends.spec import Prefix
-from tokentint.tokenize.backends.token_spans import lengths_of
 from tokentint.tokenize.encoding.added_tokens import Matcher, Stretch
 from tokentint.tokenize.encoding.long_text import LONG
 
@@ -36,13 +36,14 @@ STAND_IN = "a"
 
 @dataclass(frozen=True)
 class Segments:
-    """Segments and their marks. The first four fields have an entry for each segment."""
+    """Segments and their marks. The first five fields have an entry for each segment."""
 
-    text: list[str]
+    text: Sequence[str]
     token: NDArray[np.int32]
     """The id that a segment is, or -1 for text."""
     size: NDArray[np.int64]
     """In bytes."""
+    is_ascii: Bools
     prefixed: Bools
     """Whether it gets the model's prefix space."""
     offsets: NDArray[np.int64]
@@ -67,19 +68,17 @@ class SegmentIds:
     """For each mark, whether it lies inside the next token."""
 
 
-def not_ascii(texts: list[str]) -> NDArray[np.int64]:
-    return np.flatnonzero(~np.frombuffer(bytes(map(str.isascii, texts)), bool))
-
-
-def _in_bytes(sizes: NDArray[np.int64], texts: list[str], non_ascii: Ints) -> NDArray[np.int64]:
-    """Turn lengths in characters into bytes. Only the texts `non_ascii` can differ."""
+def _measure(texts: list[str]) -> tuple[NDArray[np.int64], Bools]:
+    """The bytes of each text, and whether it is ASCII."""
+    sizes, is_ascii = lengths_of(texts), np.frombuffer(bytes(map(str.isascii, texts)), bool)
+    others = np.flatnonzero(~is_ascii)
     try:
-        sizes[non_ascii] = [len(texts[n].encode()) for n in non_ascii.tolist()]
+        sizes[others] = [len(texts[n].encode()) for n in others.tolist()]
     except UnicodeEncodeError as error:
         around = error.object[max(error.start - 20, 0) : error.end + 20]
         fault = f"The text {around!a} holds half of a surrogate pair: it is not valid Unicode."
         raise DataError(f"{fault}\nRemove or replace it.") from None
-    return sizes
+    return sizes, is_ascii
 
 
 def join_pieces(pieces: Pieces, split_at: SplitAt, prefix: Prefix, bos_id: int | None) -> Segments:
@@ -91,15 +90,17 @@ def join_pieces(pieces: Pieces, split_at: SplitAt, prefix: Prefix, bos_id: int |
     >>> texts, token = ["Q: ", "Hi", "\\nA:", " Yes", ""], np.array([-1, -1, -1, -1, 2])
     >>> pieces = Pieces(texts, token, unused, unused, flags, offsets=np.array([0, 5]))
     >>> segments = join_pieces(pieces, "generation", prefix="first", bos_id=None)
-    >>> segments.text, segments.token.tolist(), segments.prefixed.tolist()
+    >>> list(segments.text), segments.token.tolist(), segments.prefixed.tolist()
     (['Q: Hi\\nA:', ' Yes', 'a'], [-1, -1, 2], [True, False, False])
     >>> segments.mark_segment.tolist(), segments.mark_byte.tolist()
     ([0, 0, 0, 1, 2], [0, 3, 5, 0, 0])
     """
-    sizes = lengths_of(pieces.text)
-    sizes[pieces.token >= 0] = len(STAND_IN)
-    piece = np.flatnonzero(sizes)
-    token = pieces.token[piece]
+    texts = PooledTexts.of(pieces.text)
+    pool = np.append(texts.pool, STAND_IN)
+    picks = np.where(pieces.token >= 0, len(pool) - 1, texts.picks)
+    pool_sizes, pool_is_ascii = _measure(pool.tolist())
+    piece = np.flatnonzero(pool_sizes[picks])
+    token, picks = pieces.token[piece], picks[piece]
     # From here on, arrays have an entry for each mark.
     first_marks = np.searchsorted(piece, pieces.offsets)
     starts_sequence = np.zeros(len(piece) + 1, bool)
@@ -116,31 +117,20 @@ def join_pieces(pieces: Pieces, split_at: SplitAt, prefix: Prefix, bos_id: int |
 
     heads = np.flatnonzero(starts_segment)  # Each segment's first mark.
     bounds = np.append(heads, len(piece))
-    text = _segment_texts(pieces.text, piece[heads], piece[bounds[1:] - 1] + 1, is_id[heads])
-    non_ascii = not_ascii(text)
-    pieces_to_measure = piece[ranges(heads[non_ascii], np.diff(bounds)[non_ascii])]
-    edges = offsets_of(_in_bytes(sizes, pieces.text, pieces_to_measure)[piece])
+    edges = offsets_of(pool_sizes[picks])
     segment_edges = edges[bounds]
     mark_segment = np.cumsum(starts_segment) - 1
     return Segments(
-        text=text,
+        text=JoinedTexts(PooledTexts(pool, picks), bounds),
         token=token[heads],
         size=np.diff(segment_edges),
+        is_ascii=row_sums(~pool_is_ascii[picks], bounds) == 0,
         prefixed=prefixed[heads],
         offsets=np.searchsorted(heads, first_marks),
         piece=piece,
         mark_segment=mark_segment,
         mark_byte=edges[:-1] - segment_edges[mark_segment],
     )
-
-
-def _segment_texts(texts: list[str], starts: Ints, stops: Ints, is_id: Bools) -> list[str]:
-    join = "".join
-    sizes = np.where(is_id, 0, stops - starts)
-    return [
-        texts[at] if size == 1 else join(texts[at : at + size]) if size else STAND_IN
-        for at, size in zip(starts.data, sizes.data, strict=True)
-    ]
 
 
 def _previous(flags: Bools) -> Bools:
@@ -201,11 +191,12 @@ def cut_segments(
             mark_segment.append(firsts[-1] + holder)
             mark_byte.append(len(whole[stretches[holder][0] : at].encode()))
 
-    size = _in_bytes(lengths_of(text), text, not_ascii(text))
+    size, is_ascii = _measure(text)
     size[list(spelling_sizes)] = list(spelling_sizes.values())
     offsets = np.array([*firsts, len(text)], np.int64)[joined.offsets]
     marks = (joined.piece, np.array(mark_segment, np.int64), np.array(mark_byte, np.int64))
-    return Segments(text, np.array(token, np.int32), size, np.array(prefixed, bool), offsets, *marks), quoted
+    ids = np.array(token, np.int32)
+    return Segments(text, ids, size, is_ascii, np.array(prefixed, bool), offsets, *marks), quoted
 
 
 def _cut_long(text: str, stretches: list[Stretch], long_cuts: FindCuts) -> list[Stretch]:

@@ -4,7 +4,7 @@ To read another column name, add it to `CHAT_FIELDS` or `PAIR_FIELDS`.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tokentint.core.records import MISSING, Records
@@ -116,14 +116,14 @@ def present_columns(records: Records, columns: FieldColumns) -> FieldColumns:
     }
 
 
-def rows_of(records: Records, columns: FieldColumns) -> Iterator[RecordFields]:
-    """Each record's fields. A null counts as absent: tables that mix shapes are full of them."""
+def rows_of(records: Records, columns: FieldColumns, rows: Iterable[int]) -> Iterator[RecordFields]:
+    """The fields of each of `rows`. A null counts as absent: tables that mix shapes are full of them."""
     present = [
         (name, column, records.columns[column])
         for name, candidates in columns.items()
         for column in reversed(candidates)
     ]
-    for at in range(records.count):
+    for at in rows:
         row: RecordFields = {}
         for name, column, values in present:
             value = values[at]

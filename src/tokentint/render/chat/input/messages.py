@@ -47,7 +47,10 @@ _USUAL_CALL_KEYS = frozenset(["role", "content", "tool_calls"])
 _MEDIA_KEYS = frozenset(["image", "images", "audio", "audios", "video", "videos"])
 _INLINE = re.compile(r"(\s*<think>\s*)(.*?)</think>(\s*)(.*)", re.DOTALL)
 
-_PLAIN = {name: Message(role) for name, role in _ROLES.items() if name not in (*_CALL_ROLES, "observation")}
+PLAIN_MESSAGES = {
+    name: Message(role) for name, role in _ROLES.items() if name not in (*_CALL_ROLES, "observation")
+}
+"""By its role as written, a message that has only text besides."""
 _REASONED = Message("assistant", has_reasoning=True)
 
 
@@ -76,7 +79,7 @@ def parse_messages(items: Any, column: str, words: Words, notes: list[str] | Non
                     role, text = item["role"], item["content"]
                 else:
                     role, text = item["from"], item["value"]
-                message = _PLAIN[role]
+                message = PLAIN_MESSAGES[role]
                 if type(text) is str and (
                     message.role != "assistant"
                     # One character is found ten times as fast as several.

@@ -1,6 +1,8 @@
 """From a chunk's records to their conversations."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from tokentint.config.preparing import PrepareSettings
@@ -15,6 +17,7 @@ from tokentint.render.chat.input.conversation import (
     Words,
 )
 from tokentint.render.chat.input.pairs import pair_of
+from tokentint.render.chat.input.plain_chats import AlikeChats, alike_chats, as_written
 from tokentint.render.chat.input.shapes import ShapeReader
 from tokentint.wording import option
 
@@ -43,6 +46,12 @@ class ConversationReader:
     def __init__(self, recipe: str, settings: PrepareSettings, words: Words) -> None:
         self._recipe, self._settings = recipe, settings
         self._takes_chats_whole = settings.empty_answers == "refuse" and not settings.prompt_only
+        self.takes_plain_chats = (
+            recipe == "chat"
+            and self._takes_chats_whole
+            and not (settings.allow_special or settings.system is not None)
+        )
+        """Whether no setting changes a chat that is only roles and texts."""
         self._shapes = ShapeReader(settings.system, words)
         usual = fields.PAIR_FIELDS if recipe == "preference" else fields.CHAT_FIELDS
         self._fields = fields.columns_of(usual, dict(settings.fields or {}))
@@ -54,14 +63,34 @@ class ConversationReader:
         """The columns that `read` needs in its records."""
         return tuple(dict.fromkeys(column for columns in self._fields.values() for column in columns))
 
+    def plain_chats(self, records: Records) -> list[AlikeChats]:
+        """The rows that `read` would give just as they are written, where that is quick to tell."""
+        if not self.takes_plain_chats:
+            return []
+        present = fields.present_columns(records, self._fields)
+        if len(present["messages"]) != 1 or sum(map(len, present.values())) != 1:
+            return []
+        return alike_chats(records.columns[present["messages"][0]])
+
     def read(
-        self, records: Records, problems: dict[int, Problem], notes: dict[str, list[int]]
+        self,
+        records: Records,
+        problems: dict[int, Problem],
+        notes: dict[str, list[int]],
+        rows: Sequence[int] | None = None,
     ) -> Iterator[tuple[int, list[Reading]]]:
-        """Each usable row with its readings. The others go into `problems`, and warnings into `notes`."""
+        """Each usable one of `rows`, or of all, with its readings.
+
+        The others go into `problems`, and warnings into `notes`.
+        """
+        rows = range(records.count) if rows is None else rows
         row_notes = self._shapes.notes
         present = fields.present_columns(records, self._fields)
+        if len(columns := [*chain.from_iterable(present.values())]) == 1:
+            written = as_written(records.columns[columns[0]], rows)
+            records = replace(records, columns=records.columns | {columns[0]: written})
         self.unread = fields.overruled_columns(records, present)
-        for at, row in enumerate(fields.rows_of(records, present)):
+        for at, row in zip(rows, fields.rows_of(records, present, rows), strict=True):
             if at in problems:
                 continue
             try:

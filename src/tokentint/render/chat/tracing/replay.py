@@ -10,9 +10,14 @@ For a template that trims a message and asks whether it is empty, the log has tw
 >>> route = Route(log.steps, "the result")
 >>> route.follow(["bye "]).result, route.follow(["  "])
 ('the result', None)
+
+Many conversations can follow it together, with a column for each value:
+
+>>> [(rows, values) for _, rows, values in route.follow_together([7, 8, 9], [["a ", " ", " c"]])]
+[([7, 9], [['a ', ' c'], ['a', 'c']])]
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 _ADDS_ONE, _ADDS_MANY = object(), object()
@@ -22,6 +27,9 @@ Step = tuple[Callable[..., Any], int | tuple[int, ...], Any, int]
 
 A step that computes values has `_ADDS_ONE` or `_ADDS_MANY` for an answer.
 """
+
+Columns = list[list[Any]]
+"""For each place in the values, what each of several conversations has there."""
 
 
 class Log:
@@ -89,6 +97,33 @@ class Route:
                 return route
         return None
 
+    def follow_together(
+        self, rows: list[int], values: Columns
+    ) -> Iterator[tuple["Route", list[int], Columns]]:
+        """`follow` for many conversations: each route that some of them reach, with their rows and values."""
+        waiting = [(self, rows, list(values))]
+        while waiting:
+            route, rows, values = waiting.pop()
+            for function, places, answer, number in route.steps:
+                operands = [values[places]] if isinstance(places, int) else [values[at] for at in places]
+                results = [*map(function, *operands)]
+                if answer is _ADDS_ONE:
+                    values.append(results)
+                elif answer is _ADDS_MANY:
+                    values += map(list, zip(*results, strict=True))
+                elif results.count(answer) < len(rows):
+                    by_answer: dict[Any, list[int]] = {}
+                    for at, result in enumerate(results):
+                        by_answer.setdefault(result, []).append(at)
+                    for result, chosen in by_answer.items():
+                        if fork := route.forks.get((number, result)):
+                            waiting.append((fork, *_only(chosen, rows, values)))
+                    if answer not in by_answer:
+                        break
+                    rows, values = _only(by_answer[answer], rows, values)
+            else:
+                yield route, rows, values
+
     def add(self, steps: list[Step], result: Any) -> list[Step]:
         """Add a render that `follow` did not find. Give those of its steps that had to be kept."""
         route = self
@@ -98,3 +133,8 @@ class Route:
                 route.forks[fork] = Route(steps[fork[0] + 1 :], result)
                 return route.forks[fork].steps
             route = route.forks[fork]
+
+
+def _only(chosen: list[int], rows: list[int], values: Columns) -> tuple[list[int], Columns]:
+    rows, *values = ([*map(column.__getitem__, chosen)] for column in (rows, *values))
+    return rows, values

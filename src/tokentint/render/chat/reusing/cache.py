@@ -1,11 +1,11 @@
 """Rendering a conversation to pieces, and reusing the result for others of its shape.
 
-`shape.py` says which conversations have one shape.
+`../shape.py` says which conversations have one shape.
 """
 
 import collections
 import copy
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -14,10 +14,11 @@ import numpy as np
 
 from tokentint.render.chat.adapting.respelling import Respelt, respell
 from tokentint.render.chat.input.conversation import Conversation, RowError
+from tokentint.render.chat.input.plain_chats import AlikeChats
 from tokentint.render.chat.losses import checked_examples
 from tokentint.render.chat.profile import TemplateProfile
 from tokentint.render.chat.roles import ROLES, Piece, pieces_of
-from tokentint.render.chat.shape import shape_of
+from tokentint.render.chat.shape import Shape, shape_of
 from tokentint.render.chat.traced_chat import TracedChat
 from tokentint.render.chat.tracing.replay import Route, Step
 from tokentint.render.chat.tracing.trace import HOLE, Hole, Trace
@@ -37,8 +38,10 @@ class CachedRender:
     """A conversation's pieces, with its texts left open so that another's can be put in."""
 
     constants: list[str]
+    places: list[int]
+    """Where each piece's text is, in the list of values followed by `constants`."""
     select: Callable[[list[str]], Any]
-    """Takes the pieces' texts from the list of values followed by `constants`."""
+    """Takes them from that list."""
     labels: bytes
     """A `LABEL` for each piece."""
     lengths: tuple[int, ...]
@@ -106,6 +109,7 @@ def _freeze(trace: Trace, examples: list[list[Piece]], notes: set[str]) -> Cache
     packed_labels = np.array(labels, LABEL).tobytes()
     return CachedRender(
         list(constants)[::-1],
+        places,
         select,
         packed_labels,
         tuple(lengths),
@@ -169,6 +173,15 @@ class RenderCache:
             raise copy.copy(result)
         values += result.constants
         return result, result.select(values)
+
+    def renders_for(self, chats: AlikeChats) -> Iterator[tuple[CachedRender, list[int], list[list[Any]]]]:
+        """Each cached render that serves some of the chats, with their rows and a column for each value."""
+        if (renders := self._shapes.get(Shape(chats.messages, "", "", 0))) is None:
+            return
+        for route, rows, values in renders.first.follow_together(chats.rows, chats.texts):
+            if type(route.result) is CachedRender and route.result.lengths:
+                renders.uses += len(rows)
+                yield route.result, rows, values
 
     def _weighted_pieces(self, conversation: Conversation) -> tuple[CachedRender, Any]:
         messages = conversation.messages

@@ -1,0 +1,113 @@
+"""Chats that are nothing but roles and texts, read a column at a time.
+
+Most data sets are made of these. `parse_messages` would give the same, but its Python runs once for each
+message. Here each step is one call over all the messages of a chunk.
+"""
+
+from collections.abc import Iterable
+from itertools import chain, compress, pairwise, repeat
+from operator import attrgetter, contains
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from tokentint.core.arrays import offsets_of
+from tokentint.core.texts import as_objects, lengths_of
+from tokentint.render.chat.input.conversation import Message
+from tokentint.render.chat.input.messages import PLAIN_MESSAGES
+
+FEWEST = 8
+"""Fewer chats of one shape are handled sooner one by one."""
+
+if TYPE_CHECKING:
+    _Role = str
+else:
+    _Role = Literal[tuple(PLAIN_MESSAGES)]
+
+
+class _OpenAIMessage(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    role: _Role
+    content: str
+
+
+class _ShareGPTMessage(_OpenAIMessage):
+    role: _Role = msgspec.field(name="from")
+    content: str = msgspec.field(name="value")
+
+
+CHAT_TYPES = list[_OpenAIMessage], list[_ShareGPTMessage]
+"""What a plain chat fits."""
+
+_WITH_REASONING = 0
+_MESSAGES = dict(enumerate(dict.fromkeys(PLAIN_MESSAGES.values()), 1))
+"""By a code of one byte, so that a chat's shape is a short `bytes`."""
+_CODE_OF_MESSAGE = {message: code for code, message in _MESSAGES.items()}
+_CODE_OF_ROLE = {role: _CODE_OF_MESSAGE[message] for role, message in PLAIN_MESSAGES.items()}
+_ANSWER = _CODE_OF_ROLE["assistant"]
+
+
+class AlikeChats(NamedTuple):
+    """Chats with the same roles in the same order."""
+
+    messages: tuple[Message, ...]
+    rows: list[int]
+    texts: list[list[str]]
+    """For each message, its content in each of the chats."""
+
+
+def alike_chats(column: list[Any]) -> list[AlikeChats]:
+    """The chats that end in an answer, by shape, if all messages are plain. Other rows are in no group.
+
+    >>> chat = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]
+    >>> [group] = alike_chats([None, chat[:1], *[chat] * 8])
+    >>> [message.role for message in group.messages], group.rows[:2], [texts[:2] for texts in group.texts]
+    (['user', 'assistant'], [2, 3], [['Hi', 'Hi'], ['Yo', 'Yo']])
+    """
+    chats = _typed([chat if type(chat) is list else [] for chat in column])
+    messages = [*chain.from_iterable(chats)]
+    codes = np.frombuffer(bytearray(map(_CODE_OF_ROLE.__getitem__, map(attrgetter("role"), messages))), "u1")
+    contents = as_objects([*map(attrgetter("content"), messages)])
+    reasoned = np.flatnonzero(codes == _ANSWER).tolist()
+    for text in ("<", "</think>"):  # One character is found ten times as fast as several.
+        reasoned = [*compress(reasoned, map(contains, contents[reasoned].tolist(), repeat(text)))]
+    codes[reasoned] = _WITH_REASONING
+
+    offsets, shapes = offsets_of(lengths_of(chats)), codes.tobytes()
+    rows_by_shape: dict[bytes, list[int]] = {}
+    for row, (start, stop) in enumerate(pairwise(offsets.tolist())):
+        rows_by_shape.setdefault(shapes[start:stop], []).append(row)
+    groups = []
+    for shape, rows in rows_by_shape.items():
+        if len(rows) >= FEWEST and shape.endswith(bytes([_ANSWER])) and _WITH_REASONING not in shape:
+            texts = contents[offsets[rows] + np.arange(len(shape))[:, None]].tolist()
+            groups.append(AlikeChats(tuple(_MESSAGES[code] for code in shape), rows, texts))
+    return groups
+
+
+def _typed(chats: list[list[Any]]) -> list[list[_OpenAIMessage]]:
+    """The chats as one of `CHAT_TYPES`, or none if neither fits all."""
+    if _is_typed(chats):
+        return chats
+    for kind in CHAT_TYPES:
+        try:
+            return msgspec.convert(chats, list[kind])  # type: ignore[valid-type]
+        except msgspec.ValidationError:
+            continue
+    return []
+
+
+def as_written(column: list[Any], rows: Iterable[int]) -> list[Any]:
+    """The column with dicts for the messages of these rows, if a reader gave it as one of `CHAT_TYPES`."""
+    if not _is_typed(column):
+        return column
+    column = column.copy()
+    for row in rows:
+        if type(column[row]) is list:
+            column[row] = msgspec.to_builtins(column[row])
+    return column
+
+
+def _is_typed(column: list[Any]) -> bool:
+    first = next((value[0] for value in column if type(value) is list and value), None)
+    return isinstance(first, _OpenAIMessage)
