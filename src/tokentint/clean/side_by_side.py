@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from tokentint.store.removals import Removal
 
 class Passage(NamedTuple):
     role: str
+    """In a pair's answers it names the side: `chosen` for the assistant, or else as in `chosen reasoning`."""
     text: str
 
 
@@ -60,6 +62,16 @@ def removal_passages(
     return [(passages[None, each.record], matched(each)) for each in removals]
 
 
+def passages_in(text: OwnText) -> list[Passage]:
+    """All of them, in the order of `text`."""
+    roles = [text.layout.roles[role] for role in text.role.tolist()]
+    if text.layout.task == "preference":
+        for at in np.flatnonzero(~text.is_prompt).tolist():
+            side = text.layout.views[text.view[at]].name
+            roles[at] = side if roles[at] == "assistant" else f"{side} {roles[at]}"
+    return list(map(Passage, roles, text.texts(np.arange(len(roles)))))
+
+
 def _as_lines(passages: list[Passage]) -> str:
     return "\n".join(f"{role}: {text}" for role, text in passages)
 
@@ -67,6 +79,8 @@ def _as_lines(passages: list[Passage]) -> str:
 def _by_record(_: str, text: OwnText) -> dict[int, list[Passage]]:
     """The system message and tools come last: they are long, and seldom the reason."""
     order = np.lexsort((text.has_role(*CONTEXT_ROLES), text.owner))
-    roles = [text.layout.roles[role] for role in text.role[order].tolist()]
-    passages, bounds = list(map(Passage, roles, text.texts(order))), text.first_passages.tolist()
-    return {record: passages[bounds[at] : bounds[at + 1]] for at, record in enumerate(text.records.tolist())}
+    passages = passages_in(text)
+    return {
+        record: [passages[at] for at in order[start:end]]
+        for record, (start, end) in zip(text.records.tolist(), pairwise(text.first_passages), strict=True)
+    }

@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 import tokentint as tt
-from tests.clean.rules.records import removed
+from tests.clean.rules.records import chat, removed
 from tests.support import made_up_rows, read_jsonl, write_jsonl
 from tokentint.clean import find_removals, one_store, removal_texts
 from tokentint.cli.prepare_command import prepare
@@ -179,3 +179,22 @@ def test_a_duplicate_is_shown_beside_its_original_in_another_store(gpt2):
     )
     ((text, original),) = removal_texts(cleaned, [removal], {"a": stores["a"][:2]})
     assert text == original == f"instruction: {ROWS[4]['instruction']}\nresponse: {ROWS[4]['output']}"
+
+
+def test_the_answers_of_a_pair_are_shown_as_chosen_and_rejected(smollm2):
+    prompt = chat("Which?", "Which what?", "Bird.")["messages"]
+    rejected = chat("", "A cod.", "Sure?", "No.")["messages"][1:]
+    data = tt.prepare(
+        [{"prompt": prompt, "chosen": "A wren.", "rejected": rejected}] * 2, smollm2, duplicates="exact"
+    )
+    ((text, original),) = removal_texts(data, list(removals_of(data)))
+    assert text == original
+    assert text.splitlines() == [
+        "user: Which?",
+        "assistant: Which what?",
+        "user: Bird.",
+        "chosen: A wren.",
+        "rejected: A cod.",
+        "rejected user: Sure?",
+        "rejected: No.",
+    ]

@@ -14,7 +14,7 @@ from tokentint.clean.dropping import judge
 from tokentint.clean.duplicates.fingerprints import NGRAM
 from tokentint.clean.overlap.coverage import GRAM
 from tokentint.clean.own_text import CONTEXT_ROLES, OwnText
-from tokentint.clean.side_by_side import Passage, removal_passages
+from tokentint.clean.side_by_side import Passage, passages_in, removal_passages
 from tokentint.config.cleaning import DropRule, drop_rules
 from tokentint.report.funnel.funnel_steps import order_of_reason
 from tokentint.report.funnel.marking import Marks, Snippet, differing_words, excerpt, shared_words
@@ -127,9 +127,9 @@ def _matching_passages(rule: DropRule, _: str, record: OwnText) -> set[Passage]:
     """Cleaning judges each alone, since it knows what a role such as `rejected` stands for in this store."""
     places = np.arange(len(record.role))
     return {
-        Passage(record.layout.roles[record.role[at]], text)
-        for at, text in enumerate(record.texts(places))
-        if re.search(rule.matches or "", text) and judge(rule, record.only(places == at)).is_met.any()
+        passage
+        for at, passage in enumerate(passages_in(record))
+        if re.search(rule.matches or "", passage.text) and judge(rule, record.only(places == at)).is_met.any()
     }
 
 
