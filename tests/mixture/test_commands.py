@@ -73,6 +73,15 @@ def test_a_listed_cut_has_the_number_that_show_takes(cli, built):
     assert f"Example {cut['example']}, source news, record {cut['record']}" in shown
 
 
+def test_an_example_that_is_too_long_is_named_by_its_line(cli, project):
+    project.tasks[50]["output"] *= 20
+    write_jsonl(project.data / "tasks.jsonl", project.tasks)
+    training = project.build().mixture.sources["tasks"].training
+    assert places(training).index("data/tasks.jsonl, line 51") < 50
+    with pytest.raises(DataError, match=r"^data/tasks.jsonl, line 51: its example in .*tasks has "):
+        cli("stats", project.out, "--max-length", 500, "--overflow", "error")
+
+
 def test_stats_report_also_where_no_epoch_can_be_made(cli, built, tmp_path):
     done = cli("stats", built.out, "--max-length", 4, "--html", tmp_path / "report.html")
     assert "Problem: No example is left" in done.stdout

@@ -109,7 +109,7 @@ def test_overflow_can_drop_or_name_the_record(make):
     made = [qa([9], [30]), qa([9] * 9, [30])]
     result, _ = make.fitted(made, LAYOUT, 5, "drop")
     assert (reasons(result.dropped), result.cut) == ({"too long": [1]}, {})
-    with pytest.raises(DataError, match=r"Record 1 \(example 0 of .*\) has 11 tokens.* is 5"):
+    with pytest.raises(DataError, match=r"^made, record 1 .*: its example in .* has 11 tokens.* is 5"):
         fit(make(made)[1:], Fitting(5, overflow="error"))
 
 

@@ -26,7 +26,7 @@ from tokentint.plan.windowed import (
     window_chats,
 )
 from tokentint.store import Store
-from tokentint.store.internals import character_edges, unread_ids
+from tokentint.store.internals import character_edges, places_of, unread_ids
 from tokentint.wording import option, warn
 
 CHUNKED = "split into chunks"
@@ -318,7 +318,7 @@ def _fit_block(
         splits = long & splittable(batch, layout) & (preambles < limit)
         if fitting.overflow == "error":
             first = over[0]
-            place = f"Record {batch.record[first]} (example {examples[first]} of {store.path})"
+            place = f"{places_of(store, [examples[first]])[0]}: its example in {store.path}"
             raise _too_long(
                 place, examples[first], whole[first].max(), preambles[first], limit, splits[first]
             )
