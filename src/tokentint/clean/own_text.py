@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.clean.word_hashes import HashedWords, words_in
-from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
+from tokentint.core.arrays import Bools, Ints, offsets_of, owners_of, ranges
 from tokentint.core.spans import Layout
 
 CONTEXT_ROLES = ("system", "tool_definition")
@@ -50,7 +50,7 @@ class OwnText:
     @functools.cached_property
     def owner(self) -> NDArray[np.int64]:
         """For each passage, its record's place in `records`."""
-        return np.repeat(np.arange(len(self.records)), np.diff(self.first_passages))
+        return owners_of(self.first_passages)
 
     @functools.cached_property
     def words(self) -> HashedWords:
@@ -119,8 +119,8 @@ def with_passages_replaced(
         done = offsets[at + 1]
     counts = np.ones(len(text.role), np.int64)
     counts[changed] = [len(changes[at]) for at in changed]
-    source, firsts = np.repeat(np.arange(len(counts)), counts), offsets_of(counts)
-    new = ranges(firsts[changed], counts[changed])
+    firsts = offsets_of(counts)
+    source, new = owners_of(firsts), ranges(firsts[changed], counts[changed])
     sizes, all_tokens = np.diff(text.offsets)[source], text.tokens[source]
     sizes[new] = [len(passage) + 1 for at in changed for passage in changes[at]]
     if tokens is not None:

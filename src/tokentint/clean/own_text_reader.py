@@ -16,7 +16,7 @@ from tokentint.clean.own_text import (
     roles_among,
     with_passages_replaced,
 )
-from tokentint.core.arrays import Bools, Ints, offsets_of, row_sums
+from tokentint.core.arrays import Bools, Ints, offsets_of, owners_of, row_sums
 from tokentint.core.spans import DATA, FINAL, GENERATED, KEEP_HEAD, REPEATED, Sequences
 from tokentint.store import Store
 
@@ -90,7 +90,7 @@ class OwnTextReader:
     def _own_spans(self, batch: Sequences, goes_on: Bools) -> tuple[Ints, Ints]:
         """The spans that hold the records' text, in the order of the passages, and each one's sequence."""
         flags, role, views = batch.spans["flags"], batch.spans["role"], len(self._layout.views)
-        sequence = np.repeat(np.arange(len(batch.span_offsets) - 1), np.diff(batch.span_offsets))
+        sequence = owners_of(batch.span_offsets)
         is_own = flags & DATA != 0
         if not self._is_chat:
             spans = np.flatnonzero(is_own)

@@ -20,6 +20,15 @@ def offsets_of(lengths: Ints | Bools) -> NDArray[np.int64]:
     return offsets
 
 
+def owners_of(offsets: Ints) -> NDArray[np.int64]:
+    """For each entry, the row that has it.
+
+    >>> owners_of(np.array([0, 2, 2, 5])).tolist()
+    [0, 0, 2, 2, 2]
+    """
+    return np.repeat(np.arange(len(offsets) - 1, dtype=np.int64), np.diff(offsets))
+
+
 def row_sums(values: Ints | Bools, offsets: Ints) -> NDArray[np.int64]:
     """The sum of each row. An empty row gives 0, which `np.add.reduceat` gets wrong.
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.config.batching import TrainOn
-from tokentint.core.arrays import Bools, Ints, offsets_of, ranges, row_sums
+from tokentint.core.arrays import Bools, Ints, offsets_of, owners_of, ranges, row_sums
 from tokentint.core.characters import CharacterEdges, Ids
 from tokentint.core.spans import DATA, GENERATED, KEEP_HEAD, KEEP_TAIL, Layout, Sequences, ends_kept
 from tokentint.core.trained import chosen_spans
@@ -44,7 +44,7 @@ def plan_cuts(
     """Leaves alone the examples that fit already. Without `edges`, a cut may split a character."""
     spans, offsets, views = batch.spans, batch.span_offsets, len(layout.views)
     lengths = spans["length"].astype(np.int64)
-    owner = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    owner = owners_of(offsets)
     kept, cut = lengths, {}
     if spans["turn"].any():
         later, oldest = _spare_turns(batch, owner, layout, chosen_spans(batch, layout.roles, train_on), limit)
@@ -66,7 +66,7 @@ def plan_field_cuts(
 ) -> Cuts:
     """Cuts that drop no turn, for examples of one view. `starts` has each span's place in `ids`."""
     lengths = batch.spans["length"].astype(np.int64)
-    owner = np.repeat(np.arange(len(batch.record)), np.diff(batch.span_offsets))
+    owner = owners_of(batch.span_offsets)
     shortened = _shorten_fields(batch, owner, lengths, 1, limit)
     fields = np.flatnonzero((shortened < lengths) & (shortened > 0))
     heads, tails = _ends(batch, shortened, fields, starts[fields], edges, ids)

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.clean.word_hashes import Hashes
-from tokentint.core.arrays import Bools, Ints, distinct, offsets_of, ranges, row_sums, splitmix
+from tokentint.core.arrays import Bools, Ints, distinct, offsets_of, owners_of, ranges, row_sums, splitmix
 
 GRAM = 8
 _COMMON = 8
@@ -46,10 +46,6 @@ def _gram_hashes(words: Hashes) -> Hashes:
         joined += words[width:]
         words = joined
     return words
-
-
-def _owners(offsets: Ints) -> Ints:
-    return np.repeat(np.arange(len(offsets) - 1, dtype=np.int32), np.diff(offsets))
 
 
 def _steps(positions: Ints, owners: Ints) -> Ints:
@@ -112,7 +108,7 @@ class CoverageIndex:
         starts_gram = np.zeros(len(words), bool)
         starts_gram[ranges(offsets[:-1], np.diff(gram_offsets))] = True
         hashes, grams, times = _numbered(_gram_hashes(words)[starts_gram[: 1 - GRAM]])
-        items, is_common = _owners(gram_offsets), times > _COMMON
+        items, is_common = owners_of(gram_offsets).astype(np.int32), times > _COMMON
 
         common = np.flatnonzero(is_common[grams])
         reach = np.zeros(len(hashes), np.uint64)
@@ -181,7 +177,7 @@ class CoverageIndex:
         counts = self.gram_offsets[items + 1] - self.gram_offsets[items]
         for part in _batches(counts):
             text, item = texts[part], items[part]
-            pair = _owners(offsets_of(counts[part]))
+            pair = owners_of(offsets_of(counts[part]))
             grams = self.grams[ranges(self.gram_offsets[item], counts[part])]
             hits = np.flatnonzero(find_sorted(text[pair] * len(self.hashes) + grams, held)[1])
             share = np.bincount(pair[hits], _steps(hits, pair[hits]), len(item)) / self.lengths[item]
@@ -228,7 +224,7 @@ def _commonest_needed(times: Ints, starts_gram: Bools, offsets: Ints) -> Ints:
     commonest[starts_gram] = times
     for width in (1, 2, 4):
         commonest[width:] = np.maximum(commonest[width:], commonest[:-width])
-    sorted_in_items = _owners(offsets).astype(np.int64) << 32 | commonest
+    sorted_in_items = owners_of(offsets) << 32 | commonest
     sorted_in_items.sort()
     middles = offsets[1:] - 1 - np.diff(offsets) // 2
     return np.asarray(sorted_in_items[middles] & 0xFFFFFFFF, np.int32)

@@ -22,7 +22,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from tokentint.core.arrays import Bools, Ints, offsets_of, ranges
+from tokentint.core.arrays import Bools, Ints, offsets_of, owners_of, ranges
 from tokentint.core.spans import DATA, FINAL, GENERATED, Sequences
 from tokentint.errors import SettingError
 from tokentint.store.passes.duplicates import blocks
@@ -82,7 +82,7 @@ class Texts:
     def _compared_spans(self, batch: Sequences, system: bool) -> tuple[Ints, Ints]:
         """The spans that hold the examples' own text, in the order of comparing, and each one's example."""
         layout, flags, role = self.shards.layout, batch.spans["flags"], batch.spans["role"]
-        sequence = np.repeat(np.arange(len(batch.span_offsets) - 1), np.diff(batch.span_offsets))
+        sequence = owners_of(batch.span_offsets)
         example, view = np.divmod(sequence, len(layout.views))
         is_compared = [name == "system" if system else name not in _NOT_COMPARED for name in layout.roles]
         compared = np.array(is_compared)[role]
