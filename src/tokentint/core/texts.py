@@ -81,11 +81,11 @@ class PooledTexts(_SlicedTexts):
 class JoinedTexts(_SlicedTexts):
     """Runs of texts, joined when they are asked for, so that a reader finds them still in the cache.
 
-    >>> JoinedTexts(["a", "b", "c", "d"], offsets=np.array([0, 1, 3, 4]))[1:]
+    >>> JoinedTexts(PooledTexts.of(["a", "b", "c", "d"]), offsets=np.array([0, 1, 3, 4]))[1:]
     ['bc', 'd']
     """
 
-    parts: Sequence[str]
+    parts: PooledTexts
     offsets: Ints
 
     def __len__(self) -> int:

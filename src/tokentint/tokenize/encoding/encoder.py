@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokentint.config.preparing import EncodeSettings
-from tokentint.core.arrays import Ints, offsets_of, ranges
+from tokentint.core.arrays import Ints, distinct, offsets_of, ranges
 from tokentint.core.notes import note
 from tokentint.core.pieces import Pieces
 from tokentint.core.spans import DATA
@@ -24,6 +24,7 @@ from tokentint.tokenize.encoding.added_tokens import Matcher
 from tokentint.tokenize.encoding.engines import FastEngine, ReferenceEngine, left_to_engine
 from tokentint.tokenize.encoding.long_text import LONG, long_cuts
 from tokentint.tokenize.encoding.probes import probe_pieces, sample
+from tokentint.tokenize.encoding.repeats import TemplateCutter, encode_each_once
 from tokentint.tokenize.encoding.segments import SegmentIds, Segments, count_tokens, cut_segments, join_pieces
 from tokentint.tokenize.mistakes import NoFastPath
 
@@ -88,6 +89,7 @@ class Encoder:
         guarded = frozenset() if settings.allow_special else guarded - allowed
         left = left_to_engine(spec, markers)
         self._matcher = Matcher((token for token in spec.added if token.content not in left), guarded)
+        self._cutter = TemplateCutter(spec.added_ids, left)
         self._reference = ReferenceEngine(spec, markers, guarded)
         self._fast: FastEngine | None = None
         self._fallback: str | None = None
@@ -125,14 +127,17 @@ class Encoder:
         """Let fastokens match the added tokens, and redo carefully the sequences that it doubts."""
         if segments.size.max(initial=0) > LONG or self._likely_needs_cutting(segments, fast):
             return self._carefully(pieces, segments, fast)
+        cut = None if fast.cut_first else self._cutter.cut(segments)
+        is_data = (pieces.flags[(cut or segments).piece] & DATA) != 0
         try:
-            tokens, redo = fast.encode(segments, (pieces.flags[segments.piece] & DATA) != 0)
+            tokens, redo = encode_each_once(fast, cut, is_data) if cut else fast.encode(segments, is_data)
         except NoFastPath:
             return self._carefully(pieces, segments, fast)
+        segments = cut or segments
         result = _share_out(pieces, segments, tokens)
         if not redo.any():
             return result
-        sequences = np.unique(_sequence_of(segments, np.flatnonzero(redo)))
+        sequences = distinct(_sequence_of(segments, np.flatnonzero(redo)))
         some, places = _take_sequences(pieces, sequences)
         redone = self._carefully(some, self._join(some), fast)
         result.counts[places], result.noted[sequences] = redone.counts, redone.noted

@@ -50,6 +50,16 @@ def reference_of(spec: Spec, markers: frozenset[str]) -> Reference:
     return reference
 
 
+def native_of(spec: Spec, markers: frozenset[str]) -> Native:
+    """The model in fastokens, built once in each process. Raises `NoFastPath`."""
+    left = left_to_engine(spec, markers)
+    if ("native", left) not in spec.backends:
+        with failures_as(NoFastPath, "fastokens cannot load it: {}"):
+            spec.backends["native", left] = spec.model.native(_flagged(spec, left))
+    native: Native = spec.backends["native", left]
+    return native
+
+
 def reference_is_sooner(spec: Spec, size: int) -> bool:
     """Whether the reference would be done with `size` bytes well before fastokens had built its tables.
 
@@ -200,11 +210,7 @@ class FastEngine:
     """fastokens gives no offsets. A token's place is the sum of the byte lengths before it."""
 
     def __init__(self, spec: Spec, markers: frozenset[str], guarded: frozenset[str]) -> None:
-        left = left_to_engine(spec, markers)
-        if ("native", left) not in spec.backends:
-            with failures_as(NoFastPath, "fastokens cannot load it: {}"):
-                spec.backends["native", left] = spec.model.native(_flagged(spec, left))
-        self._native: Native = spec.backends["native", left]
+        self._native = native_of(spec, markers)
         self._has_prefix = spec.model.prefix != "never"
         self.cut_first = {each.content for each in spec.added if self._has_prefix or each.has_rules}
         """Added tokens that change the text around them, so that text must be cut at them beforehand."""

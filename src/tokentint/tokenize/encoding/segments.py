@@ -1,7 +1,7 @@
 """From pieces to segments, and from the segments' tokens back to pieces.
 
 A *segment* is a text that is encoded as one unit, so that no token crosses its ends. It may hold several
-pieces. A *mark* is the place in a segment where a piece starts; an empty piece has none.
+pieces. A *mark* is the place in a segment where a piece, or a part of one, starts. An empty piece has none.
 
     pieces     "Q: "   "Hi"   "\\nA:"   " Yes"   EOS
     segments   "Q: Hi\\nA:"             " Yes"   EOS
@@ -44,6 +44,7 @@ class Segments:
     size: NDArray[np.int64]
     """In bytes."""
     is_ascii: Bools
+    """False wherever it may hold another character."""
     prefixed: Bools
     """Whether it gets the model's prefix space."""
     offsets: NDArray[np.int64]
@@ -234,7 +235,7 @@ def count_tokens(segments: Segments, tokens: SegmentIds, flags: NDArray[np.uint8
         # The pieces up to the owner keep that start. Those after it start one token later.
         first_token[inside] += inside > _owners(inside, first_token[inside], mark_flags)
     counts = np.zeros(len(flags), np.int64)
-    counts[segments.piece] = np.diff(first_token, append=len(tokens.ids))
+    np.add.at(counts, segments.piece, np.diff(first_token, append=len(tokens.ids)))
     return counts, segments.mark_segment[straddles]
 
 
