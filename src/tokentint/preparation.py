@@ -164,7 +164,7 @@ def _unpublished_build(folder: Path, build: Build, bar: Bar) -> Store:
             link_build(build_folder(folder, published.key), folder, build.key)
         if is_whole:
             return Store(folder, _for_this_run(folder, plain_manifest(published), build))
-    return Store(folder, build_store(folder, build, bar, publish=False), reused=False)
+    return Store(folder, build_store(folder, build, bar), reused=False)
 
 
 def _for_this_run(folder: Path, manifest: Manifest, build: Build) -> Manifest:

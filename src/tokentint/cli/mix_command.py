@@ -8,6 +8,7 @@ import click
 
 from tokentint.cli import flags
 from tokentint.cli.notices import say
+from tokentint.config.user_paths import to_open
 
 if TYPE_CHECKING:
     from tokentint.config.mixture_file import MixtureFile
@@ -50,5 +51,5 @@ def _begin_head_start(tokenizer: "Tokenizer", file: "MixtureFile") -> None:
     from tokentint.run import head_start
 
     if all(source.settings.executor == "local" for source in file.sources):
-        head_start.begin(tokenizer)
+        head_start.begin(tokenizer, [to_open(path) for source in file.sources for path in source.paths])
         click.get_current_context().ensure_object(dict)["exit_at_once"] = True  # See `app.main`.

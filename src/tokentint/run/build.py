@@ -1,4 +1,4 @@
-"""Running a job over a source, and publishing the result as a store."""
+"""Running a job over a source, and describing the result in a manifest."""
 
 import contextlib
 import dataclasses
@@ -123,8 +123,8 @@ def _digest(*inputs: Any) -> str:
     return xxhash.xxh3_128_hexdigest(msgspec.json.encode(inputs, order="deterministic"))
 
 
-def build_store(store: Path, build: Build, bar: Bar, *, publish: bool = True) -> Manifest:
-    """Make the missing shards, then publish. The caller has claimed the store."""
+def build_store(store: Path, build: Build, bar: Bar) -> Manifest:
+    """Make the missing shards. The caller has claimed the store, and publishes the result."""
     folder = writing.start_build(store, build.key)
     stores = [store]
     if build.job.settings.out is None:
@@ -143,8 +143,6 @@ def build_store(store: Path, build: Build, bar: Bar, *, publish: bool = True) ->
         manifest = _fill(folder, careful, stores, bar)
         warning = f"{fault}, so every shard was made again with the reference tokenizer, which is slower."
         manifest = msgspec.structs.replace(manifest, fallback=fault, warnings=[*manifest.warnings, warning])
-    if publish:
-        writing.publish(store, manifest)
     return manifest
 
 

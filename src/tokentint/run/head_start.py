@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 from tokentint.tokenize import Tokenizer
 from tokentint.tokenize.backends.ranks import Ranks
-from tokentint.tokenize.encoding.engines import FastEngine, reference_is_sooner
+from tokentint.tokenize.encoding.engines import native_of, reference_is_sooner
 
 ONE_THREAD = {
     "RAYON_NUM_THREADS": "1",
@@ -34,7 +34,8 @@ It saves 37,000 of 98,000 page faults, and about 2% of the processor time.
 """
 
 _MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
-_building: list[threading.Thread] = []
+_has_begun = False
+_building: threading.Thread | None = None
 
 
 def begin(tokenizer: Tokenizer, sources: Sequence[str] = (), *, tables: bool = True) -> None:
@@ -42,11 +43,14 @@ def begin(tokenizer: Tokenizer, sources: Sequence[str] = (), *, tables: bool = T
 
     They are left out without `tables`, or if `sources` are files too small to need them.
     """
+    global _has_begun, _building
 
     def build() -> None:
         with contextlib.suppress(Exception):  # The job meets the same error, and reports it.
-            FastEngine(tokenizer.spec, frozenset(), frozenset())
+            # The last table is built on first use.
+            native_of(tokenizer.spec, frozenset()).tokenizer.encode_batch_flat(["a"], False, False)
 
+    _has_begun = True
     os.environ.update(ONE_THREAD)
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         for name, value in KEEP_MEMORY.items():
@@ -55,22 +59,23 @@ def begin(tokenizer: Tokenizer, sources: Sequence[str] = (), *, tables: bool = T
     sys.setswitchinterval(0.0005)
     are_files = bool(sources) and all(map(os.path.isfile, sources))
     is_small = are_files and reference_is_sooner(tokenizer.spec, sum(map(os.path.getsize, sources)))
-    _building.append(threading.Thread(target=build if tables and not is_small else None))
-    _building[-1].start()
+    if tables and not is_small:
+        _building = threading.Thread(target=build)
+        _building.start()
 
 
 def has_begun() -> bool:
-    return bool(_building)
+    return _has_begun
 
 
 def finish(tokenizer: Tokenizer) -> None:
     """Wait for the tables. Their thread needs no GIL, so first do what would otherwise come after them."""
-    for thread in _building:
+    if _building is not None:
         tokenizer.encode("a")  # Builds the reference.
         tokenizer.spec.vocabulary_fingerprint  # noqa: B018
         if isinstance(model := tokenizer.spec.model, Ranks):
             model.merges_json  # noqa: B018
-        thread.join()
+        _building.join()
 
 
 def is_alone() -> bool:

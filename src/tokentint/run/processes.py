@@ -23,6 +23,21 @@ from tokentint.run.worker import Assigned, Done, Work
 from tokentint.wording import option
 
 
+def fresh_interpreters(job: Work[Any, Any] | None, count: int, context: Any = None) -> Any:
+    """A pool of loky's, whose workers each have `job`, one thread, and this process's `sys.path`."""
+    import loky
+    from loky.backend.reduction import dumps  # Also for objects of classes in the user's script.
+
+    paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
+    return loky.ProcessPoolExecutor(
+        count,
+        context=context,
+        initializer=worker.start,
+        initargs=(bytes(dumps(job, protocol=pickle.HIGHEST_PROTOCOL)), os.getpid()),
+        env=KEEP_MEMORY | dict(os.environ) | ONE_THREAD | paths,
+    )
+
+
 class Processes(Generic[Assigned, Done]):
     """An `Executor` on a pool of processes."""
 
@@ -35,15 +50,9 @@ class Processes(Generic[Assigned, Done]):
             self._pool = ProcessPoolExecutor(count, context, worker.start, (job, os.getpid()))
         else:
             import loky
-            from loky.backend.reduction import dumps  # Also for objects of classes in the user's script.
 
-            paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
-            self._pool = loky.ProcessPoolExecutor(
-                count,
-                context=self._noting_workers(loky.backend.get_context("loky")),
-                initializer=worker.start,
-                initargs=(bytes(dumps(job, protocol=pickle.HIGHEST_PROTOCOL)), os.getpid()),
-                env=KEEP_MEMORY | dict(os.environ) | ONE_THREAD | paths,
+            self._pool = fresh_interpreters(
+                job, count, self._noting_workers(loky.backend.get_context("loky"))
             )
         self._pool.submit(os.getpid)  # The first task starts the workers, before any thread is started.
 

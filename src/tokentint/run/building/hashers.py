@@ -1,8 +1,6 @@
 """Processes that hash the source and check earlier shards, before the build's own workers exist."""
 
 import contextlib
-import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -60,20 +58,9 @@ class LocalHashers:
 
     def _started(self) -> Any:
         if self._pool is None:
-            import pickle
+            from tokentint.run.processes import fresh_interpreters
 
-            import loky
-
-            from tokentint.run import worker
-            from tokentint.run.head_start import KEEP_MEMORY, ONE_THREAD
-
-            paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"}
-            self._pool = loky.ProcessPoolExecutor(
-                self._count,
-                initializer=worker.start,
-                initargs=(pickle.dumps(None), os.getpid()),
-                env=KEEP_MEMORY | dict(os.environ) | ONE_THREAD | paths,
-            )
+            self._pool = fresh_interpreters(None, self._count)
         return self._pool
 
     def pause(self, *, at_once: bool = False) -> None:
