@@ -32,6 +32,18 @@ def test_mix_prints_what_each_source_gave(cli, project):
     assert cli("verify", project.out).stdout.endswith("is whole: 2 sources, 2 shards.\n")
 
 
+def test_a_rule_that_is_not_applied_is_told_once_with_its_sources(cli, project):
+    project.change(
+        "drop = [",
+        'drop = [{ role = "reasoning", shorter_than = 1 }, { role = "system", shorter_than = 1 }, ',
+    )
+    project.change("messages = { ", 'messages = { system = "{summary}", ')
+    project.change("weight = 1", 'weight = 1\nclean.drop = [{ role = "system", shorter_than = 1 }]')
+    for said in (cli("mix", project.file, "--out", project.out).stderr, cli("stats", project.out).stdout):
+        told = re.findall(r"Warning: (.*)The rule .* was not applied: .* role (\w+)", said)
+        assert sorted(told) == [("", "reasoning"), ("tasks: ", "system")]
+
+
 @pytest.mark.filterwarnings("ignore:Of 72 examples")
 def test_stats_agree_with_the_loader(cli, built):
     facts = json.loads(cli("stats", built.out, "--json", "--max-length", 170, "--overflow", "drop").stdout)

@@ -119,7 +119,7 @@ def find_removals(
             blocks.append(block._replace(fingerprints=None))
         records[name] = np.concatenate([block.records for block in blocks])
         prompts += [block.prompts for block in blocks if block.prompts is not None]
-        applied = _filters_that_apply(filters[name], blocks, lists[name], name)
+        applied = _filters_that_apply(filters[name], blocks, lists[name])
         for block in blocks:
             is_left = _remove_from(block, applied, lists[name])
             if duplicates is not None:
@@ -140,7 +140,7 @@ def find_removals(
 
 
 def _filters_that_apply(
-    filters: list[DropRule], blocks: list[_BlockFindings], removals: RemovalList, store: str
+    filters: list[DropRule], blocks: list[_BlockFindings], removals: RemovalList
 ) -> dict[int, DropRule]:
     """By their places in `filters`. A rule about short reasoning must not empty a source that has none."""
     applied = {}
@@ -148,11 +148,8 @@ def _filters_that_apply(
         if any(block.verdicts[number].has_role for block in blocks):
             applied[number] = rule
         else:
-            where = f"the source {store}" if store else "the data"
             lacking = f"the role {rule.role}" if rule.role else "its own"
-            removals.warnings.append(
-                f"The rule {rule} was not applied to {where}: no record has text of {lacking}."
-            )
+            removals.warnings.append(f"The rule {rule} was not applied: no record has text of {lacking}.")
     return applied
 
 

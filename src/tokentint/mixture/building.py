@@ -20,7 +20,7 @@ from tokentint.core.progress import Bar
 from tokentint.errors import DataError, SettingError, StoreError
 from tokentint.mixture import folder as on_disk
 from tokentint.mixture.folder import MixtureManifest, SourceEntry
-from tokentint.mixture.loading import Mixture, assemble, record_of_example, without_source_name
+from tokentint.mixture.loading import Mixture, assemble, record_of_example
 from tokentint.mixture.named_files import check_named_files, check_rule_roles, check_templates
 from tokentint.mixture.splitting import choose_validation, describe_split, wanted_count
 from tokentint.mixture.vocabulary import for_loaded_tokenizer, shared_tokenizer
@@ -266,8 +266,9 @@ def _warnings(
     sources_of: dict[str, list[str]] = {}
     with as_keys(KEYS):
         for (name, store), cleaning in zip(stores.items(), cleanings, strict=True):
-            for message in [*store.warnings, *cleaning.removals.warnings, *mixture.sources[name].warnings]:
-                sources_of.setdefault(without_source_name(spell(message), name), []).append(name)
+            own = [*store.warnings, *cleaning.removals.warnings, *mixture.sources[name].warnings]
+            for message in dict.fromkeys(map(spell, own)):
+                sources_of.setdefault(message, []).append(name)
     messages = [
         message if len(names) == len(stores) > 1 else f"{', '.join(names)}: {message}"
         for message, names in sources_of.items()

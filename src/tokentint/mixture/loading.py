@@ -51,15 +51,6 @@ class Mixture:
     mix: Mix
 
 
-def without_source_name(warning: str, name: str) -> str:
-    """For a warning that will stand after its source's name, once for all sources that have it.
-
-    >>> without_source_name("The rule was not applied to the source news: it has no tools.", "news")
-    'The rule was not applied: it has no tools.'
-    """
-    return warning.replace(f" to the source {name}:", ":")
-
-
 def record_of_example(store: Store) -> Ints:
     shards, rows = whole_table(store)
     return shards.records()[rows]

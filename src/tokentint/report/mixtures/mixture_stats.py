@@ -13,7 +13,6 @@ import numpy as np
 from tokentint.config.batching import Fitting
 from tokentint.config.declaring import whole_number
 from tokentint.mixture import Mixture
-from tokentint.mixture.loading import without_source_name
 from tokentint.report import findings, listing, stats
 from tokentint.report.findings import Finding
 from tokentint.report.mixtures.funnels import MixtureEpoch, measure_epoch
@@ -107,9 +106,8 @@ def mixture_findings(measured: MixtureStats) -> list[Finding]:
             shares = map(findings.percent, (funnel.token_share, funnel.loss_share))
             text = "It is {} of an epoch's tokens, and only {} of its loss.".format(*shares)
             about_source.append(Finding("tip", text, "If it should count for more, raise its loss_weight."))
-        for finding in about_source:
-            general = replace(finding, text=without_source_name(finding.text, funnel.name))
-            sources_of.setdefault(general, []).append(funnel.name)
+        for finding in dict.fromkeys(about_source):
+            sources_of.setdefault(finding, []).append(funnel.name)
     named = [
         each
         if len(names) == len(epoch.funnels) > 1
