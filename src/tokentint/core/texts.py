@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 
 from tokentint.core.arrays import Ints, offsets_of
 
+Objects = NDArray[np.object_]
+
 
 def lengths_of(items: Sequence[Sequence[object]]) -> NDArray[np.int64]:
     return np.fromiter(map(len, items), np.int64, len(items))
 
 
-def as_objects(items: Sequence[object]) -> NDArray[np.object_]:
+def as_objects(items: Sequence[object]) -> Objects:
     """An array of the items themselves. `np.array` would look inside each."""
     return np.fromiter(items, object, len(items))
 
@@ -53,7 +55,7 @@ class PooledTexts(_SlicedTexts):
     ['Q: ', 'a', 'Q: ', 'b']
     """
 
-    pool: NDArray[np.object_]
+    pool: Objects
     picks: Ints
 
     @classmethod

@@ -1,7 +1,7 @@
 """A record, in any usual shape, becomes a conversation. Nothing here imports Jinja.
 
 reader         from a chunk's records to their conversations
-plain_chats    the chats that are only roles and texts, read all at once
+plain_chats    the chats that are only roles, texts and reasoning, read all at once
 fields         which columns hold the messages, the prompt, the answer and the tools
 shapes         a record's fields become a conversation
 surroundings   its system message, history, passages and template variables

@@ -51,7 +51,7 @@ PLAIN_MESSAGES = {
     name: Message(role) for name, role in _ROLES.items() if name not in (*_CALL_ROLES, "observation")
 }
 """By its role as written, a message that has only text besides."""
-_REASONED = Message("assistant", has_reasoning=True)
+REASONED_ANSWER = Message("assistant", has_reasoning=True)
 
 
 class _Content(NamedTuple):
@@ -91,7 +91,7 @@ def parse_messages(items: Any, column: str, words: Words, notes: list[str] | Non
             elif len(item) == 3 and "reasoning_content" in item and not (parser and parser.is_mid_answer):
                 reasoning, text = item["reasoning_content"], item["content"]
                 if item["role"] == "assistant" and type(reasoning) is type(text) is str and reasoning:
-                    messages.append(_REASONED)
+                    messages.append(REASONED_ANSWER)
                     texts += reasoning, text
                     continue
         except (KeyError, TypeError):

@@ -1,4 +1,4 @@
-"""Chats that are nothing but roles and texts, read a column at a time.
+"""Chats that are nothing but roles, texts and reasoning, read a column at a time.
 
 Most data sets are made of these. `parse_messages` would give the same, but its Python runs once for each
 message. Here each step is one call over all the messages of a chunk.
@@ -13,9 +13,9 @@ import msgspec
 import numpy as np
 
 from tokentint.core.arrays import offsets_of
-from tokentint.core.texts import as_objects, lengths_of
+from tokentint.core.texts import Objects, as_objects, lengths_of
 from tokentint.render.chat.input.conversation import Message
-from tokentint.render.chat.input.messages import PLAIN_MESSAGES
+from tokentint.render.chat.input.messages import PLAIN_MESSAGES, REASONED_ANSWER
 
 FEWEST = 8
 """Fewer chats of one shape are handled sooner one by one."""
@@ -36,15 +36,20 @@ class _ShareGPTMessage(_OpenAIMessage):
     content: str = msgspec.field(name="value")
 
 
-CHAT_TYPES = list[_OpenAIMessage], list[_ShareGPTMessage]
+class _ReasoningMessage(_OpenAIMessage):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    reasoning_content: str | msgspec.UnsetType = msgspec.UNSET
+
+
+CHAT_TYPES = list[_OpenAIMessage], list[_ShareGPTMessage], list[_ReasoningMessage]
 """What a plain chat fits."""
 
-_WITH_REASONING = 0
-_MESSAGES = dict(enumerate(dict.fromkeys(PLAIN_MESSAGES.values()), 1))
+_NOT_PLAIN = 0
+_MESSAGES = dict(enumerate(dict.fromkeys([*PLAIN_MESSAGES.values(), REASONED_ANSWER]), 1))
 """By a code of one byte, so that a chat's shape is a short `bytes`."""
 _CODE_OF_MESSAGE = {message: code for code, message in _MESSAGES.items()}
 _CODE_OF_ROLE = {role: _CODE_OF_MESSAGE[message] for role, message in PLAIN_MESSAGES.items()}
-_ANSWER = _CODE_OF_ROLE["assistant"]
+_ANSWER, _REASONED = _CODE_OF_ROLE["assistant"], _CODE_OF_MESSAGE[REASONED_ANSWER]
 
 
 class AlikeChats(NamedTuple):
@@ -53,7 +58,7 @@ class AlikeChats(NamedTuple):
     messages: tuple[Message, ...]
     rows: list[int]
     texts: list[list[str]]
-    """For each message, its content in each of the chats."""
+    """For each of a `Conversation`'s texts, what each of the chats has there."""
 
 
 def alike_chats(column: list[Any]) -> list[AlikeChats]:
@@ -66,27 +71,42 @@ def alike_chats(column: list[Any]) -> list[AlikeChats]:
     """
     chats = _typed([chat if type(chat) is list else [] for chat in column])
     messages = [*chain.from_iterable(chats)]
-    codes = np.frombuffer(bytearray(map(_CODE_OF_ROLE.__getitem__, map(attrgetter("role"), messages))), "u1")
     contents = as_objects([*map(attrgetter("content"), messages)])
-    reasoned = np.flatnonzero(codes == _ANSWER).tolist()
-    for text in ("<", "</think>"):  # One character is found ten times as fast as several.
-        reasoned = [*compress(reasoned, map(contains, contents[reasoned].tolist(), repeat(text)))]
-    codes[reasoned] = _WITH_REASONING
+    may_reason = bool(messages) and isinstance(messages[0], _ReasoningMessage)
+    reasonings = as_objects([*map(attrgetter("reasoning_content"), messages)] if may_reason else [])
+    offsets, shapes = offsets_of(lengths_of(chats)), _codes(messages, contents, reasonings)
 
-    offsets, shapes = offsets_of(lengths_of(chats)), codes.tobytes()
     rows_by_shape: dict[bytes, list[int]] = {}
     for row, (start, stop) in enumerate(pairwise(offsets.tolist())):
         rows_by_shape.setdefault(shapes[start:stop], []).append(row)
     groups = []
     for shape, rows in rows_by_shape.items():
-        if len(rows) >= FEWEST and shape.endswith(bytes([_ANSWER])) and _WITH_REASONING not in shape:
-            texts = contents[offsets[rows] + np.arange(len(shape))[:, None]].tolist()
-            groups.append(AlikeChats(tuple(_MESSAGES[code] for code in shape), rows, texts))
+        if len(rows) < FEWEST or not shape or shape[-1] not in (_ANSWER, _REASONED) or _NOT_PLAIN in shape:
+            continue
+        firsts, texts = offsets[rows], []
+        for number, code in enumerate(shape):
+            if code == _REASONED:
+                texts.append(reasonings[firsts + number].tolist())
+            texts.append(contents[firsts + number].tolist())
+        groups.append(AlikeChats(tuple(_MESSAGES[code] for code in shape), rows, texts))
     return groups
 
 
+def _codes(messages: list[_OpenAIMessage], contents: Objects, reasonings: Objects) -> bytes:
+    """The code of each message. `reasonings` is empty if none has any."""
+    codes = np.frombuffer(bytearray(map(_CODE_OF_ROLE.__getitem__, map(attrgetter("role"), messages))), "u1")
+    stated = np.flatnonzero(reasonings != msgspec.UNSET)
+    is_reasoned = (codes[stated] == _ANSWER) & (lengths_of(reasonings[stated].tolist()) > 0)
+    codes[stated] = np.where(is_reasoned, _REASONED, _NOT_PLAIN)
+    inline = np.flatnonzero(codes == _ANSWER).tolist()
+    for text in ("<", "</think>"):  # One character is found ten times as fast as several.
+        inline = [*compress(inline, map(contains, contents[inline].tolist(), repeat(text)))]
+    codes[inline] = _NOT_PLAIN
+    return codes.tobytes()
+
+
 def _typed(chats: list[list[Any]]) -> list[list[_OpenAIMessage]]:
-    """The chats as one of `CHAT_TYPES`, or none if neither fits all."""
+    """The chats as one of `CHAT_TYPES`, or none if no one type fits all."""
     if _is_typed(chats):
         return chats
     for kind in CHAT_TYPES:
