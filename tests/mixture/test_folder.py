@@ -220,3 +220,14 @@ def test_five_real_sources_give_the_same_bytes_twice(tmp_path):
             len(both.stores[name]) + source["validation"] + sum(source["removed"].values())
             == source["records"]
         )
+
+
+def test_duplicates_of_a_source_that_is_never_used_are_told(project):
+    def told():
+        return [warning for warning in project.build().warnings if "neither copy" in warning]
+
+    project.change("weight = 1", "weight = 0")
+    assert told() == []  # Keeping a validation set's copies out of training is what one wants.
+    project.change("weight = 0", "weight = 0\nvalidation = 0")
+    (warning,) = told()
+    assert warning.startswith("news: It lost 1 of its records as duplicates of tasks, which has weight 0")

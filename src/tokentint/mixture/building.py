@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -245,7 +246,7 @@ def _write_lists(
                 validation=on_disk.write_list(folder, "validation", kept[held].astype("<i8").tobytes()),
                 weight=None if source.weight is None else float(source.weight),
                 loss_weight=float(source.loss_weight),
-                warnings=[warning] if warning else [],
+                warnings=[*filter(None, [warning]), *_lost_to_unused(file, source, cleaning.removals)],
             )
         )
     return MixtureManifest(
@@ -257,6 +258,20 @@ def _write_lists(
         seed=file.seed,
         sources=entries,
     )
+
+
+def _lost_to_unused(file: MixtureFile, source: SourceTable, removals: Removals) -> list[str]:
+    """A source that is switched off is still cleaned with the others, and its copy of a record may win."""
+    unused = [each.name for each in file.sources if each.weight == 0 and not each.validation]
+    if not unused or source.name in unused:
+        return []
+    lost = Counter(removals.rules[rule].source for rule in removals.rule)
+    return [
+        f"It lost {lost[name]:,} of its records as duplicates of {name}, which has weight 0 and no "
+        f"validation, so neither copy is used. Put {name} last in the file, or take it out."
+        for name in unused
+        if lost[name]
+    ]
 
 
 def _warnings(
