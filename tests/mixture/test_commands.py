@@ -12,7 +12,7 @@ import pytest
 
 import tokentint as tt
 from tests.mixture.project import places, task
-from tests.support import read_jsonl, write_jsonl
+from tests.support import GPT2, read_jsonl, write_jsonl
 from tokentint.errors import DataError, SettingError, StoreError
 
 REMOVED = {
@@ -226,6 +226,13 @@ def test_an_old_validation_export_does_not_outlive_its_split(built, tmp_path, na
     with pytest.warns(UserWarning, match="may overlap"):
         tt.export(dataclasses.replace(both, validation={}), tmp_path / name, force=True)
     assert old[0].read_text() == "My own."
+
+
+def test_a_mixture_as_a_test_set_is_told_to_name_a_source(built):
+    rows = [{"prompt": "Opposite of up?", "completion": " down"}]
+    with pytest.raises(DataError, match=re.escape(f"{built.out}/sources/NAME")):
+        tt.prepare(rows, GPT2, overlap=[built.out])
+    assert len(tt.prepare(rows, GPT2, overlap=[built.out / "sources" / "tasks"])) == 1
 
 
 def test_a_damaged_shard_advises_the_command_that_made_it(cli, project):

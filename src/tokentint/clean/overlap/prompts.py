@@ -58,6 +58,13 @@ def _read(test_set: OverlapSet, bar: Bar) -> PromptSet:
             return _from_source(source, test_set, guesses, bar)
     except (DataError, SettingError) as error:
         shown = name if name and "://" not in name else "SOURCE"
+        if error.code == "source_is_store":
+            raise DataError(
+                f"A test set of {option('overlap')} cannot be used. {shown} is no single, finished store.\n"
+                f"If it is a mixture, name the store of one source: {shown}/sources/NAME.",
+                code=error.code,
+                **error.fields,
+            ) from None
         named = [key for key in vars(test_set) if key != "column" and option(key)[:-1] in marked_text(error)]
         example = option("overlap", f"path={shown},{named[0]}=...") if named else ""
         raise error.within(

@@ -7,7 +7,7 @@ SENTENCES = {
     "history_shortened": "the template leaves out part of an untrained answer once it is history, as at "
     "inference",
     "prompt_contradicted": "the template writes a turn otherwise than its generation prompt; trained from "
-    "where they part",
+    "where they part. To train on the prompt that is served, give a chat template in which the two agree",
     "other_mode": "written for another mode than the template's generation prompt is in; {variable} suits "
     "them, in training and in serving",
     "history_switch": "with {variable} the template keeps earlier reasoning, so that turns can share an "
