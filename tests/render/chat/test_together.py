@@ -149,3 +149,23 @@ def test_files_give_the_shards_that_one_by_one_gives(form, tmp_path, rendered_al
     assert together == shards_of(path, tmp_path / "alone", **settings)
     assert len(together[0]) > 10
     assert alone < len(rendered_alone) - 100
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": "chat", "history": "chat"},
+        {"prompt": "chat", "completion": "chat"},
+        {"messages": "chat", "prompt": "Chat"},
+    ],
+)
+def test_a_column_that_serves_two_fields_is_read_as_written(fields, tmp_path):
+    rows = [{"chat": [user(f"q{n}"), assistant(f"a{n}")]} for n in range(20)]
+    path = tmp_path / "chats.jsonl"
+    path.write_text("\n".join(map(json.dumps, rows)))
+
+    def ids_of(source, name):
+        store = tt.prepare(source, SMOLLM2, recipe="chat", fields=fields, out=tmp_path / name, progress=False)
+        return [example.ids.tolist() for example in store]
+
+    assert ids_of(path, "file") == ids_of(rows, "objects")

@@ -86,9 +86,8 @@ class ConversationReader:
         rows = range(records.count) if rows is None else rows
         row_notes = self._shapes.notes
         present = fields.present_columns(records, self._fields)
-        if len(columns := [*chain.from_iterable(present.values())]) == 1:
-            written = as_written(records.columns[columns[0]], rows)
-            records = replace(records, columns=records.columns | {columns[0]: written})
+        written = {name: as_written(records.columns[name], rows) for name in chain(*present.values())}
+        records = replace(records, columns=records.columns | written)
         self.unread = fields.overruled_columns(records, present)
         for at, row in zip(rows, fields.rows_of(records, present, rows), strict=True):
             if at in problems:
