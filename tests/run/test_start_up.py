@@ -1,5 +1,6 @@
 """What is started for a job: the fast encoder's tables, and how many workers."""
 
+import dataclasses
 import json
 import os
 import subprocess
@@ -16,6 +17,7 @@ from tests.support import shard_bytes, write_jsonl
 from tokentint.run import capacity
 from tokentint.run.head_start import ONE_THREAD
 from tokentint.tokenize.backends.pipeline import _as_strings
+from tokentint.tokenize.encoding.engines import reference_is_sooner
 
 GB = 2**30
 
@@ -34,6 +36,21 @@ def test_a_small_input_with_a_large_vocabulary_needs_no_fast_encoder(gpt2_folder
     with_tables = tt.prepare(awkward_rows(), tokenizer, out=tmp_path / "with tables")
     assert with_tables.summary["engine"] == "fastokens"
     assert shard_bytes(with_tables.path) == shard_bytes(small.path)
+
+
+def test_the_tables_may_be_finished_while_a_source_chooses_its_engine(gpt2_folder):
+    """A mixture's small source chooses without waiting for the thread that builds them."""
+    spec = dataclasses.replace(tt.load_tokenizer(gpt2_folder).spec)
+
+    class InterruptedKind:
+        def __eq__(self, other):
+            spec.backends["native", frozenset()] = None
+            return False
+
+        __hash__ = object.__hash__
+
+    spec.backends[InterruptedKind(), frozenset()] = None
+    assert not reference_is_sooner(spec, GB)
 
 
 REPORTING_FORKS = """

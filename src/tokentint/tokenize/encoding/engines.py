@@ -66,7 +66,8 @@ def reference_is_sooner(spec: Spec, size: int) -> bool:
     Those take some 14 microseconds for each token of the vocabulary, and the reference takes about one for
     each byte. A small vocabulary's tables are ready almost as soon as the reference's own.
     """
-    is_built = any(kind == "native" for kind, _ in spec.backends)
+    built = list(spec.backends)  # A copy, since the command's head start adds to them from a thread.
+    is_built = any(kind == "native" for kind, _ in built)
     return not is_built and spec.size > 2**16 and size < 4 * spec.size
 
 
