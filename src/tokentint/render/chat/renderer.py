@@ -78,7 +78,7 @@ def _weight_column(weighted: dict[int, CachedRender], count: int) -> dict[str, A
 
 
 def _with_groups(rendered: Rendered, groups: list[RenderedTogether]) -> tuple[Rendered, Ints]:
-    """All the examples in the order of their rows, and where each stood when `rendered`'s came first."""
+    """The examples of both, by row. Also each one's place among `rendered`'s followed by the groups'."""
     record = np.concatenate([rendered.record, *(group.record for group in groups)])
     order = np.argsort(record, kind="stable")
     pieces, places = Pieces.concatenated([rendered.pieces, *(group.pieces for group in groups)]).take(order)

@@ -110,7 +110,7 @@ class Chunk(abc.ABC):
     def read_typed(self, columns: Sequence[str], types: Sequence[Any]) -> Records:
         """`read`, for a caller that also takes values of these msgspec types, which are decoded sooner.
 
-        A reader may use one where the records have just one of `columns`, and all its values fit.
+        A reader may use one where just one of the records' columns is asked for, and all its values fit.
         """
         return self.read(columns)
 

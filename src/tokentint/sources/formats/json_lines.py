@@ -47,7 +47,8 @@ def _with_many_brackets(data: bytes, ends: Ints) -> list[int]:
 @dataclass(frozen=True, repr=False)
 class LinesChunk(TextChunk):
     def read_typed(self, columns: Sequence[str], types: Sequence[Any]) -> Records:
-        return self.read(columns) if "." in "".join(columns) else self.parse(columns, types)
+        may_be_paths = any("." in name for name in columns)
+        return self.read(columns) if may_be_paths else self.parse(columns, types)
 
     def parse(self, columns: Sequence[str], types: Sequence[Any] = ()) -> Records:
         data = self.utf8()

@@ -69,7 +69,7 @@ def read_at_once(
             is_one_column = len(spelling.keys() & map(column_key, asked)) == 1
             for value_type in types if is_one_column else ():
                 with contextlib.suppress(msgspec.ValidationError):
-                    # A type bounds the nesting, so no row can be too deep.
+                    # A type bounds the nesting, so the rows that may be too deep are an empty `list`.
                     return _read_alike(decode, spelling, asked, place, list, value_type)
             with contextlib.suppress(msgspec.ValidationError):  # A later record has other keys.
                 return _read_alike(decode, spelling, asked, place, maybe_deep)
@@ -94,7 +94,8 @@ def _read_alike(
     used = tuple(dict.fromkeys(key_of.values()))
     unused = tuple(key for key in spelling.values() if key not in used)
     rows = decode(_row_type(used, unused, value_type))
-    columns: dict[str, list[Any]] = dict.fromkeys(asked, [MISSING] * len(rows))
+    absent = [MISSING] * len(rows)  # One list for all the columns that the records lack.
+    columns: dict[str, list[Any]] = dict.fromkeys(asked, absent)
     columns |= {name: [*map(attrgetter(f"f{used.index(key)}"), rows)] for name, key in key_of.items()}
     fields = functools.cache(lambda: decode(dict[str, msgspec.Raw]))
 

@@ -37,9 +37,10 @@ class _Parts(NamedTuple):
 
 
 class TemplateCutter:
-    """For a tokenizer whose added tokens, `spellings`, change no text around them.
+    """Cuts each frequent text before its first added token and after its last.
 
-    Those in `normalized` are matched only after normalising, which may join them to a neighbour.
+    It is for a tokenizer whose added tokens, `spellings`, change no text around them. Those in `normalized`
+    are matched only after normalising, which may join them to a neighbour.
     """
 
     def __init__(self, spellings: Collection[str], normalized: Collection[str] = ()) -> None:

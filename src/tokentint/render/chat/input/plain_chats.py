@@ -37,6 +37,8 @@ class _ShareGPTMessage(_OpenAIMessage):
 
 
 class _ReasoningMessage(_OpenAIMessage):
+    """It has fewer roles, since `parse_messages` takes reasoning as it is only from an `assistant`."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     reasoning_content: str | msgspec.UnsetType = msgspec.UNSET
 
@@ -98,15 +100,15 @@ def _codes(messages: list[_OpenAIMessage], contents: Objects, reasonings: Object
     stated = np.flatnonzero(reasonings != msgspec.UNSET)
     is_reasoned = (codes[stated] == _ANSWER) & (lengths_of(reasonings[stated].tolist()) > 0)
     codes[stated] = np.where(is_reasoned, _REASONED, _NOT_PLAIN)
-    inline = np.flatnonzero(codes == _ANSWER).tolist()
+    tagged = np.flatnonzero(codes == _ANSWER).tolist()  # Narrowed to answers with reasoning in their text.
     for text in ("<", "</think>"):  # One character is found ten times as fast as several.
-        inline = [*compress(inline, map(contains, contents[inline].tolist(), repeat(text)))]
-    codes[inline] = _NOT_PLAIN
+        tagged = [*compress(tagged, map(contains, contents[tagged].tolist(), repeat(text)))]
+    codes[tagged] = _NOT_PLAIN
     return codes.tobytes()
 
 
 def _typed(chats: list[list[Any]]) -> list[list[_OpenAIMessage]]:
-    """The chats as one of `CHAT_TYPES`, or none if no one type fits all."""
+    """The chats as one of `CHAT_TYPES`, or an empty list if no one type fits all."""
     if _is_typed(chats):
         return chats
     for kind in CHAT_TYPES:
