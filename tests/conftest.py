@@ -50,6 +50,25 @@ def private_cache(tmp_path_factory):
     os.environ["TOKENTINT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def tables_built_once():
+    """Hundreds of tests load the same few tokenizers, and fastokens takes half a second over each."""
+    from tokentint.tokenize.backends.pipeline import Pipeline
+
+    build, built = Pipeline._in_fastokens, {}
+
+    def in_fastokens(pipeline, added):
+        key = pipeline.to_json(added)
+        built[key] = built.pop(key, None) or build(pipeline, added)
+        if len(built) > 4:
+            del built[next(iter(built))]
+        return built[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Pipeline, "_in_fastokens", in_fastokens)
+        yield
+
+
 @pytest.fixture(scope="session")
 def gpt2():
     return tt.load_tokenizer(GPT2)
